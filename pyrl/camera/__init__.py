@@ -1,0 +1,1 @@
+"""A ray-casting camera on the CPU, independent of any simulator."""

@@ -1,0 +1,1 @@
+"""Storage for rollouts, replay and demonstrations."""

@@ -1,0 +1,1 @@
+"""Recording, converting and caching demonstrations."""

@@ -1,0 +1,66 @@
+"""The ranks of a run, and the few collectives that pyrl needs. One rank needs no process group."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pyrl.errors import RunError
+
+T = TypeVar("T")
+
+
+class LostRankError(RunError):
+    """A collective failed, which follows from a fault on another rank."""
+
+
+class Group:
+    """This process's place among the ranks. Every rank must make the same calls in the same order."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        # Time spent in collectives so far, waiting for slower ranks included.
+        self.seconds = 0.0
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Replace `tensor` by its sum over the ranks."""
+        if self.size > 1:
+            with self._collective():
+                dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Replace `tensor` by rank 0's."""
+        if self.size > 1:
+            with self._collective():
+                dist.broadcast(tensor, src=0)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with self._collective():
+                dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            raise LostRankError(
+                f"Rank {self.rank} lost contact with another rank, which died or became unreachable. "
+                f"Its own log has the cause; --auto-resume continues the run. ({error})"
+            ) from error
+        finally:
+            self.seconds += time.perf_counter() - started

@@ -1,0 +1,67 @@
+"""The errors that pyrl shows to its user, and helpers for wording them."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class PyrlError(Exception):
+    """An error whose message is complete without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(PyrlError):
+    """The user's input is wrong. The message says what, where, and how to fix it."""
+
+    exit_status = 2
+
+
+class RunError(PyrlError):
+    """The input was accepted, but the work failed."""
+
+
+class Problems:
+    """Gathers input errors, so that the user can mend them all in one go."""
+
+    def __init__(self) -> None:
+        self._messages: list[str] = []
+
+    def add(self, message: str) -> None:
+        if message not in self._messages:
+            self._messages.append(message)
+
+    @contextmanager
+    def gather(self) -> Iterator[None]:
+        """Note an InputError raised in the block, and carry on after it."""
+        try:
+            yield
+        except _SeveralProblems as several:
+            for message in several.messages:
+                self.add(message)
+        except InputError as error:
+            self.add(str(error))
+
+    def raise_if_any(self) -> None:
+        if len(self._messages) == 1:
+            raise InputError(self._messages[0])
+        if self._messages:
+            raise _SeveralProblems(self._messages)
+
+
+class _SeveralProblems(InputError):
+    def __init__(self, messages: list[str]) -> None:
+        super().__init__(messages)
+        self.messages = messages
+
+    def __str__(self) -> str:
+        return "\n  - ".join([f"{len(self.messages)} problems:", *self.messages])
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that names the valid spelling nearest to `name`, or else lists them all."""
+    choices = sorted(valid)
+    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "Remove it."

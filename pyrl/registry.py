@@ -1,0 +1,62 @@
+"""The registries behind `type=` in a config."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mmengine.registry import Registry
+
+from pyrl.config.arguments import config_parameters, construct, key_path
+from pyrl.config.values import check_value
+from pyrl.errors import InputError, suggest
+
+# An explicit scope keeps mmengine from inspecting the call stack.
+AGENTS = Registry("agent", scope="pyrl")
+NETWORKS = Registry("network", scope="pyrl")
+BUFFERS = Registry("buffer", scope="pyrl")
+ROLLOUTS = Registry("rollout", scope="pyrl")
+EVALUATIONS = Registry("evaluation", scope="pyrl")
+WRAPPERS = Registry("wrapper", scope="pyrl")
+EXPERTS = Registry("expert", scope="pyrl")
+
+# Imported on first use, so that a simulator process never loads torch for a registry it does not use.
+_BUILT_INS = {
+    "agent": "pyrl.agents.builtin",
+    "network": "pyrl.networks.builtin",
+    "buffer": "pyrl.data.memory",
+    "rollout": "pyrl.engine.rollout",
+    "evaluation": "pyrl.engine.evaluation",
+    "expert": "pyrl.sim.experts.builtin",
+}
+
+
+def entries(registry: Registry) -> Mapping[str, Callable[..., Any]]:
+    """Everything registered, pyrl's own included."""
+    if registry.name in _BUILT_INS:
+        importlib.import_module(_BUILT_INS[registry.name])
+    # Registry.get and Registry.build log through a logger that imports torch and queries CUDA.
+    return dict(registry.module_dict)
+
+
+def look_up(registry: Registry, cfg: Any, key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The class that the section's `type` names, and the section's other keys."""
+    where = key_path(key)
+    options = dict(check_value(cfg, dict, where))
+    known = entries(registry)
+    if "type" not in options:
+        raise InputError(f"{where}.type is missing. Choose from: {', '.join(sorted(known))}.")
+    name = options.pop("type")
+    if not isinstance(name, str) or name not in known:
+        raise InputError(
+            f"{where}.type is {name!r}, which is not a registered {registry.name}. "
+            f"{suggest(name, known)} Your own classes are found through custom_imports."
+        )
+    return known[name], options
+
+
+def build(registry: Registry, cfg: Any, key: str, **offered: Any) -> Any:
+    """Build the section `cfg`. Of `offered`, the class gets the arguments that its signature names."""
+    factory, options = look_up(registry, cfg, key)
+    parameters, _ = config_parameters(factory)
+    supplied = {name: value for name, value in offered.items() if name in parameters}
+    return construct(factory, options, key, **supplied)

@@ -1,0 +1,44 @@
+"""The keys of `env_cfg`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal
+
+from pyrl.config.arguments import construct
+from pyrl.config.values import Cfg, Count, CountOrAll, Positive, PositiveCount, check_value
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    IGNORED_KEYS: ClassVar[Mapping[str, str]] = {"stack_frame": "ManiSkill2-Learn ignores it too"}
+
+    env_name: str
+    type: Literal["gym"] = "gym"
+    obs_frame: Literal["world", "base", "ee"] = "world"
+    n_points: PositiveCount = 1200
+    n_goal_points: CountOrAll = -1
+    img_size: tuple[PositiveCount, PositiveCount] | None = None
+    camera_backend: Literal["auto", "vulkan", "embree"] = "auto"
+    render_mode: Literal["rgb_array", "cameras"] = "rgb_array"
+    ignore_dones: bool = False
+    horizon: PositiveCount | None = None
+    time_horizon_factor: Positive = 1.0
+    reward_scale: Positive = 1.0
+    use_cost: bool = False
+    fix_seed: Count | None = None
+    unwrapped: bool = False
+    extra_wrappers: Cfg | list[Cfg] | None = None
+    # Every other key of env_cfg (obs_mode, control_mode, ...). The adapter checks these.
+    simulator_options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def own_keys(cls) -> set[str]:
+        return {entry.name for entry in fields(cls)} - {"simulator_options"}
+
+    @classmethod
+    def from_cfg(cls, env_cfg: Cfg, key: str = "env_cfg") -> "EnvSettings":
+        check_value(env_cfg, dict, key)
+        own = cls.own_keys() | cls.IGNORED_KEYS.keys()
+        ours = {name: value for name, value in env_cfg.items() if name in own}
+        theirs = {name: value for name, value in env_cfg.items() if name not in own}
+        return construct(cls, ours, key, simulator_options=theirs)

@@ -1,0 +1,63 @@
+"""What an environment gives and takes, as plain data that checkpoints can carry."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# An observation is always a flat dict. A plain vector is {"state": vector}, nested keys are joined
+# with "/", and colours ("rgb") are bytes, in point clouds as in images.
+Obs = dict[str, Array]
+STATE = "state"
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    obs: dict[str, ArraySpec]
+    action_low: tuple[float, ...] = ()
+    action_high: tuple[float, ...] = ()
+    # Set for a discrete action, in place of the bounds.
+    num_choices: int | None = None
+    horizon: int | None = None
+    # What demonstrations must agree with, where it applies: env_name, control_mode, obs_mode,
+    # obs_frame, n_points, n_goal_points, reward_mode, camera_backend, versions.
+    identity: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def action(self) -> ArraySpec:
+        if self.num_choices is not None:
+            return ArraySpec((), "int64")
+        return ArraySpec((len(self.action_low),), "float32")
+
+    @property
+    def obs_nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.obs.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "EnvSpec":
+        obs = {key: ArraySpec(tuple(e["shape"]), e["dtype"]) for key, e in stored["obs"].items()}
+        low, high = tuple(stored["action_low"]), tuple(stored["action_high"])
+        return cls(**{**stored, "obs": obs, "action_low": low, "action_high": high})
+
+
+def describe_obs(obs: Obs) -> dict[str, ArraySpec]:
+    """The shapes and types of one unbatched observation."""
+    return {key: ArraySpec(value.shape, value.dtype.name) for key, value in obs.items()}
