@@ -1,0 +1,101 @@
+"""FrameMiners: one encoder for each coordinate frame, and a learned mix of the actions that they propose."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from pyrl.config.arguments import invalid, key_path
+from pyrl.config.values import Cfg, PositiveCount
+from pyrl.errors import InputError
+from pyrl.networks.inputs import TensorObs, entry, keys_read, require_width
+from pyrl.networks.mlp import LinearMLP
+from pyrl.networks.poses import move_points, move_poses
+from pyrl.networks.visuomotor import EncoderDecoder, require_encoder_cfg
+from pyrl.registry import NETWORKS, build
+from pyrl.spaces import STATE, EnvSpec
+
+POSITIONS = "frame_related_states"
+POSES = "frame_goal_related_poses"
+FRAMES = "to_frames"
+
+
+@NETWORKS.register_module()
+class FrameMiners(EncoderDecoder):
+    def __init__(
+        self,
+        num_frames: PositiveCount,
+        vis_feat_dim: PositiveCount,
+        action_dim: PositiveCount,
+        robot_state_dim: PositiveCount,
+        visual_nn_cfg: Cfg | None = None,
+        is_critic: bool = False,
+        critic_mode: Literal["V", "Q"] = "V",
+        *,
+        spec: EnvSpec,
+        shared_encoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self._section = key_path("")
+        self.num_frames, self.vis_feat_dim, self.robot_state_dim = num_frames, vis_feat_dim, robot_state_dim
+        self.is_q = is_critic and critic_mode == "Q"
+        if FRAMES in spec.obs and (available := spec.obs[FRAMES].shape[0]) < num_frames:
+            raise invalid("num_frames", f"is {num_frames}, but this env offers {available} frames. Lower it.")
+        if shared_encoder is None:
+            cfg = require_encoder_cfg(visual_nn_cfg)
+            self.visual_nn = nn.ModuleList(
+                build(NETWORKS, cfg, "visual_nn_cfg", spec=spec) for _ in range(num_frames)
+            )
+        elif isinstance(shared_encoder, nn.ModuleList) and len(shared_encoder) == num_frames:
+            self.visual_nn = shared_encoder
+        else:
+            raise invalid("num_frames", "must be that of a FrameMiners actor, to share its encoders.")
+        width = vis_feat_dim + robot_state_dim + (action_dim if self.is_q else 0)
+        if is_critic:
+            self.final_mlp: nn.Module = _mlp([num_frames * width, 192, 128, 1])
+        else:
+            self.final_mlp = nn.ModuleList(_mlp([width, 192, 128, action_dim]) for _ in range(num_frames))
+            self.fused_weight = _mlp([num_frames * width, 192, num_frames * action_dim])
+
+    def reads(self, key: str) -> bool:
+        return key in (STATE, POSITIONS, POSES, FRAMES) or bool(keys_read(self.visual_nn[0], [key]))
+
+    def encode(self, obs: TensorObs) -> Tensor:
+        xyz, state, frames = (entry(obs, key, "FrameMiners") for key in ("xyz", STATE, FRAMES))
+        require_width(state, self.robot_state_dim, f"{self._section}.robot_state_dim")
+        parts = []
+        for index, encoder in enumerate(self.visual_nn):
+            frame = frames[:, index]
+            visual = encoder(obs | {"xyz": move_points(frame, xyz)})
+            require_width(visual, self.vis_feat_dim, f"{self._section}.vis_feat_dim")
+            parts += [visual, *_state_in_frame(obs, frame)]
+        return torch.cat(parts, dim=1)
+
+    def decode(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
+        if self.is_q != (actions is not None):
+            mode = "V" if actions is None else "Q"
+            raise InputError(
+                f"{self._section} is used as a {mode} function. Set is_critic=True, critic_mode={mode!r}."
+            )
+        by_frame = features.chunk(self.num_frames, dim=1)
+        if actions is not None:
+            features = torch.cat([part for own in by_frame for part in (own, actions)], dim=1)
+        if not isinstance(self.final_mlp, nn.ModuleList):
+            return self.final_mlp(features)
+        proposals = torch.stack([mlp(own) for mlp, own in zip(self.final_mlp, by_frame, strict=True)], dim=1)
+        weights = self.fused_weight(features).unflatten(1, (self.num_frames, -1)).softmax(dim=1)
+        return (weights * proposals).sum(dim=1)
+
+
+def _mlp(widths: Sequence[int]) -> LinearMLP:
+    return LinearMLP(widths, norm_cfg=None, zero_init_output=True)
+
+
+def _state_in_frame(obs: TensorObs, frame: Tensor) -> list[Tensor]:
+    """The state, with its tail replaced by the positions and poses as `frame` sees them."""
+    moved = [move_points(frame, entry(obs, POSITIONS, "FrameMiners")).flatten(1)]
+    if POSES in obs:
+        moved.append(move_poses(frame, obs[POSES]).flatten(1))
+    kept = obs[STATE].shape[1] - sum(part.shape[1] for part in moved)
+    return [obs[STATE][:, :kept], *moved]

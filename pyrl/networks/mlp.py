@@ -1,0 +1,67 @@
+"""Fully connected networks."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from pyrl.config.arguments import invalid, key_path
+from pyrl.config.values import Cfg, PositiveCount
+from pyrl.networks import layers
+from pyrl.networks.inputs import TensorObs, flat_vector, require_width
+from pyrl.registry import NETWORKS
+
+LAYER_NORM: Cfg = {"type": "LN1d"}
+# Despite its name, zero_init_output only shrinks the last weights.
+SMALL_OUTPUT_GAIN = 0.01
+
+
+@NETWORKS.register_module()
+class LinearMLP(nn.Module):
+    """Linear, norm and activation layers over the last axis. An observation is flattened first."""
+
+    REFUSED_KEYS = {"pretrained": "load trained weights with --resume-from"}
+
+    def __init__(
+        self,
+        mlp_spec: Sequence[PositiveCount],
+        norm_cfg: Cfg | None = LAYER_NORM,
+        act_cfg: Cfg | None = layers.RELU,
+        bias: bool | Literal["auto"] = "auto",
+        inactivated_output: bool = True,
+        zero_init_output: bool = False,
+        linear_init_cfg: Cfg | None = None,
+        norm_init_cfg: Cfg | None = None,
+    ) -> None:
+        super().__init__()
+        if len(mlp_spec) < 2:
+            raise invalid("mlp_spec", f"is {list(mlp_spec)}, but needs an input width and an output width.")
+        self._where = key_path("mlp_spec.0")
+        self.mlp = nn.Sequential()
+        for index, width in enumerate(mlp_spec[1:]):
+            activated = index < len(mlp_spec) - 2 or not inactivated_output
+            norm = layers.make_norm(norm_cfg, width) if activated else None
+            linear = nn.Linear(mlp_spec[index], width, bias=layers.needs_bias(bias, norm))
+            layers.initialize_linear(linear, linear_init_cfg)
+            self.mlp.add_module(f"linear{index}", linear)
+            if norm is not None:
+                layers.initialize_norm(norm, norm_init_cfg)
+                self.mlp.add_module(f"norm{index}", norm)
+            if activated:
+                self.mlp.add_module(f"act{index}", layers.make_activation(act_cfg))
+        if zero_init_output:
+            _shrink(linear)
+
+    def forward(self, inputs: Tensor | TensorObs) -> Tensor:
+        first: Any = self.mlp.linear0
+        values = inputs if isinstance(inputs, Tensor) else flat_vector(inputs, first.weight.dtype)
+        require_width(values, first.in_features, self._where)
+        return self.mlp(values)
+
+
+@torch.no_grad()
+def _shrink(layer: nn.Linear) -> None:
+    layer.weight.mul_(SMALL_OUTPUT_GAIN)
+    if layer.bias is not None:
+        layer.bias.zero_()

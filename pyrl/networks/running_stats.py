@@ -1,0 +1,65 @@
+"""Running means and variances, which are the same on every rank."""
+
+import torch
+from torch import Tensor, nn
+
+from pyrl.distributed import Group
+from pyrl.networks.inputs import TensorObs, flat_vector
+from pyrl.spaces import EnvSpec
+
+MIN_STD = 1e-8
+OBS_CLIP = 10.0
+
+
+class RunningStats(nn.Module):
+    """The mean and variance of all rows seen so far. `width` is the length of a row."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, width: int = 1) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("var", torch.ones(width))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    @property
+    def std(self) -> Tensor:
+        return self.var.sqrt().clamp(min=MIN_STD)
+
+    @torch.no_grad()
+    def update(self, values: Tensor, group: Group | None = None) -> None:
+        """Take in (N, width) or (N,) values: the rows of all ranks as one batch. N may differ, or be 0."""
+        # Sums about the old mean, in float64, can be added over ranks and lose nothing to cancellation.
+        offsets = values.reshape(-1, len(self.mean)).double() - self.mean
+        sums = torch.stack([torch.ones_like(offsets).sum(0), offsets.sum(0), offsets.square().sum(0)])
+        added, total, squares = sums if group is None else group.sum_(sums)
+        shift = total / added.clamp(min=1)
+        # Unbiased within the batch, as in ManiSkill2-Learn.
+        batch_var = (squares - total * shift).clamp(min=0) / (added - 1).clamp(min=1)
+        share = added / (self.count + added).clamp(min=1)
+        self.var.copy_((1 - share) * self.var + share * batch_var + share * (1 - share) * shift.square())
+        self.mean.copy_(self.mean + share * shift)
+        self.count.add_(added[0].long())
+
+
+class ObsNormalizer(nn.Module):
+    """Standardises the entries that are vectors. Clouds, images and matrices pass unchanged."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__()
+        shapes = {key: spec.obs[key].shape for key in sorted(spec.obs)}
+        self.widths = {key: shape[0] if shape else 1 for key, shape in shapes.items() if len(shape) <= 1}
+        self.stats = RunningStats(sum(self.widths.values()))
+
+    def update(self, obs: TensorObs, group: Group | None = None) -> None:
+        self.stats.update(self._vectors(obs), group)
+
+    def forward(self, obs: TensorObs) -> TensorObs:
+        standard = ((self._vectors(obs) - self.stats.mean) / self.stats.std).clamp(-OBS_CLIP, OBS_CLIP)
+        parts = standard.split(list(self.widths.values()), dim=1)
+        return obs | {key: part.view_as(obs[key]) for key, part in zip(self.widths, parts, strict=True)}
+
+    def _vectors(self, obs: TensorObs) -> Tensor:
+        return flat_vector({key: obs[key] for key in self.widths}, self.stats.mean.dtype)

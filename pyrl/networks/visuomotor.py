@@ -1,0 +1,73 @@
+"""Networks made of a visual encoder, which an actor and a critic may share, and layers of their own."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from pyrl.config.arguments import invalid
+from pyrl.config.values import Cfg
+from pyrl.networks.inputs import TensorObs, as_rows, join, keys_read
+from pyrl.registry import NETWORKS, build
+from pyrl.spaces import STATE, EnvSpec
+
+
+class EncoderDecoder(nn.Module):
+    """All the parameters of `encode` are in `visual_nn`, so networks that share it share features too."""
+
+    visual_nn: Any
+
+    def encode(self, obs: TensorObs) -> Tensor:
+        """(B, width): all that `decode` needs to know of the observation."""
+        raise NotImplementedError
+
+    def decode(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, obs: TensorObs) -> Tensor:
+        return self.decode(self.encode(obs))
+
+
+def require_encoder_cfg(visual_nn_cfg: Cfg | None) -> Cfg:
+    if visual_nn_cfg is None:
+        raise invalid(
+            "visual_nn_cfg",
+            "is None, which only suits a critic with agent_cfg.shared_backbone=True. "
+            "Describe an encoder here, or share the actor's.",
+        )
+    return visual_nn_cfg
+
+
+@NETWORKS.register_module()
+class Visuomotor(EncoderDecoder):
+    """An MLP on the visual features, followed by the state, followed by the action of a Q function."""
+
+    def __init__(
+        self,
+        mlp_cfg: Cfg,
+        visual_nn_cfg: Cfg | None = None,
+        freeze_visual_nn: bool = False,
+        freeze_mlp: bool = False,
+        *,
+        spec: EnvSpec,
+        shared_encoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        if shared_encoder is None:
+            self.visual_nn = build(NETWORKS, require_encoder_cfg(visual_nn_cfg), "visual_nn_cfg", spec=spec)
+        else:
+            self.visual_nn = shared_encoder
+        self.final_mlp = build(NETWORKS, mlp_cfg, "mlp_cfg", spec=spec)
+        if freeze_visual_nn:
+            self.visual_nn.requires_grad_(False)
+        if freeze_mlp:
+            self.final_mlp.requires_grad_(False)
+
+    def reads(self, key: str) -> bool:
+        return key == STATE or bool(keys_read(self.visual_nn, [key]))
+
+    def encode(self, obs: TensorObs) -> Tensor:
+        visual = self.visual_nn(obs)
+        return join([visual, as_rows(obs[STATE])]) if STATE in obs else visual
+
+    def decode(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
+        return self.final_mlp(features if actions is None else join([features, actions]))
