@@ -1,0 +1,89 @@
+"""Child processes that cannot outlive their parent, and that never re-run the user's main script."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+# The parent's import path comes first, as arguments: pyrl itself may be found only through it.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from pyrl.processes import _serve; _serve()"
+
+
+class Child:
+    """Runs `main(channel, *arguments)` in a fresh interpreter. Both ends talk through `channel`."""
+
+    def __init__(
+        self,
+        main: Callable[..., None],
+        arguments: Sequence[Any],
+        environment: Mapping[str, str | None],
+        inherited_fds: Sequence[int] = (),
+        stdout: int | None = None,
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        variables = {
+            name: value for name, value in {**os.environ, **environment}.items() if value is not None
+        }
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *sys.path],
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                pass_fds=[theirs.fileno(), *inherited_fds],
+                # Out of reach of the terminal's Ctrl-C: the parent decides how its children end.
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        self.channel = Connection(ours.detach())
+        self.send((main, arguments))
+
+    def send(self, message: Any) -> None:
+        """A dead child is no error here: the next read from `channel` finds out."""
+        with contextlib.suppress(ConnectionError):
+            self.channel.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def end(self, patience: float = 0.0) -> int:
+        """Give the child `patience` seconds to exit, kill what is left, and return its exit code."""
+        if not self.channel.closed:
+            self.channel.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience)
+            # The whole group, since a video encoder or a user's env may have children of its own.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        return self._process.wait()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = " (the kernel sends it when memory runs out)" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"
+
+
+def _serve() -> None:
+    descriptor, parent = int(sys.argv[1]), int(sys.argv[2])
+    del sys.argv[1:]
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return
+    os.set_inheritable(descriptor, False)
+    channel = Connection(descriptor)
+    with contextlib.suppress(EOFError, ConnectionError):
+        main, arguments = channel.recv()
+        main(channel, *arguments)

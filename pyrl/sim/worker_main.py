@@ -1,0 +1,72 @@
+"""What runs inside a simulator process."""
+
+import enum
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pyrl.config.imports import CustomImports
+from pyrl.config.values import Cfg
+from pyrl.errors import InputError
+
+
+class Outcome(enum.IntEnum):
+    RETURNED = 0
+    REFUSED = 1
+    RAISED = 2
+
+
+def serve(
+    channel: Connection,
+    env_cfg: Cfg,
+    imports: CustomImports,
+    num_envs: int,
+    program: Callable[..., Any],
+    stack_fd: int,
+) -> None:
+    # A scheduler signals every process of a job; the rank ends its simulators once it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    faulthandler.enable(stack_fd, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, stack_fd, all_threads=False)
+    envs: list[Any] = []
+    running: Any = None
+
+    def start() -> Any:
+        nonlocal running
+        # Imported here, so that a broken installation is reported like any other failure.
+        from pyrl.sim.make import make_env
+
+        imports.apply()
+        envs.extend(make_env(env_cfg) for _ in range(num_envs))
+        specs = [env.spec for env in envs]
+        running = program(envs)
+        return specs[0]
+
+    try:
+        _answer(channel, start, ())
+        while True:
+            method, arguments = pickle.loads(channel.recv_bytes())
+            _answer(channel, getattr(running, method), arguments)
+    except (EOFError, ConnectionError):
+        for env in envs:
+            env.close()
+        sys.stdout.flush()
+        # Unloading a simulator's libraries is slow, and some crash while they do it.
+        os._exit(0)
+
+
+def _answer(channel: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    try:
+        reply = pickle.dumps((Outcome.RETURNED.value, function(*arguments)), pickle.HIGHEST_PROTOCOL)
+    except InputError as error:
+        reply = pickle.dumps((Outcome.REFUSED.value, str(error)))
+    except Exception:
+        reply = pickle.dumps((Outcome.RAISED.value, traceback.format_exc().rstrip()))
+    channel.send_bytes(reply)

@@ -1,0 +1,79 @@
+"""Lets `env_cfg.extra_wrappers`, which are Gymnasium wrappers, sit on top of any of our envs."""
+
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from pyrl.errors import InputError
+from pyrl.sim.env import Env, Step
+from pyrl.sim.gymnasium_env import GymnasiumEnv, apply_wrappers
+from pyrl.sim.settings import EnvSettings
+from pyrl.spaces import STATE, Array, ArraySpec, EnvSpec, Obs
+
+
+class AsGymnasium(gym.Env[Any, Any]):
+    """An `Env` with continuous actions, seen through Gymnasium's interface."""
+
+    def __init__(self, env: Env) -> None:
+        self.inner = env
+        self.exact_resets = False
+        entries = {key: _box(entry) for key, entry in env.spec.obs.items()}
+        self._is_vector = list(entries) == [STATE]
+        self.observation_space = entries[STATE] if self._is_vector else spaces.Dict(list(entries.items()))
+        bounds = np.array([env.spec.action_low, env.spec.action_high], np.float32)
+        self.action_space = spaces.Box(bounds[0], bounds[1])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        seed = int(self.np_random.integers(2**31)) if seed is None else seed
+        return self._present(self.inner.reset(seed, exact=self.exact_resets)), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.inner.step(action)
+        return self._present(obs), reward, terminated, truncated, info
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def _present(self, obs: Obs) -> Any:
+        return obs[STATE] if self._is_vector else obs
+
+
+class WrappedEnv(GymnasiumEnv):
+    def __init__(self, inner: Env) -> None:
+        self._inner = inner
+        self._bridge = AsGymnasium(inner)
+        # The inner env applies the episode rules, so this one must not apply them again.
+        neutral = EnvSettings(inner.settings.env_name)
+        super().__init__(neutral, apply_wrappers(self._bridge, inner.settings), inner.horizon)
+        self.native = inner.native
+
+    def get_state(self) -> Array:
+        return self._inner.get_state()
+
+    def set_state(self, state: Array) -> Obs:
+        raise InputError("A state cannot be restored beneath env_cfg.extra_wrappers. Remove them for this.")
+
+    def render(self, size: int) -> Array:
+        return self._inner.render(size)
+
+    def _describe(self) -> EnvSpec:
+        return replace(super()._describe(), identity=self._inner.spec.identity)
+
+    def _reset(self, seed: int, exact: bool) -> Obs:
+        self._bridge.exact_resets = exact
+        return super()._reset(seed, exact)
+
+    def _step(self, action: Array) -> Step:
+        step = super()._step(action)
+        self.camera_seconds = self._inner.camera_seconds
+        return step
+
+
+def _box(entry: ArraySpec) -> spaces.Box:
+    if entry.dtype == "uint8":
+        return spaces.Box(0, 255, entry.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, entry.shape, np.float32)
