@@ -1,0 +1,1 @@
+"""Reads mesh and texture files."""

@@ -1,0 +1,92 @@
+"""Simple meshes, with the triangles and texture coordinates that SAPIEN gives them."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from pyrl.camera.scene import Mesh
+from pyrl.spaces import Array
+
+
+def from_arrays(vertices: Any, faces: Any, normals: Any = None, uvs: Any = None) -> Mesh:
+    """Missing normals are the mean of those of the faces around each vertex."""
+    vertices = np.array(vertices, np.float32).reshape(-1, 3)
+    faces = np.array(faces, np.int32).reshape(-1, 3)
+    if normals is None:
+        normals = np.zeros_like(vertices)
+        np.add.at(normals, faces, unit(face_normals(vertices[faces]))[:, None])
+    uvs = np.zeros((len(vertices), 2)) if uvs is None else uvs
+    return Mesh(vertices, faces, unit(np.array(normals, np.float32)), np.array(uvs, np.float32))
+
+
+def unit(vectors: Array) -> Array:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
+
+
+def face_normals(corners: Array) -> Array:
+    """Of (N, 3, 3) triangles, each twice as long as its triangle's area."""
+    return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
+
+
+def merge(meshes: Sequence[Mesh]) -> Mesh:
+    starts = np.cumsum([0] + [len(mesh.vertices) for mesh in meshes[:-1]])
+    return from_arrays(
+        np.concatenate([mesh.vertices for mesh in meshes]),
+        np.concatenate([mesh.faces + start for mesh, start in zip(meshes, starts, strict=True)]),
+        np.concatenate([mesh.normals for mesh in meshes]),
+        np.concatenate([mesh.uvs for mesh in meshes]),
+    )
+
+
+@lru_cache(maxsize=64)
+def faceted(mesh: Mesh) -> Mesh:
+    """The same surface, with each triangle shaded flat."""
+    corners = mesh.faces.ravel()
+    return from_arrays(mesh.vertices[corners], np.arange(len(corners)), uvs=mesh.uvs[corners])
+
+
+@cache
+def square() -> Mesh:
+    """From -1 to 1 in x and y, facing up."""
+    corners = [(-1, -1, 0), (1, -1, 0), (1, 1, 0), (-1, 1, 0)]
+    return from_arrays(corners, [(0, 1, 2), (0, 2, 3)], uvs=[(0, 0), (1, 0), (1, 1), (0, 1)])
+
+
+@cache
+def cube() -> Mesh:
+    """From -1 to 1 along each axis."""
+    top, sides = square(), []
+    for turn in range(3):
+        for sign in (1, -1):
+            corners = np.roll((top.vertices + [0, 0, 1]) * [sign, 1, sign], turn, axis=1)
+            sides.append(from_arrays(corners, top.faces, uvs=top.uvs))
+    return merge(sides)
+
+
+@cache
+def sphere() -> Mesh:
+    """Of radius 1, with its poles on the x axis."""
+    angles = np.linspace(0, np.pi, 17)
+    return _revolve(angles, np.zeros(17), angles / np.pi)
+
+
+@lru_cache(maxsize=64)
+def capsule(radius: float, half_length: float) -> Mesh:
+    """Along the x axis."""
+    quarter = np.linspace(0, np.pi / 2, 9)
+    angles = np.concatenate([quarter, quarter + np.pi / 2])
+    return _revolve(angles, np.repeat([half_length, -half_length], 9), angles / np.pi, radius)
+
+
+def _revolve(angles: Array, shifts: Array, heights: Array, radius: float = 1.0, segments: int = 32) -> Mesh:
+    """Rings around the x axis, at `angles` from it on a sphere, each then shifted along it."""
+    polar, around = np.meshgrid(angles, np.linspace(0, 2 * np.pi, segments + 1), indexing="ij")
+    normals = np.stack([np.cos(polar), np.sin(polar) * np.cos(around), np.sin(polar) * np.sin(around)], -1)
+    vertices = normals * radius + shifts[:, None, None] * np.array([1, 0, 0])
+    uvs = np.stack([around / (2 * np.pi), np.broadcast_to(heights[:, None], polar.shape)], -1)
+    index = np.arange(polar.size).reshape(polar.shape)
+    a, b, c, d = index[:-1, :-1], index[1:, :-1], index[1:, 1:], index[:-1, 1:]
+    faces = np.concatenate([np.stack([a, b, c], -1)[:-1], np.stack([a, c, d], -1)[1:]])
+    return from_arrays(vertices, faces, normals.reshape(-1, 3), uvs.reshape(-1, 2))

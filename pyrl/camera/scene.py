@@ -1,0 +1,96 @@
+"""What the camera draws: rigid bodies made of triangle meshes, and lights. Lengths are in metres."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pyrl.spaces import Array
+
+Colour = tuple[float, float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """Triangles, anticlockwise seen from outside. Never change one: what is built from it is cached."""
+
+    vertices: Array
+    faces: Array
+    # One per vertex. Texture coordinates start at the image's top left corner.
+    normals: Array
+    uvs: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Texture:
+    """(H, W, 3) linear values, repeated in both directions and filtered bilinearly."""
+
+    texels: Array
+
+
+@dataclass(frozen=True)
+class Material:
+    """The metallic-roughness model. A texture replaces the value of the same name."""
+
+    colour: Colour = (1.0, 1.0, 1.0)
+    specular: float = 0.0
+    roughness: float = 1.0
+    metallic: float = 0.0
+    emission: Colour = (0.0, 0.0, 0.0)
+    colour_texture: Texture | None = None
+    roughness_texture: Texture | None = None
+    metallic_texture: Texture | None = None
+    emission_texture: Texture | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    mesh: Mesh
+    material: Material = Material()
+    # From the mesh to its body: the top three rows of an affine matrix, which may scale.
+    placement: tuple[float, ...] = (1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0)
+    # What segmentation images show: the id of the shape, and that of its body.
+    labels: tuple[int, int] = (0, 0)
+
+
+# The shapes of one body move together.
+Body = tuple[Shape, ...]
+
+
+@dataclass
+class Lights:
+    ambient: Colour = (0.0, 0.0, 0.0)
+    # (the direction in which the light travels, colour)
+    directional: list[tuple[Array, Colour]] = field(default_factory=list)
+    # (position, colour at a distance of one metre)
+    point: list[tuple[Array, Colour]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Lens:
+    """A pinhole camera that looks along its z axis, with x to the right and y down. Sizes are in pixels."""
+
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    near: float
+    far: float
+
+    @classmethod
+    def from_fov(cls, width: int, height: int, fovy: float, near: float, far: float) -> "Lens":
+        focal = float(height / 2 / np.tan(fovy / 2))
+        return cls(width, height, focal, focal, width / 2, height / 2, near, far)
+
+    def resized(self, height: int) -> "Lens":
+        """The same view at another resolution."""
+        width = max(1, round(self.width * height / self.height))
+        x, y = width / self.width, height / self.height
+        return Lens(width, height, self.fx * x, self.fy * y, self.cx * x, self.cy * y, self.near, self.far)
+
+
+def placement(matrix: Array, scale: Array | Sequence[float] = (1, 1, 1)) -> tuple[float, ...]:
+    """The `Shape.placement` that scales a mesh along its own axes and then moves it by a 4x4 matrix."""
+    return tuple((matrix[:3] * [*scale, 1]).ravel().tolist())

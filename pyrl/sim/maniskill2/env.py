@@ -1,0 +1,142 @@
+"""A ManiSkill2 task as an `Env`."""
+
+import copy
+import time
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from pyrl.errors import InputError
+from pyrl.sim import observations
+from pyrl.sim.env import Env, Step
+from pyrl.sim.maniskill2 import cameras, options
+from pyrl.sim.maniskill2.options import TaskPlan, task_names
+from pyrl.sim.maniskill2.patches import make_task
+from pyrl.sim.settings import EnvSettings
+from pyrl.sim.vulkan import choose_camera_backend, renderer_options, visible_gpu
+from pyrl.spaces import Array, EnvSpec, Obs, describe_obs
+
+__all__ = ["ManiSkill2Env", "task_names"]
+
+
+class ManiSkill2Env(Env):
+    def __init__(self, settings: EnvSettings) -> None:
+        self._plan = plan = options.plan_task(settings)
+        super().__init__(settings, plan.horizon)
+        self._uses_vulkan = (plan.is_visual or plan.is_soft_body) and self._backend == "vulkan"
+        if not self._uses_vulkan:
+            plan.refuse_what_embree_cannot_build()
+        self.native = _build(settings, plan, self._uses_vulkan)
+        self._camera = (cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras)(
+            self.native, robot_mask=plan.obs_mode.endswith("robot_seg")
+        )
+        self._rng = np.random.default_rng(0)
+        self._episode: tuple[int, dict[str, Any]] = (0, {})
+        # A second copy of the task that has a Vulkan renderer, and the episode that it was last reset to.
+        self._double: Any = None
+        self._double_episode: object = None
+
+    @cached_property
+    def _backend(self) -> str:
+        requested = self.settings.camera_backend
+        return choose_camera_backend(requested, visible_gpu())[0] if requested == "auto" else requested
+
+    def get_state(self) -> Array:
+        return self.native.get_state()
+
+    def set_state(self, state: Array) -> Obs:
+        expected = self.native.get_state().shape
+        if np.shape(state) != expected:
+            raise InputError(
+                f"A state of {self.settings.env_name} has shape {expected}, not {np.shape(state)}. "
+                "It comes from another task, robot or object."
+            )
+        self.native.set_state(np.array(state))
+        return self._observe(self.native.get_obs())
+
+    def render(self, size: int) -> Array:
+        filmed = self.native if self._uses_vulkan or self._backend == "embree" else self._posed_double()
+        return cameras.film(filmed, size, with_sensors=self.settings.render_mode == "cameras")
+
+    def close(self) -> None:
+        for task in (self.native, self._double):
+            if task is not None:
+                task.close()
+
+    def _describe(self) -> EnvSpec:
+        settings, space = self.settings, self.native.action_space
+        identity: dict[str, Any] = {
+            "env_name": settings.env_name,
+            "control_mode": self.native.control_mode,
+            "obs_mode": self._plan.obs_mode,
+            "reward_mode": self.native.reward_mode,
+            "versions": {name: version(name) for name in ("mani_skill2", "sapien")},
+        }
+        if self._plan.is_visual:
+            identity["camera_backend"] = self._backend
+        if self._plan.obs_mode.startswith("pointcloud"):
+            identity |= {key: getattr(settings, key) for key in ("obs_frame", "n_points", "n_goal_points")}
+        return EnvSpec(
+            obs=describe_obs(self._observe(self.native.get_obs())),
+            action_low=tuple(space.low.tolist()),
+            action_high=tuple(space.high.tolist()),
+            horizon=self.horizon,
+            identity=identity,
+        )
+
+    def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None = None) -> Obs:
+        self._episode = (int(seed), dict(options or {}))
+        self._rng = np.random.default_rng(seed)
+        # Without the key a task decides for itself, and some rebuild their scene every time.
+        chosen = {**self._episode[1], "reconfigure": True} if exact else dict(self._episode[1])
+        return self._observe(self.native.reset(seed=int(seed), options=chosen)[0])
+
+    def _step(self, action: Array, observe: bool = True) -> Step:
+        raw, reward, terminated, truncated, info = self.native.step(np.asarray(action))
+        return Step(self._observe(raw) if observe else {}, float(reward), bool(terminated), truncated, info)
+
+    def _observe(self, raw: Any) -> Obs:
+        if not self._plan.is_visual:
+            return {} if self._plan.obs_mode == "none" else observations.state_observation(raw)
+        started = time.perf_counter()
+        if self._plan.obs_mode.startswith("pointcloud"):
+            cloud = self._camera.cloud(self.settings.n_points, self._rng)
+            obs = observations.pointcloud_observation(raw, cloud, self.settings, self._rng)
+        else:
+            obs = observations.rgbd_observation(raw, self._camera.images(), self.settings)
+        self.camera_seconds += time.perf_counter() - started
+        return obs
+
+    def _posed_double(self) -> Any:
+        """State observations run with no renderer, so Vulkan films a copy that is put in the same state."""
+        if self._double is None:
+            self._double = _build(self.settings, self._plan, vulkan=True)
+        if self._double_episode is not self._episode:
+            seed, chosen = self._double_episode = self._episode
+            self._double.reset(seed=seed, options={**chosen, "reconfigure": True})
+        self._double.set_state(self.native.get_state())
+        return self._double
+
+
+def _build(settings: EnvSettings, plan: TaskPlan, vulkan: bool) -> Any:
+    arguments = copy.deepcopy(plan.arguments)
+    if vulkan:
+        arguments["renderer_kwargs"] = {**renderer_options(), **(arguments.get("renderer_kwargs") or {})}
+
+    def check(task: Any) -> None:
+        if arguments.get("control_mode") is not None and task._agent_cfg is not None:
+            options.check_choice(
+                settings, "control_mode", arguments["control_mode"], task._agent_cfg.controllers
+            )
+        for key in ("camera_cfgs", "render_camera_cfgs"):
+            options.check_camera_names(arguments.get(key), getattr(task, f"_{key}"), f"env_cfg.{key}")
+
+    try:
+        return make_task(plan.task, arguments, vulkan=vulkan, check=check)
+    except FileNotFoundError as error:
+        raise InputError(
+            f"{settings.env_name} needs files that are not here: {error} "
+            "ManiSkill2 looks for assets under $MS2_ASSET_DIR, or else ./data."
+        ) from error

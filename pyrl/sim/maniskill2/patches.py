@@ -1,0 +1,166 @@
+"""Everything that pyrl changes inside ManiSkill2 and SAPIEN. Envs made elsewhere behave as before.
+
+Our envs are instances of a subclass of the task, in which `_Tuned` sits just above `BaseEnv`, so a task's
+own overrides all still run. Without Vulkan they also get an engine that has no renderer and whose scenes
+are `Stage`s.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from pyrl.sim.maniskill2.builders import Forwarding
+from pyrl.sim.maniskill2.simulator import agents, base_controller, controllers, sapien, sapien_env
+from pyrl.sim.maniskill2.stage import Stage
+from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial
+
+_BaseEnv = sapien_env.BaseEnv
+# By the id of the real scene, which a stage keeps alive.
+_stages: "weakref.WeakValueDictionary[int, Stage]" = weakref.WeakValueDictionary()
+
+
+def make_task(task: type, options: dict[str, Any], *, vulkan: bool, check: Callable[[Any], None]) -> Any:
+    """Build a task. `check` sees it once its robot and cameras are configured, before anything is loaded."""
+
+    class Checked(task, _Tuned):  # type: ignore[misc, valid-type]
+        def _configure_render_cameras(self) -> None:
+            super()._configure_render_cameras()
+            check(self)
+
+    # Soft-body tasks name their cache files after their class.
+    Checked.__name__ = Checked.__qualname__ = task.__name__
+    return Checked(**options) if vulkan else make_without_vulkan(Checked, options)
+
+
+def make_without_vulkan(task: type, options: dict[str, Any]) -> Any:
+    """Build a task with no renderer, and with no other change."""
+    _redirect_actor_visuals()
+    # BaseEnv.__init__ makes its engine and renderer through this name, and keeps them.
+    sapien_env.sapien = _SapienWithoutVulkan(options)
+    try:
+        return task(**options)
+    finally:
+        sapien_env.sapien = sapien
+
+
+class _Tuned(_BaseEnv):  # type: ignore[misc, valid-type]
+    def _get_obs_images(self) -> dict[str, Any]:
+        """The adapter takes the pictures, and only of the pixels that it needs."""
+        return {"agent": self._get_obs_agent(), "extra": self._get_obs_extra(), "image": {}}
+
+    def step_action(self, action: Any) -> None:
+        """The same calls into PhysX as the stock loop makes, with less Python between them."""
+        agent = self.agent
+        if isinstance(action, dict) or action is None or not self._has_plain_substeps():
+            super().step_action(action)
+            return
+        agent.set_action(action)
+        self._before_control_step()
+        passive_force, set_force = agent.robot.compute_passive_force, agent.robot.set_qf
+        step, count = self._scene.step, self._sim_steps_per_control
+        for _ in range(count):
+            set_force(passive_force(True, True, False))
+            step()
+
+    def _has_plain_substeps(self) -> bool:
+        """Whether all that happens between sub-steps is that gravity and Coriolis forces are balanced."""
+        controller = self.agent.controller
+        return (
+            _runs(self._after_simulation_step, _BaseEnv._after_simulation_step)
+            and _runs(self.agent.before_simulation_step, agents.BaseAgent.before_simulation_step)
+            and _runs(
+                controller.before_simulation_step, base_controller.DictController.before_simulation_step
+            )
+            and controller.balance_passive_force
+            and all(map(_idles_between_substeps, controller.controllers.values()))
+        )
+
+
+def _runs(method: Any, function: Any) -> bool:
+    return getattr(method, "__func__", None) is function
+
+
+def _idles_between_substeps(controller: Any) -> bool:
+    method = controller.before_simulation_step
+    if _runs(method, controllers.PDJointPosController.before_simulation_step):
+        # It also counts sub-steps, but reads the count only to interpolate.
+        return not controller.config.interpolate
+    return _runs(method, base_controller.BaseController.before_simulation_step) or _runs(
+        method, controllers.PassiveController.before_simulation_step
+    )
+
+
+class _SapienWithoutVulkan(Forwarding):
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(sapien)
+        edits = Edits()
+        self.render_config = SimpleNamespace()
+        self.Engine = functools.partial(_Engine, edits, options)
+        self.SapienRenderer = functools.partial(_Renderer, edits)
+
+
+class _Renderer:
+    def __init__(self, edits: Edits, **_: Any) -> None:
+        self._edits = edits
+
+    def set_log_level(self, level: str) -> None:
+        pass
+
+    def create_material(self) -> RecordedMaterial:
+        return RecordedMaterial(self._edits)
+
+    def create_texture_from_file(self, filename: str, *_: Any, **__: Any) -> str:
+        return filename
+
+    def create_texture_from_array(self, array: Any, *_: Any, **__: Any) -> Any:
+        return array.copy()
+
+    def create_mesh(self, vertices: Any, indices: Any) -> SimpleNamespace:
+        mesh = SimpleNamespace(vertices=vertices, indices=indices, normals=None, uvs=None)
+        for name in vars(mesh).copy():
+            setattr(mesh, f"set_{name}", functools.partial(setattr, mesh, name))
+        return mesh
+
+
+class _Engine(Forwarding):
+    def __init__(self, edits: Edits, options: dict[str, Any]) -> None:
+        super().__init__(sapien.Engine())
+        self._edits = edits
+        self._read_lazily = options.get("obs_mode") != "image"
+        shaders = options.get("shader_dir", "ibl")
+        self._refusals = [] if shaders == "ibl" else [f"with the shaders {shaders!r} (shader_dir)"]
+
+    def set_renderer(self, renderer: _Renderer) -> None:
+        pass
+
+    def create_scene(self, *args: Any, **kwargs: Any) -> Stage:
+        # All engines of a process share one renderer, which another env may have set.
+        renderer = self.real.get_renderer()
+        self.real.set_renderer(None)
+        try:
+            scene = self.real.create_scene(*args, **kwargs)
+        finally:
+            self.real.set_renderer(renderer)
+        stage = _stages[id(scene)] = Stage(scene, self._edits, self._read_lazily, self._refusals)
+        return stage
+
+
+@functools.cache
+def _redirect_actor_visuals() -> None:
+    """Actors are made by C++, so their class is patched. Those of other scenes go to SAPIEN as before."""
+
+    def redirect(name: str, on_stage: Callable[[Stage, int], Any]) -> None:
+        original = getattr(sapien.ActorBase, name)
+
+        def method(actor: Any) -> Any:
+            stage = _stages.get(id(actor.get_scene()))
+            return original(actor) if stage is None else on_stage(stage, actor.id)
+
+        setattr(sapien.ActorBase, name, method)
+
+    redirect("hide_visual", lambda stage, key: stage.hidden.add(key))
+    redirect("unhide_visual", lambda stage, key: stage.hidden.discard(key))
+    redirect("is_hiding_visual", lambda stage, key: key in stage.hidden)
+    redirect("get_visual_bodies", lambda stage, key: list(stage.visuals.get(key, ())))

@@ -1,0 +1,288 @@
+"""A SAPIEN scene with no renderer, which remembers what a renderer would have been told."""
+
+import weakref
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from pyrl.camera import primitives
+from pyrl.camera.scene import Body, Colour, Lens, Lights, Shape
+from pyrl.camera.world import Picture, View, World
+from pyrl.sim.maniskill2.builders import ActorBuilder, ArticulationBuilder, Forwarding, UrdfLoader
+from pyrl.sim.maniskill2.simulator import sapien
+from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedVisual, undrawable
+from pyrl.spaces import Array
+
+# SAPIEN's cameras look along x with z up. These take other conventions' axes to SAPIEN's.
+_FROM_OPENCV = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]], np.float32)
+_OPENGL_TO_OPENCV = np.diag(np.array([1, -1, -1, 1], np.float32))
+# The Scene methods whose effect only Vulkan can show.
+_UNDRAWABLE = {
+    "add_spot_light": "spot lights",
+    "add_active_light": "textured lights",
+    "add_particle_entity": "particles",
+    "set_environment_map": "environment maps",
+    "set_environment_map_from_files": "environment maps",
+}
+
+
+class Stage(Forwarding):
+    """Stands in for a `Scene`. Physics goes to the real one untouched."""
+
+    def __init__(self, scene: Any, edits: Edits, read_lazily: bool, refusals: list[str]) -> None:
+        super().__init__(scene)
+        self.__dict__.update(step=scene.step, get_contacts=scene.get_contacts)
+        self.edits = edits
+        self.read_lazily = read_lazily
+        # Features in use that cannot be drawn. They are an error only once a picture is asked for.
+        self.refusals = list(refusals)
+        self.visuals: dict[int, list[RecordedVisual]] = {}
+        self.hidden: set[int] = set()
+        self._actors: dict[int, Any] = {}
+        self._cameras: list[StageCamera] = []
+        self._lights: list[SimpleNamespace] = []
+        self._ambient: Colour = (0.0, 0.0, 0.0)
+        self._visual_count = 0
+        self._drawn_at_edit = -1
+        # By the set of hidden actors, since filming shows the goal marker for a moment.
+        self._worlds: dict[frozenset[int], tuple[World, list[Any]]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _UNDRAWABLE:
+            return lambda *args, **kwargs: self.refusals.append(_UNDRAWABLE[name])
+        return getattr(self.real, name)
+
+    def world(self) -> World:
+        """What there is to see now."""
+        if self.refusals:
+            raise undrawable(self.refusals[0])
+        if self._drawn_at_edit != self.edits.count:
+            self._worlds.clear()
+            self._drawn_at_edit = self.edits.count
+        hidden = frozenset(self.hidden)
+        if hidden not in self._worlds:
+            self._worlds[hidden] = self._build_world()
+        world, actors = self._worlds[hidden]
+        world.poses = np.array([actor.get_pose().to_transformation_matrix() for actor in actors])
+        return world
+
+    def _build_world(self) -> tuple[World, list[Any]]:
+        bodies: dict[int, Body] = {
+            key: tuple(shape for visual in visuals for shape in visual.shapes())
+            for key, visuals in self.visuals.items()
+            if key not in self.hidden
+        }
+        bodies = {key: body for key, body in bodies.items() if body}
+        lights = Lights(self._ambient)
+        for light in self._lights:
+            (lights.point if light.is_point else lights.directional).append((light.vector, light.color))
+        return World(list(bodies.values()), lights), [self._actors[key] for key in bodies]
+
+    def add_visuals(self, actor: Any, visuals: list[RecordedVisual]) -> None:
+        for visual in visuals:
+            visual.visual_id, visual.actor_id = self.generate_unique_render_id(), actor.id
+        self.visuals[actor.id], self._actors[actor.id] = visuals, actor
+        self.edits.count += 1
+
+    def generate_unique_render_id(self) -> int:
+        self._visual_count += 1
+        return self._visual_count
+
+    def create_actor_builder(self) -> ActorBuilder:
+        return ActorBuilder(self.real.create_actor_builder(), self)
+
+    def create_articulation_builder(self) -> ArticulationBuilder:
+        return ArticulationBuilder(self.real.create_articulation_builder(), self)
+
+    def create_urdf_loader(self) -> UrdfLoader:
+        return UrdfLoader(self.real.create_urdf_loader(), self)
+
+    def add_ground(
+        self,
+        altitude: float,
+        render: bool = True,
+        material: Any = None,
+        render_material: RecordedMaterial | None = None,
+        render_half_size: Any = (10.0, 10.0),
+    ) -> Any:
+        ground = self.real.add_ground(altitude, False, material)
+        if render:
+            load = partial(list, [Shape(primitives.square())])
+            pose, scale = sapien.Pose([0, 0, altitude]), np.array([*render_half_size, 1], np.float32)
+            look = render_material or RecordedMaterial(self.edits)
+            self.add_visuals(ground, [RecordedVisual("mesh", load, pose, scale, look, "", self.edits, False)])
+        return ground
+
+    def remove_actor(self, actor: Any) -> None:
+        self._forget([actor])
+        self.real.remove_actor(actor)
+
+    def remove_articulation(self, articulation: Any) -> None:
+        self._forget(articulation.get_links())
+        self.real.remove_articulation(articulation)
+
+    def remove_kinematic_articulation(self, kinematic_articulation: Any) -> None:
+        self._forget(kinematic_articulation.get_links())
+        self.real.remove_kinematic_articulation(kinematic_articulation)
+
+    def _forget(self, actors: list[Any]) -> None:
+        for actor in actors:
+            self.visuals.pop(actor.id, None)
+            self._actors.pop(actor.id, None)
+        self._worlds.clear()
+
+    @property
+    def ambient_light(self) -> Array:
+        return np.array(self._ambient, np.float32)
+
+    @ambient_light.setter
+    def ambient_light(self, color: Any) -> None:
+        self.set_ambient_light(color)
+
+    def set_ambient_light(self, color: Any) -> None:
+        self._ambient = _colour(color)
+        self._worlds.clear()
+
+    def add_directional_light(
+        self, direction: Any, color: Any, shadow: bool = False, *_: Any, **__: Any
+    ) -> Any:
+        return self._add_light(False, direction, color, shadow)
+
+    def add_point_light(self, position: Any, color: Any, shadow: bool = False, *_: Any, **__: Any) -> Any:
+        return self._add_light(True, position, color, shadow)
+
+    def _add_light(self, is_point: bool, vector: Any, color: Any, shadow: bool) -> SimpleNamespace:
+        if shadow:
+            self.refusals.append("shadows (enable_shadow)")
+        light = SimpleNamespace(is_point=is_point, vector=np.array(vector, float), color=_colour(color))
+        light.set_color = partial(self._change_light, light, "color", _colour)
+        move = partial(self._change_light, light, "vector", np.array)
+        setattr(light, "set_position" if is_point else "set_direction", move)
+        self._lights.append(light)
+        self._worlds.clear()
+        return light
+
+    def _change_light(self, light: SimpleNamespace, name: str, convert: Any, value: Any) -> None:
+        setattr(light, name, convert(value))
+        self._worlds.clear()
+
+    def get_all_lights(self) -> list[SimpleNamespace]:
+        return list(self._lights)
+
+    def remove_light(self, light: SimpleNamespace) -> None:
+        self._lights = [other for other in self._lights if other is not light]
+        self._worlds.clear()
+
+    def add_camera(
+        self, name: str, width: int, height: int, fovy: float, near: float, far: float
+    ) -> "StageCamera":
+        self._cameras.append(StageCamera(self, name, Lens.from_fov(width, height, fovy, near, far)))
+        return self._cameras[-1]
+
+    def add_mounted_camera(self, name: str, actor: Any, pose: Any, *lens: Any, **named: Any) -> "StageCamera":
+        camera = self.add_camera(name, *lens, **named)
+        camera.parent, camera.local_pose = actor, pose
+        return camera
+
+    def get_cameras(self) -> list["StageCamera"]:
+        return list(self._cameras)
+
+    def remove_camera(self, camera: "StageCamera") -> None:
+        self._cameras.remove(camera)
+
+    def update_render(self) -> None:
+        """Poses are read when a picture is taken."""
+
+
+def _colour(values: Any) -> Colour:
+    red, green, blue = map(float, values[:3])
+    return red, green, blue
+
+
+class StageCamera:
+    """Stands in for a `CameraEntity`, so that a task's own rendering code works through Embree."""
+
+    def __init__(self, stage: Stage, name: str, lens: Lens) -> None:
+        self.name = name
+        self.lens = lens
+        self.parent: Any = None
+        self.local_pose = sapien.Pose()
+        # A cycle would keep the physics scene alive after its env has dropped it.
+        self._stage = weakref.proxy(stage)
+        self._picture: Picture | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Lens.__dataclass_fields__:
+            return getattr(self.lens, name)
+        raise AttributeError(f"A camera has no {name} without Vulkan")
+
+    def set_local_pose(self, pose: Any) -> None:
+        self.local_pose = pose
+
+    set_pose = set_local_pose
+
+    def get_pose(self) -> Any:
+        return self.local_pose if self.parent is None else self.parent.get_pose() * self.local_pose
+
+    pose = property(get_pose)
+
+    def set_parent(self, parent: Any, keep_pose: bool) -> None:
+        if keep_pose:
+            self.local_pose = self.pose if parent is None else parent.get_pose().inv() * self.pose
+        self.parent = parent
+
+    def set_focal_lengths(self, fx: float, fy: float) -> None:
+        self.lens = replace(self.lens, fx=fx, fy=fy)
+
+    def set_principal_point(self, cx: float, cy: float) -> None:
+        self.lens = replace(self.lens, cx=cx, cy=cy)
+
+    def set_perspective_parameters(
+        self, near: float, far: float, fx: float, fy: float, cx: float, cy: float, skew: float
+    ) -> None:
+        if skew:
+            self._stage.refusals.append("through a camera with skew")
+        self.lens = Lens(self.width, self.height, fx, fy, cx, cy, near, far)
+
+    def view(self) -> View:
+        return View(self.lens, self.get_pose().to_transformation_matrix() @ _FROM_OPENCV)
+
+    def get_extrinsic_matrix(self) -> Array:
+        return np.linalg.inv(self.view().pose)
+
+    def get_model_matrix(self) -> Array:
+        return self.view().pose @ _OPENGL_TO_OPENCV
+
+    def get_intrinsic_matrix(self) -> Array:
+        return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1]], np.float32)
+
+    def take_picture(self) -> None:
+        self._picture = self._stage.world().photograph([self.view()])[0]
+
+    def get_uint32_texture(self, name: str) -> Array:
+        return self.get_texture(name)
+
+    def get_float_texture(self, name: str) -> Array:
+        return self.get_texture(name)
+
+    def get_texture(self, name: str) -> Array:
+        picture, lens = self._picture, self.lens
+        if picture is None:
+            raise RuntimeError("Call take_picture first.")
+        texture = np.zeros((lens.height, lens.width, 4), np.uint32 if name == "Segmentation" else np.float32)
+        if name == "Color":
+            # Half a step more, so that truncating to bytes gives the same bytes back.
+            texture[..., :3], texture[..., 3] = (picture.rgb + np.float32(0.5)) / 255, 1
+        elif name == "Position":
+            rows, columns = np.ogrid[0.5 : lens.height, 0.5 : lens.width]
+            texture[..., 0] = (columns - lens.cx) / lens.fx * picture.depth
+            texture[..., 1] = (lens.cy - rows) / lens.fy * picture.depth
+            texture[..., 2], texture[..., 3] = -picture.depth, picture.depth == 0
+        elif name == "Segmentation":
+            texture[..., :2] = picture.labels
+        else:
+            raise undrawable(f"the camera texture {name!r}")
+        return texture

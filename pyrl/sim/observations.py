@@ -1,0 +1,193 @@
+"""The one place where simulator output becomes an observation, in the layout of ManiSkill2-Learn.
+
+`readings` are a ManiSkill observation's "agent" and "extra" dicts. Poses are a position and a
+quaternion (w, x, y, z).
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyrl.errors import InputError
+from pyrl.sim.observations_math import compose, flatten, invert, invert_pose, pose_to_matrix, resize
+from pyrl.sim.settings import EnvSettings
+from pyrl.spaces import STATE, Array, Obs
+
+Readings = Mapping[str, Mapping[str, Any]]
+
+# Points at or below this height are ground.
+GROUND_HEIGHT = 1e-4
+_GOAL_SPREAD = 0.01
+_GOAL_COLOUR = np.array([[0, 255, 0]], np.uint8)
+_CAMERA_ORDER = ("hand_camera", "base_camera")
+# Entries of "extra" that a point-cloud state holds in the observation's frame, or not at all.
+_NOT_COPIED = frozenset(
+    ("tcp_pose", "goal_pos", "goal_pose", "tcp_to_goal_pos", "tcp_to_goal_pose", "joint_axis", "link_pos")
+    + ("target_rgb", "target_depth")
+)
+
+
+class Cloud(NamedTuple):
+    """Points in the world frame."""
+
+    xyz: Array
+    rgb: Array
+    # Per point, either a mask (bool) or the simulator's ids.
+    segmentation: Array | None = None
+
+    def take(self, rows: Array) -> "Cloud":
+        return Cloud(*(None if column is None else column.take(rows, axis=0) for column in self))  # type: ignore[arg-type]
+
+
+class Image(NamedTuple):
+    """One camera's picture, with channels last: bytes, metres, and a mask or ids."""
+
+    rgb: Array
+    depth: Array
+    segmentation: Array | None = None
+
+
+def state_observation(state: Array | Mapping[str, Any]) -> Obs:
+    return {STATE: flatten([state])}
+
+
+def sample_cloud(cloud: Cloud, valid: Array, count: int, rng: np.random.Generator) -> Cloud:
+    """Drop invalid points and the ground. If more than `count` are left, draw that many in random order."""
+    rows = np.flatnonzero(valid & (cloud.xyz[:, 2] > GROUND_HEIGHT))
+    return cloud.take(rng.choice(rows, count, replace=False) if len(rows) > count else rows)
+
+
+def pointcloud_observation(
+    readings: Readings, cloud: Cloud, settings: EnvSettings, rng: np.random.Generator
+) -> Obs:
+    """`cloud` is what `sample_cloud` gives: at most `n_points`, none of them ground."""
+    agent, extra = readings["agent"], _with_hands_stacked(readings["extra"])
+    base = pose_to_matrix(agent["base_pose"])
+    hand_poses = np.asarray(extra.get("tcp_pose", ())).reshape(-1, 7)
+    hands = [pose_to_matrix(pose) for pose in hand_poses]
+    goals = [pose_to_matrix(extra["goal_pose"])] if "goal_pose" in extra else []
+    if settings.obs_frame == "ee" and not hands:
+        raise InputError(f"env_cfg.obs_frame is 'ee', but {settings.env_name} has no tcp_pose. Use 'base'.")
+    origin = hands[0] if settings.obs_frame == "ee" else base
+    to_frame = invert(origin)
+
+    obs = _points(cloud, _goal_position(extra), to_frame, settings, rng)
+    obs["frame_related_states"] = _landmarks(base, hands, extra, to_frame)
+    state = [agent["qpos"], agent["qvel"], obs["frame_related_states"]]
+    if goals:
+        origin_pose = hand_poses[0] if settings.obs_frame == "ee" else agent["base_pose"]
+        goal = compose(invert_pose(origin_pose), extra["goal_pose"])
+        poses = [goal, *(compose(goal, invert_pose(hand)) for hand in hand_poses)]
+        obs["frame_goal_related_poses"] = np.array(poses, np.float32)
+        state.append(obs["frame_goal_related_poses"])
+    obs["to_frames"] = np.array([invert(frame) @ origin for frame in (base, *hands, *goals)], np.float32)
+    obs[STATE] = flatten(state + [value for key, value in extra.items() if key not in _NOT_COPIED])
+    return obs
+
+
+def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: EnvSettings) -> Obs:
+    """`images` are by camera name. The hand and base cameras come first, then any others."""
+    names = [name for name in _CAMERA_ORDER if name in images]
+    ordered = [images[name] for name in names + [name for name in images if name not in names]]
+    size = settings.img_size or _common_size(ordered)
+    extra = _with_hands_stacked(readings["extra"])
+    goal_colours, goal_depths = _pop_goal_images(extra)
+    obs = {
+        "rgb": _stack([image.rgb for image in ordered] + goal_colours, size, np.uint8),
+        "depth": _stack([image.depth for image in ordered] + goal_depths, size, np.float16),
+    }
+    segmentations = [image.segmentation for image in ordered if image.segmentation is not None]
+    if segmentations:
+        obs["segs"] = _stack(segmentations, size, segmentations[0].dtype, blend=False)
+    goal = _goal_position(extra)
+    if goal is not None and "tcp_pose" in extra:
+        extra["tcp_to_goal_pos"] = goal - np.asarray(extra["tcp_pose"])[..., :3]
+    obs[STATE] = flatten([readings["agent"], extra])
+    return obs
+
+
+def _with_hands_stacked(extra: Mapping[str, Any]) -> dict[str, Any]:
+    entries = dict(extra)
+    if "right_tcp_pose" in entries and "left_tcp_pose" in entries:
+        entries["tcp_pose"] = np.stack([entries.pop("right_tcp_pose"), entries.pop("left_tcp_pose")])
+    return entries
+
+
+def _goal_position(extra: Mapping[str, Any]) -> Array | None:
+    goal = extra.get("goal_pos", extra.get("goal_pose"))
+    return None if goal is None else np.asarray(goal)[:3]
+
+
+def _points(
+    cloud: Cloud, goal: Array | None, to_frame: Array, settings: EnvSettings, rng: np.random.Generator
+) -> Obs:
+    xyz, rgb, segmentation = _padded(cloud, settings.n_points)
+    count = settings.n_goal_points
+    if count > 0:
+        if goal is None:
+            raise InputError(
+                f"env_cfg.n_goal_points is {count}, but {settings.env_name} has no goal position. Set it to -1."
+            )
+        around_goal = goal + rng.uniform(-_GOAL_SPREAD, _GOAL_SPREAD, (count, 3))
+        xyz = np.concatenate([xyz, around_goal], dtype=np.float32)
+        rgb = np.concatenate([rgb, _GOAL_COLOUR.repeat(count, axis=0)])
+    to_frame = to_frame.astype(np.float32)
+    obs = {"xyz": xyz.astype(np.float32, copy=False) @ to_frame[:3, :3].T + to_frame[:3, 3], "rgb": rgb}
+    if segmentation is not None:
+        # PointNet reads "seg". Ids change from one scene to the next, so they go where no network looks.
+        key = "seg" if segmentation.dtype == bool else "segs"
+        obs[key] = np.pad(segmentation, ((0, max(count, 0)), (0, 0)))
+    return obs
+
+
+def _padded(cloud: Cloud, count: int) -> Cloud:
+    """Repeat a short cloud cyclically. An empty one becomes black points at the world's origin."""
+    if len(cloud.xyz) == 0:
+        cloud = Cloud(*(None if column is None else np.pad(column, ((0, 1), (0, 0))) for column in cloud))  # type: ignore[arg-type]
+    return cloud if len(cloud.xyz) == count else cloud.take(np.arange(count) % len(cloud.xyz))
+
+
+def _landmarks(base: Array, hands: Sequence[Array], extra: Mapping[str, Any], to_frame: Array) -> Array:
+    """Positions of interest in the observation's frame."""
+    points = [frame[:3, 3] for frame in (base, *hands)]
+    goal = _goal_position(extra)
+    if goal is not None:
+        # The differences are moved like points, translation included: trained weights depend on that.
+        points += [goal, *(goal - hand[:3, 3] for hand in hands)]
+    if "gripper_pose" in extra:
+        points.append(extra["gripper_pose"][:3])
+    rotation, translation = to_frame[:3, :3], to_frame[:3, 3]
+    rows = [np.array(points) @ rotation.T + translation]
+    if "joint_axis" in extra:
+        rows.append([rotation @ extra["joint_axis"]])
+    if "link_pos" in extra:
+        rows.append([rotation @ extra["link_pos"] + translation])
+    return np.concatenate(rows, dtype=np.float32)
+
+
+def _common_size(images: Sequence[Image]) -> tuple[int, int]:
+    sizes = sorted({(image.rgb.shape[1], image.rgb.shape[0]) for image in images})
+    if len(sizes) > 1:
+        raise InputError(
+            f"The cameras' images differ in size ({sizes}), so they cannot be stacked. "
+            "Give them one size in env_cfg.camera_cfgs, or set env_cfg.img_size."
+        )
+    return sizes[0]
+
+
+def _pop_goal_images(extra: dict[str, Any]) -> tuple[list[Array], list[Array]]:
+    """Take out the soft-body tasks' pictures of the goal, as colour and depth images."""
+    colours = list(extra.pop("target_rgb", ()))
+    depths = [image[..., None] for image in extra.pop("target_depth", ())]
+    if np.ndim(extra.get("goal")) == 2:
+        depths.append(extra.pop("goal")[..., None])
+    # The same goal once more, as a cloud.
+    extra.pop("target_points", None)
+    return colours, depths
+
+
+def _stack(images: Sequence[Array], size: tuple[int, int], dtype: Any, blend: bool = True) -> Array:
+    planes = [resize(image, size, blend).transpose(2, 0, 1) for image in images]
+    stacked = np.empty((sum(map(len, planes)), size[1], size[0]), dtype)
+    return np.concatenate(planes, out=stacked, casting="unsafe")

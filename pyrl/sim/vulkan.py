@@ -1,0 +1,133 @@
+"""Finds out whether SAPIEN's Vulkan renderer works here, and chooses the camera backend."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pyrl.errors import InputError
+
+Backend = Literal["vulkan", "embree"]
+
+# A software driver compiles its shaders for the first picture, which can take a minute on a busy machine.
+PROBE_SECONDS = 120.0
+_SOFTWARE_DRIVERS = ("lvp", "lavapipe", "swiftshader")
+_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*")
+_INSTALL_DRIVER = (
+    "Install the GPU's Vulkan driver and the loader (libvulkan1). In a container with an NVIDIA card, set "
+    "NVIDIA_DRIVER_CAPABILITIES=all; if the driver's JSON file is elsewhere, name it in VK_ICD_FILENAMES."
+)
+
+
+@dataclass(frozen=True)
+class VulkanReport:
+    works: bool
+    hardware: bool = False
+    # False where a driver draws, but drops directional lights.
+    lit: bool = False
+    device: str = ""
+    problem: str = ""
+    remedy: str = ""
+
+
+def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str]:
+    """The backend for simulators that see only the card `gpu`, and a sentence that says why."""
+    if requested == "embree":
+        return "embree", "Cameras use Embree, on the CPU, as env_cfg.camera_backend asks."
+    if requested == "auto" and not _may_have_hardware():
+        return "embree", "Cameras use Embree, on the CPU, because there is no hardware Vulkan driver."
+    if requested == "auto" and not gpu and _has_nvidia_card():
+        return "embree", "Cameras use Embree, on the CPU, because the simulators are given no GPU."
+    report = probe_vulkan(gpu)
+    if requested == "vulkan" and not report.works:
+        raise InputError(
+            f"env_cfg.camera_backend is 'vulkan', but {report.problem}. {report.remedy} "
+            "Or set env_cfg.camera_backend='embree', which needs no Vulkan."
+        )
+    if requested == "vulkan" or (report.works and report.hardware and report.lit):
+        warning = "" if report.lit else f" Beware: {report.problem}. {report.remedy}"
+        return "vulkan", f"Cameras use Vulkan on {report.device}.{warning}"
+    cause = report.problem or f"the only Vulkan device, {report.device}, is a software one"
+    return "embree", f"Cameras use Embree, on the CPU, because {cause}."
+
+
+@cache
+def probe_vulkan(gpu: str | None, time_limit: float = PROBE_SECONDS) -> VulkanReport:
+    """Render one frame in a child process that sees only the card `gpu`. A bad driver may crash or hang it."""
+    if importlib.util.find_spec("sapien") is None:
+        return VulkanReport(False, problem="SAPIEN is not installed", remedy="Install pyrl[maniskill2].")
+    if not driver_files():
+        return VulkanReport(False, problem="no Vulkan driver is installed", remedy=_INSTALL_DRIVER)
+    environment = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _child_code()],
+            env={**environment, "CUDA_VISIBLE_DEVICES": gpu or ""},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=time_limit,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        problem = f"rendering one frame with Vulkan did not finish in {time_limit:g} s"
+        return VulkanReport(False, problem=problem, remedy="Check the driver with `vulkaninfo --summary`.")
+    return _read_report(child)
+
+
+def _child_code() -> str:
+    return f"import sys; sys.path[:] = {sys.path!r}; from pyrl.sim.vulkan_probe import main; main()"
+
+
+def _read_report(child: "subprocess.CompletedProcess[str]") -> VulkanReport:
+    # Some drivers crash on the way out, after a good picture, so the exit status comes second.
+    for line in child.stdout.splitlines():
+        if line.startswith('{"lit"'):
+            found = json.loads(line)
+            if found["lit"]:
+                return VulkanReport(True, **found)
+            problem = f"the Vulkan driver of {found['device']} drops directional lights, so pictures are flat"
+            return VulkanReport(True, **found, problem=problem, remedy="Use another version of the driver.")
+    said = (child.stderr.strip().splitlines() or ["no message"])[-1][:300].rstrip(".")
+    ended = f"crashed with {signal.Signals(-child.returncode).name}" if child.returncode < 0 else "failed"
+    return VulkanReport(False, problem=f"rendering with Vulkan {ended} ({said})", remedy=_INSTALL_DRIVER)
+
+
+def visible_gpu() -> str | None:
+    """The card that this process renders on: the first that CUDA_VISIBLE_DEVICES leaves it."""
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES", "0" if _has_nvidia_card() else "")
+    return mask.split(",")[0].strip() or None
+
+
+def renderer_options() -> dict[str, Any]:
+    """Arguments for SAPIEN 2's renderer that keep it on this process's card, and off any display."""
+    on_nvidia = visible_gpu() is not None and _has_nvidia_card()
+    return {"offscreen_only": True, **({"device": "cuda:0"} if on_nvidia else {})}
+
+
+def driver_files() -> list[Path]:
+    """The JSON files through which the Vulkan loader finds drivers."""
+    named = os.environ.get("VK_DRIVER_FILES") or os.environ.get("VK_ICD_FILENAMES")
+    if named:
+        return [Path(name) for name in named.split(":") if Path(name).exists()]
+    roots = ["/etc", "/usr/local/share", "/usr/share", "~/.local/share"]
+    roots += os.environ.get("XDG_DATA_DIRS", "").split(":")
+    folders = {Path(root, "vulkan/icd.d").expanduser() for root in roots if root}
+    return sorted(file for folder in folders for file in folder.glob("*.json"))
+
+
+def _may_have_hardware() -> bool:
+    has_card = any(any(Path("/").glob(pattern[1:])) for pattern in _DEVICE_FILES)
+    names = [file.name.lower() for file in driver_files()]
+    return has_card and any(not any(word in name for word in _SOFTWARE_DRIVERS) for name in names)
+
+
+def _has_nvidia_card() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
