@@ -42,6 +42,7 @@ class Child:
                 # Out of reach of the terminal's Ctrl-C: the parent decides how its children end.
                 start_new_session=True,
             )
+        self._has_ended = False
         self.pid = self._process.pid
         self.channel = Connection(ours.detach())
         self.send((main, arguments))
@@ -59,7 +60,8 @@ class Child:
 
     def end(self, patience: float = 0.0) -> int:
         """Give the child `patience` seconds to exit, kill what is left, and return its exit code."""
-        if not self.channel.closed:
+        if not self._has_ended:
+            self._has_ended = True
             self.channel.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(patience)

@@ -49,4 +49,5 @@ def _explain(module: str, error: Exception) -> str:
         )
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
-    return f"custom_imports: importing {module!r} raised {type(error).__name__}: {error}{place}. Mend that module."
+    cause = f"{type(error).__name__}: {error}{place}"
+    return f"custom_imports: importing {module!r} raised {cause}. Mend that module."

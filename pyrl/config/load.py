@@ -29,7 +29,7 @@ SECTIONS = (
 
 
 def load_config(config: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
-    """Merge, override, and import the config's `custom_imports`. Only top-level names are checked here."""
+    """Merge and override. Only top-level names are checked here, and nothing is imported yet."""
     changes = list(overrides.items()) if isinstance(overrides, Mapping) else parse_overrides(overrides)
     if isinstance(config, (str, os.PathLike)):
         path = find_config(os.fspath(config), Path.cwd())
@@ -47,9 +47,7 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> dict[str, An
             problems.add(f"{name} is not a section of a config. {suggest(name, SECTIONS)}")
     problems.raise_if_any()
     if cfg.get("custom_imports") is not None:
-        imports = custom_imports(cfg).found_in([*folders, Path.cwd()])
-        cfg["custom_imports"] = asdict(imports)
-        imports.apply()
+        cfg["custom_imports"] = asdict(custom_imports(cfg).found_in([*folders, Path.cwd()]))
     return cfg
 
 

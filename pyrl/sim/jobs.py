@@ -1,11 +1,11 @@
 """Runs independent pieces of work, such as converting an episode, in supervised simulator processes."""
 
 from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any, TypeVar
 
 from pyrl.sim.env import Env
-from pyrl.sim.worker import Worker, WorkerFailure, WorkerSetup, wait_for_any
+from pyrl.sim.worker import Worker, WorkerFailure, WorkerSetup, started_workers, wait_for_any
 from pyrl.spaces import EnvSpec
 
 Item = TypeVar("Item")
@@ -38,8 +38,8 @@ def run_jobs(
     busy: dict[Worker, tuple[int, Item]] = {}
     finished: dict[int, Result] = {}
     next_index = 0
-    with ExitStack() as stack:
-        idle = [stack.enter_context(closing(Worker(setup, _JobRunner, index))) for index in range(num_procs)]
+    with started_workers(setup, _JobRunner, num_procs) as workers:
+        idle = list(workers)
 
         def hand_out() -> None:
             while idle and len(finished) < _ITEMS_AHEAD_PER_WORKER * num_procs:

@@ -8,7 +8,8 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -183,6 +184,24 @@ class Worker:
     def _stack(self) -> str:
         stack = os.pread(self._stack_fd, 4000, 0).decode(errors="replace").partition("Extension modules")[0]
         return f"\n{stack.strip()}" if stack.strip() else ""
+
+
+@contextmanager
+def started_workers(setup: WorkerSetup, program: Callable[..., Any], count: int) -> Iterator[list[Worker]]:
+    workers: list[Worker] = []
+    try:
+        workers.extend(Worker(setup, program, index) for index in range(count))
+        yield workers
+    finally:
+        close_workers(workers)
+
+
+def close_workers(workers: Sequence[Worker]) -> None:
+    """Let them all wind down at once, instead of waiting for each in turn."""
+    for worker in workers:
+        worker._child.channel.close()
+    for worker in workers:
+        worker.close()
 
 
 def wait_for_any(workers: Sequence[Worker]) -> list[Worker]:

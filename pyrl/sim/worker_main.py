@@ -14,6 +14,7 @@ from typing import Any
 from pyrl.config.imports import CustomImports
 from pyrl.config.values import Cfg
 from pyrl.errors import InputError
+from pyrl.sim.imports import import_user_modules
 
 
 class Outcome(enum.IntEnum):
@@ -43,7 +44,7 @@ def serve(
         # Imported here, so that a broken installation is reported like any other failure.
         from pyrl.sim.make import make_env
 
-        imports.apply()
+        import_user_modules(imports)
         envs.extend(make_env(env_cfg) for _ in range(num_envs))
         specs = [env.spec for env in envs]
         running = program(envs)

@@ -1,0 +1,54 @@
+"""`rollout_cfg`: how a rank's training simulators are run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from pyrl.config.arguments import invalid, key_path
+from pyrl.config.values import Count, Positive, PositiveCount, parse_bytes
+from pyrl.registry import ROLLOUTS
+from pyrl.sim.episodes import Reduction
+from pyrl.sim.worker import WorkerSetup
+
+if TYPE_CHECKING:
+    from pyrl.sim.simulators import Simulators
+
+
+@ROLLOUTS.register_module()
+@dataclass(frozen=True)
+class Rollout:
+    num_procs: PositiveCount | Literal["auto"] = 20
+    envs_per_proc: PositiveCount = 1
+    reset_each_iteration: bool | Literal["auto"] = "auto"
+    # False leaves the statistics of ep_stats_cfg out of the log.
+    with_info: bool = True
+    multi_thread: bool = False
+    timeout: Positive = WorkerSetup.timeout
+    max_memory: str | Positive | None = None
+    max_restarts: Count = WorkerSetup.max_restarts
+
+    def __post_init__(self) -> None:
+        if self.multi_thread:
+            raise invalid("multi_thread", "is not supported: simulators are processes. Use envs_per_proc.")
+        self._memory_limit()
+
+    def supervise(self, setup: WorkerSetup) -> WorkerSetup:
+        """The limits here hold for every simulator, in evaluation and conversion too."""
+        return replace(
+            setup, timeout=self.timeout, max_memory=self._memory_limit(), max_restarts=self.max_restarts
+        )
+
+    def resets_each_iteration(self, steps_per_env: float, horizon: int | None) -> bool:
+        if self.reset_each_iteration == "auto":
+            # Otherwise the later part of an episode would never be seen.
+            return horizon is not None and steps_per_env >= horizon
+        return self.reset_each_iteration
+
+    def open(self, setup: WorkerSetup, num_procs: int, watched: Mapping[str, Reduction]) -> "Simulators":
+        # Commands that only need the limits above should not wait for torch.
+        from pyrl.sim.pool import ProcessPool
+
+        return ProcessPool(setup, num_procs, self.envs_per_proc, watched if self.with_info else {})
+
+    def _memory_limit(self) -> int | None:
+        return None if self.max_memory is None else parse_bytes(self.max_memory, key_path("max_memory"))

@@ -1,0 +1,10 @@
+"""Imports the user's modules, which may themselves import a simulator."""
+
+from pyrl.config.imports import CustomImports
+from pyrl.sim.maniskill2.linking import prepare_sapien_import
+
+
+def import_user_modules(imports: CustomImports) -> None:
+    if imports.modules:
+        prepare_sapien_import()
+        imports.apply()
