@@ -12,6 +12,8 @@ from pyrl.config.values import Cfg, PositiveCount
 from pyrl.networks.inputs import POINT_KEYS, TensorObs, point_features, require_width
 from pyrl.networks.layers import RELU, make_activation, make_norm, needs_bias
 from pyrl.networks.mlp import LinearMLP
+from pyrl.networks.point_pooling import pool_points
+from pyrl.networks.point_search import Layer
 from pyrl.registry import NETWORKS
 
 POINT_NORM: Cfg = {"type": "LN1d", "eps": 1e-6}
@@ -28,6 +30,17 @@ class PointLayer(nn.Module):
     def forward(self, points: Tensor) -> Tensor:
         return self.activation(self.norm(self.linear(points)))
 
+    def as_tunable(self) -> Layer | None:
+        """This layer's tensors, if it is of the kind that the tuned path computes."""
+        norm = self.norm
+        if (
+            isinstance(norm, nn.LayerNorm)
+            and norm.elementwise_affine
+            and isinstance(self.activation, nn.ReLU)
+        ):
+            return Layer(self.linear.weight, norm.weight, norm.bias, norm.eps)
+        return None
+
 
 class PointLayers(nn.Sequential):
     """Layers that treat each point alone. `pool` takes (B, points, inputs) to (B, outputs)."""
@@ -37,7 +50,12 @@ class PointLayers(nn.Sequential):
         self.tuned = tuned
 
     def pool(self, points: Tensor) -> Tensor:
-        return self(points).max(dim=1).values
+        layers = [module.as_tunable() for module in self] if self.tuned else []
+        if not layers or None in layers:
+            return self(points).max(dim=1).values
+        # torch.compile would unroll the loop over the pieces, and has nothing to add to it.
+        pool = torch.compiler.disable(pool_points) if torch.compiler.is_compiling() else pool_points
+        return pool(points, layers)
 
 
 class LearnedTransform(nn.Module):
