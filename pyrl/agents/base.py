@@ -42,7 +42,9 @@ class Agent(ABC):
 
     regime: ClassVar[Literal["on_policy", "off_policy", "offline"]]
     # The fields of `Transitions` that it reads from demonstrations.
-    demo_fields: ClassVar[tuple[str, ...]] = ("obs", "actions")
+    demo_fields: tuple[str, ...] = ("obs", "actions")
+    # It cannot run without them.
+    needs_demos: bool = False
 
     policy: Policy
     # Gradient steps of cloning that remain before reinforcement learning begins.

@@ -1,0 +1,68 @@
+"""Adam and AdamW as a direct call of torch's fused kernel.
+
+torch.optim gives the same numbers, but imports torch's compiler on first use, which takes seconds,
+and on a small network spends longer in Python than in the kernel.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_DEFAULT_WEIGHT_DECAY = {"Adam": 0.0, "AdamW": 0.01}
+_DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
+
+
+class FusedAdam:
+    """Has the `param_groups`, `state` and `step` of a torch optimiser."""
+
+    def __init__(self, kind: str, groups: list[dict[str, Any]]) -> None:
+        self._kernel = torch._fused_adam_ if kind == "Adam" else torch._fused_adamw_
+        self.param_groups = [_DEFAULTS | {"weight_decay": _DEFAULT_WEIGHT_DECAY[kind]} | g for g in groups]
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        for group in self.param_groups:
+            if min(group["lr"], group["eps"], group["weight_decay"]) < 0:
+                raise ValueError("lr, eps and weight_decay must be at least 0")
+            if not all(0 <= beta < 1 for beta in group["betas"]):
+                raise ValueError("betas must be at least 0 and below 1")
+
+    @staticmethod
+    def covers(kind: str, groups: list[dict[str, Any]]) -> bool:
+        plain = all(group.keys() <= {"params", "weight_decay", *_DEFAULTS} for group in groups)
+        # The kernel for the CPU came with torch 2.4.
+        return kind in _DEFAULT_WEIGHT_DECAY and plain and torch.__version__ >= "2.4"
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                self._step(parameters, group)
+
+    def _step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        states = [self.state[parameter] or self._start(parameter) for parameter in parameters]
+        steps = [state["step"] for state in states]
+        torch._foreach_add_(steps, 1)
+        self._kernel(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _start(self, parameter: Tensor) -> dict[str, Any]:
+        self.state[parameter] = {
+            "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+        return self.state[parameter]

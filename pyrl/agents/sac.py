@@ -1,0 +1,227 @@
+"""Soft actor-critic, optionally with demonstrations mixed into each batch."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from pyrl.agents import losses
+from pyrl.agents.base import AgentContext, Experience, Metrics
+from pyrl.agents.gradients import GradientStep, Terms
+from pyrl.agents.learner import Learner, Precision, qualified
+from pyrl.agents.optimizers import Optimizer
+from pyrl.agents.rows import join, pieces, take
+from pyrl.agents.schedules import build_schedule
+from pyrl.config.arguments import invalid
+from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount
+from pyrl.data.batches import Transitions
+from pyrl.networks.actor_critic import build_critic
+from pyrl.registry import AGENTS
+
+ALPHA_OPTIMIZER: Cfg = {"type": "Adam", "lr": 3e-4}
+
+
+class Temperature(nn.Module):
+    def __init__(self, alpha: float) -> None:
+        super().__init__()
+        self.log_alpha = nn.Parameter(torch.tensor([alpha]).log())
+
+
+@AGENTS.register_module()
+class SAC(Learner):
+    regime = "off_policy"
+    # What its metrics' names start with.
+    prefix: ClassVar[str] = "sac"
+
+    def __init__(
+        self,
+        context: AgentContext,
+        actor_cfg: Cfg,
+        critic_cfg: Cfg,
+        batch_size: PositiveCount = 128,
+        gamma: Fraction = 0.99,
+        update_coeff: Fraction = 0.005,
+        target_update_interval: PositiveCount = 1,
+        alpha: NonNegative = 0.2,
+        automatic_alpha_tuning: bool = True,
+        alpha_optim_cfg: Cfg | None = None,
+        target_entropy: float | None = None,
+        ignore_dones: bool = True,
+        shared_backbone: bool = False,
+        detach_actor_feature: bool = False,
+        demo_ratio: Fraction = 0.0,
+        demo_schedule: Cfg | None = None,
+        backup_entropy: bool = True,
+        max_grad_norm: Positive | None = None,
+        obs_norm: bool = False,
+        micro_batch_size: PositiveCount | None = None,
+        lr_schedule: Cfg | None = None,
+        precision: Precision = "float32",
+        compile: bool = False,
+    ) -> None:
+        if context.spec.num_choices is not None:
+            raise invalid("type", "needs continuous actions, but this env's are discrete. Use PPO.")
+        if automatic_alpha_tuning and alpha == 0:
+            raise invalid("alpha", "is 0, from which it cannot be tuned. Raise it, or turn the tuning off.")
+        super().__init__(context, actor_cfg, obs_norm, micro_batch_size, lr_schedule, precision, compile)
+        self._require_stochastic_head(type(self).__name__)
+        self.batch_size, self._gamma, self._ignore_dones = batch_size, gamma, ignore_dones
+        self._total_rows = sum(self.group.gather(batch_size))
+        self._update_coeff, self._target_update_interval = update_coeff, target_update_interval
+        self._target_entropy = -len(self.spec.action_low) if target_entropy is None else target_entropy
+        self._backup_entropy = backup_entropy
+        self._demo_ratio, self._demo_schedule = demo_ratio, build_schedule(demo_schedule, "demo_schedule")
+        if demo_ratio > 0:
+            self.needs_demos = True
+            self.demo_fields = ("obs", "actions", "rewards", "next_obs", "dones")
+        self._build_critics(critic_cfg, shared_backbone)
+        self.temperature = Temperature(alpha).to(self.device)
+        if automatic_alpha_tuning:
+            self.networks["alpha"] = self.temperature
+            cfg = alpha_optim_cfg or ALPHA_OPTIMIZER
+            self.optimizers["alpha"] = Optimizer(self.temperature, cfg, "alpha_optim_cfg")
+        self._build_steps(detach_actor_feature, max_grad_norm)
+        self._start()
+
+    def _build_critics(self, cfg: Cfg, shared_backbone: bool) -> None:
+        share_with = self.policy.actor if shared_backbone else None
+        self.critic = build_critic(cfg, self.spec, share_with=share_with, takes_actions=True).to(self.device)
+        encoder = None if share_with is None else share_with.encoder
+        # The target uses the very same encoder, where that is shared.
+        self.target_critic = copy.deepcopy(self.critic, {id(encoder): encoder})
+        self.networks |= {"critic": self.critic, "target_critic": self.target_critic}
+        pairs = zip(_float_tensors(self.target_critic), _float_tensors(self.critic), strict=True)
+        distinct = [
+            (target.requires_grad_(False), online) for target, online in pairs if target is not online
+        ]
+        self._targets, self._onlines = ([pair[side] for pair in distinct] for side in (0, 1))
+
+    def _build_steps(self, detach_actor_feature: bool, max_norm: float | None) -> None:
+        critic = self._add_optimizer("critic", self.critic)
+        self._critic_step = GradientStep(
+            {"critic": qualified("critic", critic)}, [critic], self.group, max_norm
+        )
+        actor = self._add_optimizer("actor", self.policy.actor)
+        shared = set(self.critic.parameters())
+        parts = {
+            "actor": {
+                n: p
+                for n, p in qualified("actor", actor).items()
+                if not (detach_actor_feature and p in shared)
+            }
+        }
+        self._actor_trains_encoder = not self.critic.shares_encoder or bool(
+            shared & set(parts["actor"].values())
+        )
+        if "alpha" in self.optimizers:
+            parts["alpha"] = qualified("alpha", self.optimizers["alpha"])
+        self._actor_step = GradientStep(
+            parts, [self.optimizers[name] for name in parts], self.group, max_norm
+        )
+        self._prepared = self.prepared(self._critic_loss), self.prepared(self._actor_loss)
+
+    def observe(self, transitions: Transitions, episodes_ended: int) -> None:
+        normalizer = self.policy.normalizer
+        if normalizer is not None:
+            vectors = {key: transitions.obs[key] for key in normalizer.widths}
+            normalizer.update(take(vectors, slice(None), self.device), self.group)
+
+    def update(self, experience: Experience) -> Metrics:
+        self.follow_lr_schedule(experience.progress)
+        parts = pieces(self._draw(experience), self.micro_batch_size)
+        with self.training():
+            report = self._descend(self._critic_step, self._prepared[0], parts)
+            report |= self._descend(self._actor_step, self._prepared[1], parts)
+        self.updates += 1
+        if self.updates % self._target_update_interval == 0:
+            with torch.no_grad():
+                torch._foreach_lerp_(self._targets, self._onlines, self._update_coeff)
+        report[f"{self.prefix}/critic_grad"], report[f"{self.prefix}/actor_grad"] = (
+            report["critic"],
+            report["actor"],
+        )
+        report[f"{self.prefix}/target_entropy"] = self._target_entropy
+        return {name: value for name, value in report.items() if "/" in name}
+
+    def _draw(self, experience: Experience) -> Transitions:
+        assert experience.replay is not None
+        ratio = min(1.0, self._demo_ratio * self._demo_schedule(experience.progress))
+        shown = round(self.batch_size * ratio)
+        if shown == 0:
+            return experience.replay.sample(self.batch_size)
+        demos = self._demos_of(experience).sample(shown)
+        return (
+            demos
+            if shown == self.batch_size
+            else join(experience.replay.sample(self.batch_size - shown), demos)
+        )
+
+    def _descend(
+        self,
+        step: GradientStep,
+        loss: Callable[[Transitions], tuple[Tensor, Terms]],
+        parts: list[Transitions],
+    ) -> dict[str, float]:
+        step.begin()
+        for part in parts:
+            step.accumulate(*loss(part), len(part.actions) / self._total_rows)
+        report = step.reduce()
+        step.apply()
+        return report
+
+    def _rewards(self, batch: Transitions) -> tuple[Tensor, Terms]:
+        assert batch.rewards is not None
+        return batch.rewards, {}
+
+    def _critic_loss(self, batch: Transitions) -> tuple[Tensor, Terms]:
+        assert batch.next_obs is not None and batch.dones is not None
+        actor = self.policy.actor
+        with torch.no_grad():
+            rewards, terms = self._rewards(batch)
+            next_obs = self.policy.normalize(batch.next_obs)
+            features = actor.encode(next_obs)
+            next_actions, next_log_p = actor.distribution(next_obs, features).rsample_with_log_prob()
+            next_q = self.target_critic(next_obs, next_actions, features).to(rewards.dtype)
+            discount = self._gamma if self._ignore_dones else self._gamma * batch.dones.logical_not()
+            alpha = self.temperature.log_alpha.exp() if self._backup_entropy else 0.0
+            target = losses.soft_q_target(rewards, discount, next_q, next_log_p, alpha)
+        q = self.critic(self.policy.normalize(batch.obs), batch.actions).to(target.dtype)
+        loss = losses.q_loss(q, target)
+        with torch.no_grad():
+            return loss, terms | {
+                f"{self.prefix}/q_target": target.mean(),
+                f"{self.prefix}/q": q.amin(dim=-1).mean(),
+                f"{self.prefix}/critic_loss": loss,
+                f"{self.prefix}/max_critic_abs_err": (q - target[:, None]).abs().max(),
+            }
+
+    def _actor_loss(self, batch: Transitions) -> tuple[Tensor, Terms]:
+        """The losses of the actor and of the temperature, which share no parameter, as one sum."""
+        actor, log_alpha = self.policy.actor, self.temperature.log_alpha
+        obs = self.policy.normalize(batch.obs)
+        with torch.set_grad_enabled(self._actor_trains_encoder):
+            features = actor.encode(obs)
+        actions, log_p = actor.distribution(obs, features).rsample_with_log_prob()
+        q = self.critic(obs, actions, features.detach()).to(log_p.dtype)
+        alpha, entropy = log_alpha.detach().exp()[0], -log_p.detach().mean()
+        loss = losses.soft_actor_loss(q, log_p, alpha)
+        terms = {
+            f"{self.prefix}/actor_loss": loss,
+            f"{self.prefix}/entropy": entropy,
+            f"{self.prefix}/alpha": alpha,
+        }
+        if "alpha" in self.optimizers:
+            terms[f"{self.prefix}/alpha_loss"] = losses.temperature_loss(
+                log_alpha, entropy, self._target_entropy
+            )
+            loss = loss + terms[f"{self.prefix}/alpha_loss"]
+        return loss, terms
+
+    def _load_reference_progress(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {"alpha.log_alpha" if key == "log_alpha" else key: value for key, value in state.items()}
+
+
+def _float_tensors(network: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*network.parameters(), *network.buffers()) if tensor.is_floating_point()]
