@@ -1,0 +1,69 @@
+"""Reads rows of an episode in our names, types and units, whatever the layout."""
+
+import h5py
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
+from pyrl.errors import InputError
+from pyrl.spaces import Array
+
+_DEPTH_UNITS_A_METRE = {Layout.MANISKILL2: 1024, Layout.MANISKILL3: 1000}
+_STATE_PARTS = ("env_states/actors/", "env_states/articulations/")
+
+
+class EpisodeReader:
+    """One episode of a file that `scan` has vetted and `open_hdf5` has opened."""
+
+    def __init__(self, handle: h5py.File, file: DemoFile, episode: EpisodeEntry) -> None:
+        self._handle = handle
+        self._file = file
+        self._episode = episode
+
+    def rows(self, name: str, dtype: DTypeLike, start: int = 0, stop: int | None = None) -> Array:
+        """Steps `start` to `stop` of a column such as "actions" or "obs/xyz"."""
+        offset = self._episode.first_row
+        stop = self._episode.length if stop is None else stop
+        return self._convert(name, self._dataset(name)[offset + start : offset + stop], np.dtype(dtype))
+
+    def obs_after(self, key: str, dtype: DTypeLike, step: int) -> Array:
+        """The observation that `step` led to, in a file that has no column "next_obs"."""
+        if step + 1 == self._episode.length and self._file.successor == "final_obs":
+            return self.rows(f"final_obs/{key}", dtype, 0, 1)[0]
+        return self.rows(f"obs/{key}", dtype, step + 1, step + 2)[0]
+
+    def states(self) -> Array | None:
+        """Flat simulator states from the first on: all T + 1 of them, or only the first, or None."""
+        columns, steps = self._episode.columns, self._episode.length
+        if "env_init_state" in columns:
+            return self._convert("env_init_state", self._dataset("env_init_state")[()][None], np.dtype("f4"))
+        # ManiSkill3 flattens its state in this order.
+        names = [name for part in _STATE_PARTS for name in columns if name.startswith(part)]
+        names = ["env_states"] if "env_states" in columns else names
+        parts = [self.rows(name, self._dataset(name).dtype, 0, steps + 1) for name in names]
+        if "next_env_states" in columns and parts:
+            last = self.rows("next_env_states", parts[0].dtype, steps - 1, steps)
+            parts = [np.concatenate([parts[0][:steps], last])]
+        if any(part.ndim != 2 or len(part) not in (1, steps + 1) for part in parts):
+            raise self._damaged(f"env_states of shape {parts[0].shape} for {steps} steps")
+        return np.hstack(parts) if parts else None
+
+    def _dataset(self, name: str) -> h5py.Dataset:
+        path = f"{self._episode.group}/{self._episode.columns[name]}"
+        # Indexing the handle would do the same, but takes as long as reading a short episode.
+        return h5py.Dataset(h5py.h5d.open(self._handle.id, path.encode()), readonly=True)
+
+    def _convert(self, name: str, values: Array, dtype: np.dtype) -> Array:
+        if values.dtype.kind == "f":
+            if not np.isfinite(values).all():
+                raise self._damaged(f"NaN or infinite values in {name}")
+            if name.endswith("rgb") and dtype == np.uint8:
+                values = np.rint(np.clip(values, 0, 1, out=values) * 255, out=values)
+        elif name.endswith("depth") and self._file.layout.is_raw:
+            values = values / np.float32(_DEPTH_UNITS_A_METRE[self._file.layout])
+        return values.astype(dtype, copy=False)
+
+    def _damaged(self, what: str) -> InputError:
+        return InputError(
+            f"{self._file.path}: {self._episode.group} has {what}. Remove that episode, or record it again."
+        )

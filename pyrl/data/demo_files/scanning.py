@@ -1,0 +1,193 @@
+"""Finds out what a file holds and checks that it hangs together, without reading any observation."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from pyrl.config.values import format_bytes
+from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
+from pyrl.data.demo_files.hdf5 import Stored, list_arrays, open_hdf5
+from pyrl.data.demo_files.layouts import Columns, group_columns, outline
+from pyrl.data.demo_files.sidecar import ListedEpisode, sidecar_path
+from pyrl.errors import InputError
+from pyrl.spaces import Array, ArraySpec
+
+MAX_ACTION_BYTES = 10**9
+_ONE_NUMBER_A_STEP = ("rewards", "dones", "success", "episode_dones", "is_truncated", "worker_indices")
+_AGAIN = "Record or convert the file again."
+
+
+def scan(path: Path, renames: Mapping[str, str] | None = None) -> DemoFile:
+    """Describe a file, or raise an InputError. `renames` maps the file's top-level names to ours."""
+    return _scan(path, tuple((renames or {}).items()), (_stamp(path), _stamp(sidecar_path(path))))
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+# Checking, planning memory and streaming each ask about the same files.
+@lru_cache(maxsize=4096)
+def _scan(path: Path, renames: tuple[tuple[str, str], ...], _stamps: object) -> DemoFile:
+    with open_hdf5(path) as file:
+        groups = group_columns(list_arrays(file), dict(renames))
+        if not groups:
+            raise _no_episodes(path, list(file))
+        found = outline(path, file, groups)
+        listed = [episode for episode in found.episodes if _length(path, episode, groups[episode.group])]
+        if not listed:
+            raise _no_episodes(path, [])
+        first = groups[listed[0].group]
+        episodes: list[EpisodeEntry] = []
+        for episode in listed:
+            columns = groups[episode.group]
+            _check_shapes(f"{path}: {episode.group}", columns, first)
+            previous = episodes[-1].columns if episodes else {}
+            episodes += _entries(path, file[episode.group], episode, columns, found.layout, previous)
+    successor = _successor(first)
+    fields = {"actions", *(name for name in ("rewards", "dones") if all(name in e.columns for e in episodes))}
+    obs = {key: _as_read(key, array, first, found.layout) for key, array in _under("obs", first).items()}
+    action = first["actions"]
+    return DemoFile(
+        path=path,
+        layout=found.layout,
+        episodes=tuple(episodes),
+        obs=obs,
+        action=ArraySpec(action.shape[1:], "float32" if action.dtype.kind == "f" else "int64"),
+        fields=frozenset(fields | ({"obs", "next_obs"} if obs else set())),
+        successor=successor,
+        **found.details,
+    )
+
+
+def _no_episodes(path: Path, names: list[str]) -> InputError:
+    if not [name for name in names if name != "meta" and not name.startswith("traj_")]:
+        return InputError(f"{path} holds no episodes: its recording or conversion kept none. {_AGAIN}")
+    return InputError(
+        f"{path} is HDF5, but holds no demonstrations: it has {', '.join(names[:5]):.200} where episodes are "
+        "named traj_0, data/demo_0 or episode_0. Name a file from ManiSkill, pyrl, robomimic or Minari."
+    )
+
+
+def _length(path: Path, episode: ListedEpisode, columns: Columns) -> int:
+    if "actions" not in columns:
+        several = bool(_under("actions", columns))
+        cause = "has a dict of actions, and pyrl learns one action vector" if several else "has no actions"
+        raise InputError(f"{path}: {episode.group} {cause}. {_AGAIN}")
+    actions = columns["actions"]
+    if math.prod(actions.shape) * actions.dtype.itemsize > MAX_ACTION_BYTES:
+        raise InputError(
+            f"{path}: {episode.group} has actions of an absurd shape, {actions.shape}. "
+            f"The limit is {format_bytes(MAX_ACTION_BYTES)} in one array. Split the file."
+        )
+    if episode.length not in (None, actions.shape[0]):
+        raise InputError(
+            f"{sidecar_path(path)} gives {episode.group} {episode.length} elapsed_steps, but {path.name} "
+            f"holds {actions.shape[0]} actions. Use the two files of one recording."
+        )
+    return actions.shape[0]
+
+
+def _under(head: str, columns: Columns) -> Columns:
+    return {name[len(head) + 1 :]: array for name, array in columns.items() if name.startswith(f"{head}/")}
+
+
+def _successor(columns: Columns) -> str | None:
+    obs = _under("obs", columns)
+    if obs and all(array.shape[0] > columns["actions"].shape[0] for array in obs.values()):
+        return "obs"
+    kept = (head for head in ("final_obs", "next_obs") if obs and _under(head, columns).keys() >= obs.keys())
+    return next(kept, None)
+
+
+def _check_shapes(where: str, columns: Columns, first: Columns) -> None:
+    """Every array that training reads must have a row for each step, shaped as in the first episode."""
+    steps, successor = columns["actions"].shape[0], _successor(first)
+    expected = {"actions": (steps, *first["actions"].shape[1:])}
+    if "executed_actions" in columns:
+        expected["executed_actions"] = expected["actions"]
+    for key, array in _under("obs", first).items():
+        expected[f"obs/{key}"] = (steps + (successor == "obs"), *array.shape[1:])
+        if successor in ("next_obs", "final_obs"):
+            expected[f"{successor}/{key}"] = (steps if successor == "next_obs" else 1, *array.shape[1:])
+    for name in columns.keys() & _ONE_NUMBER_A_STEP:
+        expected[name] = (steps, 1)[: len(columns[name].shape)]
+    for name, shape in expected.items():
+        if name not in columns:
+            raise InputError(f"{where} lacks {name}, which the first episode has. {_AGAIN}")
+        if columns[name].shape != shape:
+            raise InputError(
+                f"{where} has {name} of shape {columns[name].shape}, where its {steps} steps and the "
+                f"file's first episode call for {shape}. {_AGAIN}"
+            )
+
+
+def _as_read(key: str, array: Stored, columns: Columns, layout: Layout) -> ArraySpec:
+    if key == "rgb" and "obs/xyz" in columns:
+        dtype = "uint8"
+    elif array.dtype == np.float64 or (layout.is_raw and key.endswith("depth")):
+        dtype = "float32"
+    else:
+        dtype = array.dtype.name
+    return ArraySpec(array.shape[1:], dtype)
+
+
+def _entries(
+    path: Path,
+    group: h5py.Group,
+    listed: ListedEpisode,
+    columns: Columns,
+    layout: Layout,
+    previous: Mapping[str, str],
+) -> Iterator[EpisodeEntry]:
+    def read(name: str) -> Array | None:
+        return group[columns[name].path][()].ravel() if name in columns else None
+
+    actions = group[columns["actions"].path][()]
+    if not np.isfinite(actions).all():
+        raise InputError(
+            f"{path}: {listed.group} has NaN or infinite actions, first at step "
+            f"{np.argwhere(~np.isfinite(actions))[0, 0]}. Remove that episode, or record it again."
+        )
+    paths = {name: array.path for name, array in columns.items()}
+    if layout is Layout.MANISKILL2 and "success" in paths:
+        paths.setdefault("dones", paths["success"])
+    # Sharing one mapping keeps the index of a large set small.
+    shared = previous if paths == previous else paths
+    whole = EpisodeEntry(
+        listed.group, len(actions), shared, 0, listed.success, listed.seed, listed.reset_options
+    )
+    success = read("success")
+    # ManiSkill2-Learn keeps success as `dones`, so an episode without one may have failed or just been cut.
+    dones = read("dones") if success is None and layout is Layout.MANISKILL2_LEARN else None
+    ends = [len(actions)]
+    if listed.group == "/":
+        ends = _episode_ends(
+            len(actions), read("episode_dones"), read("is_truncated"), read("worker_indices")
+        )
+    for start, stop in zip([0, *ends], ends, strict=False):
+        entry = replace(whole, first_row=start, length=stop - start)
+        if success is not None:
+            entry = replace(entry, success=bool(success[start:stop].any()))
+        elif dones is not None and dones[start:stop].any():
+            entry = replace(entry, success=True)
+        yield entry
+
+
+def _episode_ends(rows: int, finished: Array | None, cut: Array | None, workers: Array | None) -> list[int]:
+    last = np.arange(rows) == rows - 1
+    for flags in (finished, cut):
+        if flags is not None:
+            last |= flags.astype(bool)
+    if workers is not None:
+        last[:-1] |= workers[:-1] != workers[1:]
+    return (np.flatnonzero(last) + 1).tolist()

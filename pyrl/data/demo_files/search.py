@@ -1,0 +1,92 @@
+"""Turns the paths, folders and patterns that a user names into files."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pyrl.errors import InputError, Problems
+
+MINARI_PREFIX = "minari:"
+_SUFFIXES = (".h5", ".hdf5")
+_RECORD_SUFFIXES = (".record", ".record_episode")
+
+
+def find_files(names: str | Sequence[str], where: str) -> list[Path]:
+    """The files in the order named, each once. Every name must match something."""
+    problems = Problems()
+    found: dict[Path, Path] = {}
+    for name in [names] if isinstance(names, str) else names:
+        with problems.gather():
+            for path in _expand(name, where):
+                found.setdefault(path.resolve(), path)
+    problems.raise_if_any()
+    if not found:
+        raise InputError(f"{where} is empty. Name a file, a folder or a pattern.")
+    return list(found.values())
+
+
+def _expand(name: str, where: str) -> list[Path]:
+    if not name.strip() or "\0" in name:
+        raise InputError(f"{where} holds {name!r}, which is not a path. Name a file, a folder or a pattern.")
+    if name.startswith(MINARI_PREFIX):
+        return [_minari_file(name.removeprefix(MINARI_PREFIX), where)]
+    # os.path, since Path raises on a name that is too long or has an unknown user's ~.
+    expanded = os.path.expanduser(name)  # noqa: PTH111
+    exists = os.path.exists(expanded)  # noqa: PTH110
+    matches = [expanded] if exists else glob.glob(expanded, recursive=True)  # noqa: PTH207
+    if not matches:
+        raise InputError(
+            f"{where} names {name}, which does not exist (looked from {Path.cwd()}). Check the path."
+        )
+    files = []
+    for path in sorted(map(Path, matches), key=_natural_order):
+        if path.is_dir():
+            files += _in_folder(path)
+        elif exists or path.suffix in _SUFFIXES:
+            files.append(_usable(path, where))
+    if not files:
+        raise InputError(f"{where} names {name}, where there is no .h5 or .hdf5 file. Check the path.")
+    return files
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """Like ManiSkill2-Learn, look in the folder and one level down."""
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return sorted(
+        (
+            path
+            for path in paths
+            if path.suffix in _SUFFIXES
+            and path.is_file()
+            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        ),
+        key=_natural_order,
+    )
+
+
+def _usable(path: Path, where: str) -> Path:
+    if path.suffix in _RECORD_SUFFIXES:
+        raise InputError(f"{where} names {path}, but pyrl does not read record files. Name the .h5 files.")
+    if path.suffix == ".json":
+        raise InputError(f"{where} names {path}, which holds no steps. Name the .h5 recorded with it.")
+    if not path.is_file():
+        raise InputError(f"{where} names {path}, which is not a regular file. Name an .h5 file.")
+    return path
+
+
+def _minari_file(dataset_id: str, where: str) -> Path:
+    root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
+    path = root / dataset_id / "data" / "main_data.hdf5"
+    if not path.is_file():
+        raise InputError(
+            f"{where} names the Minari data set {dataset_id}, but {path} does not exist. Fetch it with "
+            f"`minari download {dataset_id}`; a set of your own must have data_format='hdf5'."
+        )
+    return path
+
+
+def _natural_order(path: Path) -> list[tuple[int, str]]:
+    parts = re.split(r"([0-9]{1,18})", str(path))
+    return [(int(part) if index % 2 else -1, part) for index, part in enumerate(parts)]

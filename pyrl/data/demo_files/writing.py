@@ -1,0 +1,91 @@
+"""Writes episodes in our own layout, and in that of ManiSkill's recorders."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from pyrl.data.demo_files.contents import FORMAT_NAME, FORMAT_VERSION
+from pyrl.files import atomic_path
+from pyrl.spaces import STATE, Array, EnvSpec, Obs
+
+# Below this, the index of a compressed array takes more room than compression saves.
+_COMPRESS_FROM_BYTES = 16_384
+_CHUNK_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Episode:
+    """T steps. `obs` and `states` have one more row, for where the last step led."""
+
+    obs: Obs
+    actions: Array
+    rewards: Array
+    dones: Array
+    success: Array | None = None
+    states: Array | None = None
+    # What the simulator was given, where noise made that differ from the label in `actions`.
+    executed_actions: Array | None = None
+    seed: int | None = None
+    reset_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def write_demos(path: Path, spec: EnvSpec, episodes: Iterable[Episode], origin: str = "") -> None:
+    """Write a training-ready file, holding one episode at a time. `origin` says what made the episodes."""
+    with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+        write_header(file, spec, origin)
+        for number, episode in enumerate(episodes):
+            write_episode(file.create_group(f"traj_{number}"), episode)
+
+
+def write_header(file: h5py.File, spec: EnvSpec, origin: str) -> None:
+    described = json.dumps(spec.to_dict())
+    file.attrs.update(format=FORMAT_NAME, version=FORMAT_VERSION, spec=described, origin=origin)
+
+
+def write_episode(group: h5py.Group, episode: Episode) -> None:
+    steps = len(episode.actions)
+    for key, values in episode.obs.items():
+        # ManiSkill2-Learn keeps a plain vector as the array "obs" itself.
+        suffix = "" if episode.obs.keys() == {STATE} else f"/{key}"
+        _store(group, f"obs{suffix}", values[:steps])
+        _store(group, f"final_obs{suffix}", values[steps:])
+    columns = {
+        "actions": episode.actions,
+        "executed_actions": episode.executed_actions,
+        "rewards": episode.rewards.astype(np.float32)[:, None],
+        "dones": episode.dones.astype(bool)[:, None],
+        "episode_dones": (np.arange(steps) == steps - 1)[:, None],
+        "success": None if episode.success is None else episode.success.astype(bool)[:, None],
+        "env_states": episode.states,
+    }
+    for name, column in columns.items():
+        if column is not None:
+            _store(group, name, column)
+    if episode.seed is not None:
+        group.attrs["seed"] = episode.seed
+    if episode.reset_options:
+        group.attrs["reset_options"] = json.dumps(dict(episode.reset_options))
+
+
+def write_raw_episode(group: h5py.Group, episode: Episode) -> None:
+    """The layout of ManiSkill2's recorder with `obs_mode="none"`."""
+    assert episode.states is not None and episode.success is not None
+    group.create_group("obs")
+    group["actions"] = episode.actions
+    group["success"] = episode.success.astype(bool)
+    group["env_states"] = episode.states.astype(np.float32)
+
+
+def _store(group: h5py.Group, name: str, values: Array) -> None:
+    if values.nbytes < _COMPRESS_FROM_BYTES:
+        group.create_dataset(name, data=values)
+        return
+    # Chunks hold whole steps, so that reading part of an episode inflates little else.
+    rows = min(len(values), max(1, _CHUNK_BYTES // values[0].nbytes))
+    chunks = (rows, *values.shape[1:])
+    group.create_dataset(name, data=values, chunks=chunks, compression=1, shuffle=values.itemsize > 1)

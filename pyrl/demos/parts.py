@@ -1,0 +1,178 @@
+"""Builds a file from episodes made in parallel. Each lands in a part of its own, so work can be resumed."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+from filelock import FileLock, Timeout
+
+import pyrl
+from pyrl.config.values import format_bytes
+from pyrl.data.demo_files.contents import FORMAT_VERSION
+from pyrl.data.demo_files.writing import Episode, write_episode, write_header
+from pyrl.errors import InputError, RunError
+from pyrl.files import atomic_path, write_text
+from pyrl.progress import progress_bar
+from pyrl.sim.env import Env
+from pyrl.sim.jobs import run_jobs
+from pyrl.sim.worker import WorkerSetup
+from pyrl.spaces import EnvSpec
+
+logger = logging.getLogger(__name__)
+
+_EPISODES_FOR_AN_ESTIMATE = 3
+_SPARE_ROOM = 1.1
+# Making a whole episode takes longer than the single step that a worker's deadline is meant for.
+_EPISODE_SECONDS = 1800.0
+
+# Makes the episode for an item, or gives None for one that is dropped. It runs in a simulator process.
+Maker = Callable[[Env, Any], Episode | None]
+Writer = Callable[[h5py.Group, Episode], None]
+
+
+@dataclass(frozen=True)
+class Tally:
+    kept: int
+    dropped: int
+    steps: int
+
+
+class _Job(NamedTuple):
+    make: Maker
+    write: Writer
+    item: Any
+    part: Path
+
+
+def demo_setup(setup: WorkerSetup, **overrides: Any) -> WorkerSetup:
+    """The same env, but one that reports terminations, since files keep them."""
+    env_cfg = {**setup.env_cfg, "ignore_dones": False, **overrides}
+    return replace(setup, env_cfg=env_cfg, timeout=max(setup.timeout, _EPISODE_SECONDS))
+
+
+def settings_hash(setup: WorkerSetup, *more: Any) -> str:
+    """Changes with anything that changes the episodes."""
+    settings = [pyrl.__version__, FORMAT_VERSION, demo_setup(setup).env_cfg, *more]
+    text = json.dumps(settings, sort_keys=True, default=repr)
+    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+
+
+class Parts:
+    def __init__(self, folder: Path, output: Path) -> None:
+        self.kept: list[Path] = []
+        self.dropped = 0
+        self._folder = folder
+        self._output = output
+        self._bytes = 0
+        self._parts_at_start = len(list(folder.glob("[0-9]*")))
+        if self._parts_at_start:
+            logger.info("Carrying on with %s: %d episodes are done.", output, self._parts_at_start)
+
+    def make(
+        self,
+        description: str,
+        setup: WorkerSetup,
+        make: Maker,
+        items: Iterable[Any],
+        *,
+        total: int,
+        num_procs: int,
+        write: Writer = write_episode,
+        replace_dropped: bool = False,
+    ) -> Generator[None, None, None]:
+        """Work through `items`, yielding after each. With `replace_dropped`, until `total` are kept."""
+        jobs = (_Job(make, write, item, self._folder / f"{n}.h5") for n, item in enumerate(items))
+        results = run_jobs(setup, _run, jobs, min(num_procs, total))
+        with closing(results), progress_bar(description, total) as bar:
+            for part in results:
+                if part is None:
+                    self.dropped += 1
+                else:
+                    self.kept.append(part)
+                    self._bytes += part.stat().st_size
+                done = len(self.kept) + (0 if replace_dropped else self.dropped)
+                bar.advance(int(part is not None or not replace_dropped), f"{self.dropped} dropped")
+                if part is not None and len(self.kept) >= _EPISODES_FOR_AN_ESTIMATE:
+                    self._check_room(total - done)
+                if done == total:
+                    return
+                yield
+
+    def join(self, origin: str | None) -> Tally:
+        """Move the kept parts into the output, uncompressing nothing. A raw file has no `origin`."""
+        steps = 0
+        with atomic_path(self._output) as partial, h5py.File(partial, "w") as joined:
+            if origin is not None:
+                write_header(joined, self.spec, origin)
+            for number, path in enumerate(self.kept):
+                with h5py.File(path, "r") as part:
+                    joined.copy(part["episode"], f"traj_{number}")
+                    steps += len(part["episode/actions"])
+                # At once, so that the disk never has to hold the set twice.
+                path.unlink()
+        return Tally(len(self.kept), self.dropped, steps)
+
+    @property
+    def spec(self) -> EnvSpec:
+        with h5py.File(self.kept[0], "r") as part:
+            return EnvSpec.from_dict(json.loads(part.attrs["spec"]))
+
+    def _check_room(self, remaining: int) -> None:
+        each = self._bytes / len(self.kept)
+        whole = format_bytes(self._bytes + each * remaining)
+        if len(self.kept) == _EPISODES_FOR_AN_ESTIMATE:
+            logger.info("%s will take about %s.", self._output, whole)
+        # Parts from an interrupted attempt are on the disk already.
+        ahead = self._parts_at_start - len(self.kept) - self.dropped
+        needed = each * (remaining - max(0, ahead)) * _SPARE_ROOM
+        free = shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise RunError(
+                f"{self._output} will take about {whole}, but its disk has only {format_bytes(free)} free. "
+                "Free some space and run the command again to carry on, or write to another disk."
+            )
+
+
+@contextmanager
+def parts_for(output: Path, fingerprint: str) -> Iterator[Parts]:
+    """The parts stay after an interruption, for a later attempt with the same `fingerprint`."""
+    root = output.with_name(f".{output.name}.parts")
+    folder = root / fingerprint
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error.strerror}. Choose another path.") from error
+    try:
+        lock = FileLock(root / "lock", timeout=0).acquire()
+    except Timeout:
+        raise InputError(
+            f"Another process is writing {output}. Wait for it, or choose another name."
+        ) from None
+    with lock:
+        try:
+            yield Parts(folder, output)
+        except InputError:
+            shutil.rmtree(root, ignore_errors=True)
+            raise
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _run(env: Env, job: _Job) -> Path | None:
+    marker = job.part.with_suffix(".dropped")
+    if not job.part.exists() and not marker.exists():
+        spec = env.spec
+        episode = job.make(env, job.item)
+        if episode is None:
+            write_text(marker, "")
+        else:
+            with atomic_path(job.part) as partial, h5py.File(partial, "w") as part:
+                write_header(part, spec, origin="")
+                job.write(part.create_group("episode"), episode)
+    return job.part if job.part.exists() else None

@@ -1,0 +1,211 @@
+"""From a config's demonstration section to checked, training-ready files."""
+
+import inspect
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pyrl.data.demo_files.agreement import check_agreement, check_success, mismatches
+from pyrl.data.demo_files.contents import DemoFile
+from pyrl.data.demo_files.hdf5 import open_hdf5
+from pyrl.data.demo_files.reading import EpisodeReader
+from pyrl.data.demo_files.scanning import scan
+from pyrl.data.demo_files.search import find_files
+from pyrl.data.memory import Recording, ReplayMemory
+from pyrl.demos.cache import cache_path, make_once
+from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert
+from pyrl.demos.parts import settings_hash
+from pyrl.demos.record import record_ready, with_defaults
+from pyrl.errors import InputError, Problems
+from pyrl.sim.experts.base import find_expert
+from pyrl.sim.worker import WorkerSetup
+from pyrl.spaces import Array, EnvSpec
+
+logger = logging.getLogger(__name__)
+
+
+class StartStates(NamedTuple):
+    """An episode's seed, and its T + 1 flat states for `Env.set_state` after a reset with that seed."""
+
+    seed: int
+    states: Array
+
+
+def prepare_demos(
+    memory: ReplayMemory,
+    setup: WorkerSetup | None,
+    spec: EnvSpec | None,
+    fields: tuple[str, ...],
+    *,
+    key: str,
+    num_procs: int,
+    dry_run: bool = False,
+) -> list[Path]:
+    """Find, record or convert the files of the section `key`, and check them against `spec`.
+
+    Without a simulator (`setup` is None), files must be usable as they are. A dry run leaves out
+    of its result the files that it would have had to make.
+    """
+    _check_keys(memory, fields, key)
+    if memory.buffer_filenames is not None:
+        paths = _from_files(memory, setup, spec, fields, key, num_procs, dry_run)
+    elif memory.recording is not None and setup is not None and spec is not None:
+        paths = _from_expert(memory.recording, setup, spec, fields, num_procs, dry_run)
+    else:
+        remedy = ", or have a scripted expert make them with record=dict(num=100)" if setup else ""
+        raise InputError(f"{key}.buffer_filenames is missing. Name the demonstration files{remedy}.")
+    if paths:
+        # Raises if the sizes do not go together.
+        memory.window_bytes(paths, spec or _spec_of([memory.scan(path) for path in paths]), fields)
+    return paths
+
+
+def spec_from_demos(files: Sequence[Path]) -> EnvSpec:
+    """The spec of an environment that is not at hand, from the observations and actions of its files."""
+    return _spec_of([scan(path) for path in files])
+
+
+def read_start_states(files: Sequence[Path]) -> list[StartStates]:
+    """The episodes that record both their seed and every state, leaving out those known to have failed."""
+    found = []
+    for file in map(scan, files):
+        with open_hdf5(file.path) as handle:
+            for episode in file.episodes:
+                if episode.seed is not None and episode.success is not False:
+                    states = EpisodeReader(handle, file, episode).states()
+                    if states is not None and len(states) > episode.length:
+                        found.append(StartStates(episode.seed, states))
+    return found
+
+
+def _check_keys(memory: ReplayMemory, fields: tuple[str, ...], key: str) -> None:
+    if memory.sampling.with_replacement:
+        logger.info("%s.sampling_cfg.with_replacement has no effect: each step comes once a pass.", key)
+    if memory.keys is not None:
+        listed = [memory.keys] if isinstance(memory.keys, str) else memory.keys
+        kept = {(memory.keys_map or {}).get(name, name) for name in listed}
+        # The next observation is taken from the observations.
+        if missing := sorted(set(fields) - kept - {"next_obs"}):
+            raise InputError(f"{key}.keys leaves out {' and '.join(missing)}, which the agent needs. Add it.")
+
+
+def _from_expert(
+    recording: Recording,
+    setup: WorkerSetup,
+    spec: EnvSpec,
+    fields: tuple[str, ...],
+    num_procs: int,
+    dry_run: bool,
+) -> list[Path]:
+    task = setup.env_cfg["env_name"]
+    # A learner of dynamics is given the actions as executed, and noise would only make those worse.
+    recording = with_defaults(recording, task, noisy="next_obs" not in fields)
+    fingerprint = settings_hash(setup, spec.to_dict(), asdict(recording), _expert_source(task))
+    label = "-".join(str(part) for part in (task, spec.identity.get("obs_mode"), recording.num) if part)
+    path = cache_path(label, fingerprint)
+    if dry_run and not path.exists():
+        logger.info("Training would record %d scripted demonstrations into %s.", recording.num, path)
+        return []
+    make_once(path, lambda output: record_ready(output, setup, recording, num_procs))
+    check_agreement(scan(path), spec, fields)
+    return [path]
+
+
+def _expert_source(task: str) -> list[str]:
+    """Part of the cache's key, so that an edited expert is recorded afresh."""
+    sources = []
+    for ancestor in find_expert(task).__mro__[:-2]:
+        try:
+            sources.append(inspect.getsource(ancestor))
+        except (OSError, TypeError):
+            sources.append(ancestor.__qualname__)
+    return sources
+
+
+def _from_files(
+    memory: ReplayMemory,
+    setup: WorkerSetup | None,
+    spec: EnvSpec | None,
+    fields: tuple[str, ...],
+    key: str,
+    num_procs: int,
+    dry_run: bool,
+) -> list[Path]:
+    assert memory.buffer_filenames is not None
+    problems = Problems()
+    files = []
+    for path in find_files(memory.buffer_filenames, f"{key}.buffer_filenames"):
+        with problems.gather():
+            files.append(memory.scan(path))
+    problems.raise_if_any()
+    if not memory.allow_failed:
+        check_success(files, f"Name other files, or set {key}.allow_failed=True to learn from failures.")
+    spec = spec or _spec_of(files)
+    raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, spec, fields)]
+    raw_paths = {file.path for file in raw}
+    for file in files:
+        with problems.gather():
+            if file.path in raw_paths:
+                check_convertible(file, spec.identity)
+            else:
+                check_agreement(file, spec, fields)
+                _mention_gaps(file, fields)
+    problems.raise_if_any()
+    ready = {file.path: file.path for file in files if file.path not in raw_paths}
+    conversion = Conversion(max_episodes=memory.num_samples, keep_failed=memory.allow_failed)
+    for file in raw:
+        assert setup is not None
+        path = cache_path(file.path.stem, conversion_hash(file, setup, conversion, spec.to_dict()))
+        if dry_run and not path.exists():
+            logger.info("Training would convert the raw file %s into %s.", file.path, path)
+            continue
+        ready[file.path] = make_once(
+            path, partial(convert, file.path, setup=setup, conversion=conversion, num_procs=num_procs)
+        )
+        check_agreement(memory.scan(path), spec, fields)
+    return [ready[file.path] for file in files if file.path in ready]
+
+
+def _mention_gaps(file: DemoFile, fields: tuple[str, ...]) -> None:
+    if failed := sum(episode.success is False for episode in file.episodes):
+        logger.warning(
+            "%s: %d of its %d episodes failed, and are learned from too.",
+            file.path,
+            failed,
+            len(file.episodes),
+        )
+    if "next_obs" in fields and file.successor is None:
+        logger.warning("%s has no next_obs, so the last step of each episode is left out.", file.path)
+
+
+def _spec_of(files: Sequence[DemoFile]) -> EnvSpec:
+    first = files[0]
+    if first.spec is not None:
+        return first.spec
+    if not first.obs:
+        raise InputError(
+            f"{first.path} holds no observations, so it needs its simulator ({first.task}) to be converted. "
+            "Install that simulator, and give the config an env_cfg."
+        )
+    if len(first.action.shape) > 1 or (not first.action.shape and first.action.dtype != "int64"):
+        raise InputError(
+            f"{first.path} has actions of shape {first.action.shape}, where pyrl needs a vector."
+        )
+    largest = np.max([_largest_action(file) for file in files if file.action == first.action], axis=0)
+    spec = EnvSpec(dict(first.obs), identity=dict(first.identity))
+    if not first.action.shape:
+        return replace(spec, num_choices=int(largest) + 1)
+    # ManiSkill and robomimic scale actions to [-1, 1]; anything else gets bounds that hold its data.
+    high = np.maximum(largest, 1.0)
+    return replace(spec, action_low=tuple((-high).tolist()), action_high=tuple(high.tolist()))
+
+
+def _largest_action(file: DemoFile) -> Array:
+    with open_hdf5(file.path) as handle:
+        readers = (EpisodeReader(handle, file, episode) for episode in file.episodes)
+        return np.max([np.abs(reader.rows("actions", "float64")).max(0) for reader in readers], axis=0)

@@ -1,0 +1,147 @@
+"""Records a task's scripted expert, as a training-ready file or in ManiSkill's raw layout."""
+
+import itertools
+import json
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from pyrl.data.demo_files.sidecar import sidecar_path
+from pyrl.data.demo_files.writing import Episode, write_episode, write_raw_episode
+from pyrl.data.memory import Recording
+from pyrl.demos.parts import Parts, Tally, demo_setup, parts_for, settings_hash
+from pyrl.demos.tape import Tape
+from pyrl.errors import InputError
+from pyrl.files import write_text
+from pyrl.seeds import derive_seed
+from pyrl.sim.env import Env
+from pyrl.sim.experts.base import find_expert
+from pyrl.sim.settings import EnvSettings
+from pyrl.sim.worker import WorkerSetup
+from pyrl.spaces import EnvSpec
+
+logger = logging.getLogger(__name__)
+
+# For a task with no time limit.
+MAX_EPISODE_STEPS = 10_000
+# Recording stops once this many episodes have failed for each that succeeded, and as many more.
+_FAILURES_A_SUCCESS = 20
+
+
+def with_defaults(recording: Recording, task: str, noisy: bool) -> Recording:
+    """Fill in what the user left to the expert. Only a `noisy` recording takes its noise."""
+    expert = find_expert(task)
+    noise = (expert.noise if noisy else 0.0) if recording.noise is None else recording.noise
+    hold_steps = expert.hold_steps if recording.hold_steps is None else recording.hold_steps
+    return replace(recording, noise=noise, hold_steps=hold_steps)
+
+
+def record_ready(output: Path, setup: WorkerSetup, recording: Recording, num_procs: int) -> Tally:
+    """Run the expert in the training env itself, and keep its observations."""
+    recording = with_defaults(recording, setup.env_cfg["env_name"], noisy=True)
+    with parts_for(output, settings_hash(setup, "ready", asdict(recording))) as parts:
+        _record(parts, demo_setup(setup), recording, num_procs, raw=False)
+        return parts.join(origin=f"scripted expert, noise {recording.noise:g}")
+
+
+def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs: int) -> Tally:
+    """Write the actions as executed and the states, with a .json beside them, as ManiSkill does."""
+    recording = with_defaults(recording, setup.env_cfg["env_name"], noisy=False)
+    # Nothing is observed, so no camera is needed.
+    unseen = demo_setup(setup, obs_mode="state", n_goal_points=-1, img_size=None, extra_wrappers=None)
+    with parts_for(output, settings_hash(setup, "raw", asdict(recording))) as parts:
+        _record(parts, unseen, recording, num_procs, raw=True)
+        write_text(sidecar_path(output), json.dumps(_sidecar(parts, setup), indent=2))
+        return parts.join(origin=None)
+
+
+def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: int, raw: bool) -> None:
+    task = setup.env_cfg["env_name"]
+    progress = parts.make(
+        f"Recording {task}",
+        setup,
+        record_episode,
+        ((seed, recording) for seed in itertools.count(recording.seed)),
+        total=recording.num,
+        num_procs=num_procs,
+        write=_write_raw if raw else write_episode,
+        replace_dropped=True,
+    )
+    for _ in progress:
+        if parts.dropped >= _FAILURES_A_SUCCESS * (len(parts.kept) + 1):
+            progress.close()
+            raise InputError(
+                f"The scripted expert of {task} succeeded in {len(parts.kept)} of "
+                f"{len(parts.kept) + parts.dropped} episodes. Lower the noise, lengthen env_cfg.horizon, or "
+                "use a control_mode that can turn the wrist, such as pd_ee_delta_pose."
+            )
+    logger.info("Recorded %d scripted episodes of %s; %d failed.", len(parts.kept), task, parts.dropped)
+
+
+def record_episode(env: Env, item: tuple[int, Recording]) -> Episode | None:
+    """One episode, or None if the expert failed. A task that defines no success cannot fail."""
+    seed, recording = item
+    tape = Tape(env, seed)
+    expert = find_expert(env.settings.env_name)(env)
+    rng = np.random.default_rng(derive_seed(seed, "expert noise"))
+    limit = env.horizon or MAX_EPISODE_STEPS
+    succeeded = False
+    while len(tape) < limit:
+        label = _checked(expert.act(tape.obs), env.spec, type(expert).__name__)
+        step = tape.step(
+            expert.disturb(label, recording.noise, rng) if recording.noise else label, label=label
+        )
+        if step.info.get("success") and not succeeded:
+            succeeded, limit = True, min(limit, len(tape) + (recording.hold_steps or 0))
+        elif step.truncated or (step.terminated and not succeeded):
+            break
+    episode = tape.episode()
+    return episode if succeeded or episode.success is None else None
+
+
+def _checked(action: Any, spec: EnvSpec, expert: str) -> Any:
+    action = np.asarray(action, np.float64)
+    if action.shape != spec.action.shape or not np.isfinite(action).all():
+        raise InputError(
+            f"{expert}.act gave {action!r:.200}, but must give finite numbers of shape {spec.action.shape}."
+        )
+    return action.astype(spec.action.dtype)
+
+
+def _write_raw(group: h5py.Group, episode: Episode) -> None:
+    if episode.states is None or episode.success is None:
+        raise InputError("Only ManiSkill tasks have a raw layout. Add --ready for a training-ready file.")
+    executed = episode.actions if episode.executed_actions is None else episode.executed_actions
+    write_raw_episode(group, replace(episode, actions=executed))
+    group.file.attrs["seed"] = episode.seed
+
+
+def _sidecar(parts: Parts, setup: WorkerSetup) -> dict[str, Any]:
+    spec = parts.spec
+    control_mode = spec.identity.get("control_mode")
+    options = EnvSettings.from_cfg(setup.env_cfg).simulator_options
+    episodes = []
+    for number, path in enumerate(parts.kept):
+        with h5py.File(path, "r") as part:
+            seed, success = int(part.attrs["seed"]), part["episode/success"][()]
+        episodes.append(
+            {
+                "episode_id": number,
+                "episode_seed": seed,
+                "reset_kwargs": {"seed": seed},
+                "control_mode": control_mode,
+                "elapsed_steps": len(success),
+                "info": {"elapsed_steps": len(success), "success": bool(success[-1])},
+            }
+        )
+    env_info = {
+        "env_id": setup.env_cfg["env_name"],
+        "max_episode_steps": spec.horizon,
+        "env_kwargs": {**options, "obs_mode": "none", "control_mode": control_mode},
+    }
+    source = {"source_type": "scripted", "source_desc": "Recorded by one of pyrl's scripted experts"}
+    return {"env_info": env_info, "commit_info": None, **source, "episodes": episodes}

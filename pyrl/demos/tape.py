@@ -1,0 +1,85 @@
+"""Steps an environment and keeps everything that a demonstration file needs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pyrl.data.demo_files.writing import Episode
+from pyrl.errors import InputError
+from pyrl.sim.env import Env, Step
+from pyrl.spaces import Array, Obs
+
+
+class Tape:
+    """One episode, from its reset on. The env must not hide terminations: see `demo_setup`."""
+
+    def __init__(
+        self, env: Env, seed: int, options: Mapping[str, Any] | None = None, start: Array | None = None
+    ) -> None:
+        self._env = env
+        self._action = env.spec.action
+        self._seed = seed if env.settings.fix_seed is None else env.settings.fix_seed
+        self._options = dict(options or {})
+        obs = env.reset(seed, exact=True, **({"options": self._options} if self._options else {}))
+        self._states = _first_state(env)
+        if start is not None:
+            obs, self._states = env.set_state(start), [start]
+        self._obs = [_copied(obs)]
+        self._labels: list[Array] = []
+        self._executed: list[Array] = []
+        self._steps: list[Step] = []
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @property
+    def obs(self) -> Obs:
+        return self._obs[-1]
+
+    @property
+    def last(self) -> Step:
+        return self._steps[-1]
+
+    def step(self, action: Array, *, label: Array | None = None, then_restore: Array | None = None) -> Step:
+        """With `then_restore`, the step gives the reward and that state gives the observation."""
+        action = np.asarray(action, self._action.dtype)
+        if then_restore is None:
+            step = self._env.step(action)
+            self._obs.append(_copied(step.obs))
+        else:
+            step = self._env.step(action, observe=False)
+            self._obs.append(_copied(self._env.set_state(then_restore)))
+        if self._states:
+            self._states.append(self._env.get_state() if then_restore is None else then_restore)
+        self._executed.append(action)
+        self._labels.append(action if label is None else np.asarray(label, self._action.dtype))
+        self._steps.append(step._replace(obs={}))
+        return step
+
+    def episode(self) -> Episode:
+        labels, executed = np.stack(self._labels), np.stack(self._executed)
+        judged = any("success" in step.info for step in self._steps)
+        return Episode(
+            obs={key: np.stack([obs[key] for obs in self._obs]) for key in self.obs},
+            actions=labels,
+            rewards=np.array([step.reward for step in self._steps]),
+            dones=np.array([step.terminated for step in self._steps]),
+            success=np.array([bool(step.info.get("success")) for step in self._steps]) if judged else None,
+            states=np.stack(self._states).astype(np.float32) if self._states else None,
+            executed_actions=None if np.array_equal(labels, executed) else executed,
+            seed=self._seed,
+            reset_options=self._options,
+        )
+
+
+def _first_state(env: Env) -> list[Array]:
+    try:
+        return [env.get_state()]
+    except InputError:
+        return []
+
+
+def _copied(obs: Obs) -> Obs:
+    """An env may write its next observation into the same arrays."""
+    return {key: np.array(values) for key, values in obs.items()}

@@ -1,0 +1,87 @@
+"""Expresses "go there" in whichever of ManiSkill2's arm controllers is active.
+
+Scripted experts name a pose and controller conversion names joint positions; both end here.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from pyrl.errors import InputError
+from pyrl.sim.maniskill2.simulator import sapien
+from pyrl.spaces import Array
+
+# isort: split
+# ManiSkill2 may be imported only after the module above.
+from mani_skill2.trajectory import replay_trajectory
+
+_FROM_JOINT_POSITIONS = {
+    "pd_joint_pos": lambda arm, positions: positions,
+    "pd_joint_delta_pos": replay_trajectory.qpos_to_pd_joint_delta_pos,
+    "pd_joint_target_delta_pos": replay_trajectory.qpos_to_pd_joint_target_delta_pos,
+    "pd_joint_vel": replay_trajectory.qpos_to_pd_joint_vel,
+}
+_FROM_POSE = ("pd_ee_delta_pose", "pd_ee_delta_pos", "pd_ee_target_delta_pose", "pd_ee_target_delta_pos")
+CONTROL_MODES = (*_FROM_POSE, *_FROM_JOINT_POSITIONS)
+
+# The most that the end-effector controllers move and turn their target in a step.
+_STEP_METRES = 0.1
+_STEP_RADIANS = 0.1
+
+
+class ArmControl:
+    """Holds on to the robot, so make a new one after each reset."""
+
+    def __init__(self, native: Any) -> None:
+        agent = native.agent
+        self._mode = agent.control_mode
+        if self._mode not in CONTROL_MODES or "pd_ee_delta_pose" not in agent.controllers:
+            raise InputError(
+                f"env_cfg.control_mode is {self._mode!r}, but scripted experts and controller conversion "
+                f"need a fixed arm with one of: {', '.join(CONTROL_MODES)}."
+            )
+        self._robot = agent.robot
+        self._arm = agent.controller.controllers["arm"]
+        # Whichever controller is active, this one has the arm's kinematics.
+        self._kinematics = agent.controllers["pd_ee_delta_pose"].controllers["arm"]
+
+    def toward_pose(self, target: Any, gain: float = 1.0) -> Array:
+        """The arm's action for one step along the straight path to a pose of the hand in the world."""
+        hand = self._kinematics.ee_pose
+        error = hand.inv() * target
+        shift = _shortened(gain * error.p, _STEP_METRES, np.inf)
+        turn = _shortened(gain * Rotation.from_quat(np.roll(error.q, -1)).as_rotvec(), _STEP_RADIANS)
+        step = sapien.Pose(shift, np.roll(Rotation.from_rotvec(turn).as_quat(), 1))
+        waypoint = self._robot.pose.inv() * hand * step
+        if self._mode in _FROM_POSE:
+            return self._for_pose(waypoint)[0]
+        positions = self._kinematics.compute_ik(waypoint)
+        return self._for_joints(self._kinematics.qpos if positions is None else positions)[0]
+
+    def toward_joints(self, positions: Array) -> tuple[Array, bool]:
+        """The arm's action for these joint positions, and whether one step can ask for all of the way."""
+        if self._mode not in _FROM_POSE:
+            return self._for_joints(positions)
+        all_joints = self._robot.get_qpos()
+        all_joints[self._kinematics.joint_indices] = positions
+        self._kinematics.pmodel.compute_forward_kinematics(all_joints)
+        return self._for_pose(self._kinematics.pmodel.get_link_pose(self._kinematics.ee_link_idx))
+
+    def _for_pose(self, target_from_base: Any) -> tuple[Array, bool]:
+        start = self._arm._target_pose if self._arm.config.use_target else self._arm.ee_pose_at_base
+        wanted = replay_trajectory.delta_pose_to_pd_ee_delta(
+            self._arm, start.inv() * target_from_base, pos_only=self._mode.endswith("_pos")
+        )
+        action = np.concatenate([_shortened(wanted[:3], 1, np.inf), _shortened(wanted[3:], 1)])
+        return action, np.allclose(action, wanted, atol=1e-3)
+
+    def _for_joints(self, positions: Array) -> tuple[Array, bool]:
+        wanted = _FROM_JOINT_POSITIONS[self._mode](self._arm, positions)
+        action = _shortened(wanted, 1, np.inf) if self._arm.config.normalize_action else wanted
+        return action, np.allclose(action, wanted, atol=1e-3)
+
+
+def _shortened(vector: Array, limit: float, norm: float = 2) -> Array:
+    """Scaled, not clipped, so that the direction stays."""
+    return vector / max(1.0, float(np.linalg.norm(vector, norm)) / limit)

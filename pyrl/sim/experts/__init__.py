@@ -1,0 +1,1 @@
+"""Scripted policies that record demonstrations. They read the simulator's true state."""

@@ -1,0 +1,83 @@
+"""Scripted experts for ManiSkill2's cube tasks."""
+
+from typing import Any
+
+import numpy as np
+
+from pyrl.registry import EXPERTS
+from pyrl.sim.experts.panda import CLOSED, OPEN, Move, PandaExpert, heading_of, turn_between
+from pyrl.spaces import Array
+
+_SIDE = 0.04
+_QUARTER_TURN = np.pi / 2
+
+
+class _CubeExpert(PandaExpert):
+    def holds(self, cube: Any) -> bool:
+        # The fingers may have met the cube at its edges, where it is wider than its side.
+        return self.opening < 1.5 * _SIDE and np.linalg.norm(cube.pose.p - self.hand.p) < 0.025
+
+    def carry(self, cube: Any, destination: Array, heading: float) -> Move:
+        # High places are out of reach for a hand that points straight down, so it leans forwards.
+        lean = 2.5 * max(0.0, destination[2] - 0.35)
+        leaning = self.pose(np.zeros(3), np.array([np.cos(lean / 2), 0, -np.sin(lean / 2), 0]))
+        rotation = (leaning * self.pointing_down(np.zeros(3), heading)).q
+        return Move(self.pose(destination + self.hand.p - cube.pose.p, rotation), CLOSED)
+
+
+@EXPERTS.register_module(name="PickCube-v0")
+class PickCubeExpert(_CubeExpert):
+    """Never turns the wrist: closing fingers square the cube up, and a policy need not read its angle."""
+
+    noise = 0.2
+    hold_steps = 3
+
+    def decide(self) -> Move:
+        cube = self.native.obj
+        if self.holds(cube):
+            return self.carry(cube, self.destination(), heading=0.0)
+        return self.reach(cube.pose.p, heading=0.0, clearance=0.06, tolerance=0.016)
+
+    def destination(self) -> Array:
+        return self.native.goal_pos
+
+    def disturb(self, action: Array, noise: float, rng: np.random.Generator) -> Array:
+        # Success needs the arm at rest, which full noise would rarely allow.
+        return super().disturb(action, noise / 8 if self.native.check_obj_placed() else noise, rng)
+
+
+@EXPERTS.register_module(name="LiftCube-v0")
+class LiftCubeExpert(PickCubeExpert):
+    def destination(self) -> Array:
+        # Straight up from wherever the cube is: a visual policy cannot know where it began.
+        return np.append(self.native.obj.pose.p[:2], self.native.goal_height + 1.5 * _SIDE)
+
+
+@EXPERTS.register_module(name="StackCube-v0")
+class StackCubeExpert(_CubeExpert):
+    noise = 0.1
+    hold_steps = 3
+
+    def decide(self) -> Move:
+        cube, base = self.native.cubeA, self.native.cubeB
+        top = base.pose.p + [0, 0, _SIDE]
+        miss, height = float(np.linalg.norm((cube.pose.p - top)[:2])), (cube.pose.p - top)[2]
+        if miss < 0.012 and abs(height) < 0.005:
+            return Move(self.hand, OPEN)
+        if not self.holds(cube):
+            return self.reach(cube.pose.p, self._grasp_heading(), clearance=0.07, tolerance=0.012)
+        destination = top + [0, 0, min(0.04, 2 * max(0.0, miss - 0.005))]
+        if height < 0.005 and miss > 0.02:
+            # Rise clear of the other cube before crossing to it.
+            destination[:2] = cube.pose.p[:2] + (top - cube.pose.p)[:2] * max(0.0, 1 - 0.07 / miss)
+        return self.carry(cube, destination, heading_of(self.hand))
+
+    def _grasp_heading(self) -> float:
+        """Square to the cube; if the other is close, with the open fingers on the sides away from it."""
+        cube = self.native.cubeA.pose
+        nearest = turn_between(0.0, heading_of(cube), _QUARTER_TURN)
+        to_base = self.native.cubeB.pose.p - cube.p
+        beside = abs(turn_between(nearest, np.arctan2(to_base[1], to_base[0]), np.pi)) > _QUARTER_TURN / 2
+        if beside and np.linalg.norm(to_base) < 0.09:
+            return nearest - np.copysign(_QUARTER_TURN, nearest)
+        return nearest
