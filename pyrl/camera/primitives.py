@@ -56,12 +56,24 @@ def square() -> Mesh:
 
 @cache
 def cube() -> Mesh:
-    """From -1 to 1 along each axis."""
-    top, sides = square(), []
-    for turn in range(3):
-        for sign in (1, -1):
-            corners = np.roll((top.vertices + [0, 0, 1]) * [sign, 1, sign], turn, axis=1)
-            sides.append(from_arrays(corners, top.faces, uvs=top.uvs))
+    """From -1 to 1 along each axis. Its texture is the cube unfolded into a cross, four cells by three."""
+    x, y, z = np.eye(3)
+    # Each side's cell, and the directions on the cube in which u and v grow.
+    cross = [
+        ((0, 1), z, y),
+        ((1, 1), x, y),
+        ((2, 1), -z, y),
+        ((3, 1), -x, y),
+        ((1, 2), x, -z),
+        ((1, 0), x, z),
+    ]
+    flat = square()
+    sides = [
+        from_arrays(
+            flat.vertices[:, :2] @ [u, v] + np.cross(u, v), flat.faces, uvs=(flat.uvs + cell) / (4, 3)
+        )
+        for cell, u, v in cross
+    ]
     return merge(sides)
 
 
@@ -69,15 +81,16 @@ def cube() -> Mesh:
 def sphere() -> Mesh:
     """Of radius 1, with its poles on the x axis."""
     angles = np.linspace(0, np.pi, 17)
-    return _revolve(angles, np.zeros(17), angles / np.pi)
+    return _revolve(angles, np.zeros(17), 1 - angles / np.pi)
 
 
 @lru_cache(maxsize=64)
 def capsule(radius: float, half_length: float) -> Mesh:
-    """Along the x axis."""
+    """Along the x axis. The middle half of its texture covers the straight part."""
     quarter = np.linspace(0, np.pi / 2, 9)
     angles = np.concatenate([quarter, quarter + np.pi / 2])
-    return _revolve(angles, np.repeat([half_length, -half_length], 9), angles / np.pi, radius)
+    heights = np.repeat([1, 0.5], 9) - angles / (2 * np.pi)
+    return _revolve(angles, np.repeat([half_length, -half_length], 9), heights, radius)
 
 
 def _revolve(angles: Array, shifts: Array, heights: Array, radius: float = 1.0, segments: int = 32) -> Mesh:

@@ -23,9 +23,11 @@ class Mesh:
 
 @dataclass(frozen=True, eq=False)
 class Texture:
-    """(H, W, 3) linear values, repeated in both directions and filtered bilinearly."""
+    """An image that repeats in both directions, and is filtered bilinearly."""
 
+    # (H, W, 3) bytes, and the linear value of each of the 256.
     texels: Array
+    levels: Array
 
 
 @dataclass(frozen=True)

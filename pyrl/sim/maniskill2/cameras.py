@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pyrl.camera.points import PointSampler
 from pyrl.errors import InputError
 from pyrl.sim.maniskill2.stage import StageCamera
 from pyrl.sim.observations import GROUND_HEIGHT, Cloud, Image, sample_cloud
@@ -14,8 +16,9 @@ from pyrl.spaces import Array
 
 
 class _Cameras:
-    def __init__(self, task: Any, robot_mask: bool = False) -> None:
+    def __init__(self, task: Any, n_points: int = 0, robot_mask: bool = False) -> None:
         self._task = task
+        self._n_points = n_points
         self._robot_mask = robot_mask
 
     def _sensors(self) -> dict[str, Any]:
@@ -35,10 +38,14 @@ def _segments(sensor: Any) -> bool:
 
 
 class EmbreeCameras(_Cameras):
-    def cloud(self, count: int, rng: np.random.Generator) -> Cloud:
+    @cached_property
+    def _sampler(self) -> PointSampler:
+        return PointSampler(self._n_points, GROUND_HEIGHT)
+
+    def cloud(self, rng: np.random.Generator) -> Cloud:
         sensors = self._sensors().values()
         views = [sensor.camera.view() for sensor in sensors]
-        points = self._task._scene.world().sample_points(views, count, GROUND_HEIGHT, rng)
+        points = self._sampler.sample(self._task._scene.world(), views, rng)
         segmented = all(map(_segments, sensors))
         return Cloud(points.xyz, points.rgb, self._segmentation(points.labels) if segmented else None)
 
@@ -56,7 +63,7 @@ class EmbreeCameras(_Cameras):
 
 
 class VulkanCameras(_Cameras):
-    def cloud(self, count: int, rng: np.random.Generator) -> Cloud:
+    def cloud(self, rng: np.random.Generator) -> Cloud:
         textures = self._textures()
 
         def joined(name: str) -> Array:
@@ -69,7 +76,7 @@ class VulkanCameras(_Cameras):
         labels = joined("Segmentation") if all(map(_segments, self._sensors().values())) else None
         # Colours and labels are converted after sampling, when few are left.
         cloud = Cloud(np.concatenate(xyz), joined("Color"), labels)
-        xyz_kept, colours, labels = sample_cloud(cloud, joined("Position")[:, 2] < 0, count, rng)
+        xyz_kept, colours, labels = sample_cloud(cloud, joined("Position")[:, 2] < 0, self._n_points, rng)
         return Cloud(
             xyz_kept, _to_bytes(colours), None if labels is None else self._segmentation(labels[:, :2])
         )

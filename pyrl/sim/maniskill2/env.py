@@ -29,10 +29,7 @@ class ManiSkill2Env(Env):
         if not self._uses_vulkan:
             plan.refuse_what_embree_cannot_build()
         self.native = _build(settings, plan, self._uses_vulkan)
-        self._camera = (cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras)(
-            self.native, robot_mask=plan.obs_mode.endswith("robot_seg")
-        )
-        self._rng = np.random.default_rng(0)
+        self._start_observing(0)
         self._episode: tuple[int, dict[str, Any]] = (0, {})
         # A second copy of the task that has a Vulkan renderer, and the episode that it was last reset to.
         self._double: Any = None
@@ -88,7 +85,7 @@ class ManiSkill2Env(Env):
 
     def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None = None) -> Obs:
         self._episode = (int(seed), dict(options or {}))
-        self._rng = np.random.default_rng(seed)
+        self._start_observing(seed)
         # Without the key a task decides for itself, and some rebuild their scene every time.
         chosen = {**self._episode[1], "reconfigure": True} if exact else dict(self._episode[1])
         return self._observe(self.native.reset(seed=int(seed), options=chosen)[0])
@@ -97,12 +94,17 @@ class ManiSkill2Env(Env):
         raw, reward, terminated, truncated, info = self.native.step(np.asarray(action))
         return Step(self._observe(raw) if observe else {}, float(reward), bool(terminated), truncated, info)
 
+    def _start_observing(self, seed: int) -> None:
+        kind = cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras
+        self._camera = kind(self.native, self.settings.n_points, self._plan.obs_mode.endswith("robot_seg"))
+        self._rng = np.random.default_rng(seed)
+
     def _observe(self, raw: Any) -> Obs:
         if not self._plan.is_visual:
             return {} if self._plan.obs_mode == "none" else observations.state_observation(raw)
         started = time.perf_counter()
         if self._plan.obs_mode.startswith("pointcloud"):
-            cloud = self._camera.cloud(self.settings.n_points, self._rng)
+            cloud = self._camera.cloud(self._rng)
             obs = observations.pointcloud_observation(raw, cloud, self.settings, self._rng)
         else:
             obs = observations.rgbd_observation(raw, self._camera.images(), self.settings)

@@ -47,8 +47,8 @@ class Stage(Forwarding):
         self._ambient: Colour = (0.0, 0.0, 0.0)
         self._visual_count = 0
         self._drawn_at_edit = -1
-        # By the set of hidden actors, since filming shows the goal marker for a moment.
-        self._worlds: dict[frozenset[int], tuple[World, list[Any]]] = {}
+        # The last two, by each visual's visibility, since filming shows the goal marker for a moment.
+        self._worlds: dict[tuple[float, ...], tuple[World, list[Any]]] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name in _UNDRAWABLE:
@@ -62,11 +62,16 @@ class Stage(Forwarding):
         if self._drawn_at_edit != self.edits.count:
             self._worlds.clear()
             self._drawn_at_edit = self.edits.count
-        hidden = frozenset(self.hidden)
-        if hidden not in self._worlds:
-            self._worlds[hidden] = self._build_world()
-        world, actors = self._worlds[hidden]
-        world.poses = np.array([actor.get_pose().to_transformation_matrix() for actor in actors])
+        shown = tuple(
+            0 if key in self.hidden else visual.visibility
+            for key, visuals in self.visuals.items()
+            for visual in visuals
+        )
+        if shown not in self._worlds:
+            self._worlds = dict(list(self._worlds.items())[-1:]) | {shown: self._build_world()}
+        world, actors = self._worlds[shown]
+        for index, actor in enumerate(actors):
+            world.poses[index] = actor.get_pose().to_transformation_matrix()
         return world
 
     def _build_world(self) -> tuple[World, list[Any]]:

@@ -49,7 +49,7 @@ class RecordedMaterial:
         "roughness": 1.0,
         "metallic": 0.0,
         # Only the ray tracer reads these.
-        "ior": 1.01,
+        "ior": 1.0,
         "transmission": 0.0,
     }
 
@@ -156,7 +156,6 @@ class RecordedVisual:
 
     def set_visibility(self, visibility: float) -> None:
         self.visibility = float(visibility)
-        self.edits.count += 1
 
     set_visible = set_visibility
 

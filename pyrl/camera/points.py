@@ -1,0 +1,71 @@
+"""Draws a uniform sample of a scene's point cloud without casting a ray for most of its pixels.
+
+Every pixel gets a random ticket. The sample is the pixels with the lowest tickets among those that show
+something above the floor, so only pixels whose ticket is under a limit need a ray. If the limit was too
+low, it is raised. A good guess of it saves time, and does not change which pixels are drawn.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pyrl.camera.tracing import Hits
+from pyrl.camera.world import View, World
+from pyrl.spaces import Array
+
+_TICKETS = 2**32
+# The share of rays that gave a point, until a first cloud tells better.
+_FIRST_YIELD = 0.4
+
+
+class Points(NamedTuple):
+    """World positions (N, 3), bytes (N, 3) and labels (N, 2)."""
+
+    xyz: Array
+    rgb: Array
+    labels: Array
+
+
+class PointSampler:
+    def __init__(self, count: int, floor: float) -> None:
+        self._count = count
+        self._floor = floor
+        self._yield = _FIRST_YIELD
+
+    def sample(self, world: World, views: Sequence[View], rng: np.random.Generator) -> Points:
+        """`count` of the points above the floor, in random order; or all, in pixel order, if no more exist."""
+        tracer = world.tracer(views)
+        body, pixel = tracer.spans(self._bodies_that_matter(world, views), world.outlines).expand()
+        all_tickets = rng.bit_generator.random_raw((tracer.rig.size + 1) // 2).view(np.uint32)
+        tickets = all_tickets.take(pixel)
+
+        found: list[Hits] = []
+        total = low = 0
+        while total <= self._count and low < _TICKETS:
+            high = min(_TICKETS, low + self._tickets_for(self._count - total, len(pixel)))
+            # Unsigned subtraction wraps the tickets under `low` round to the top.
+            chosen = (tickets - np.uint32(low) <= np.uint32(high - low - 1)).nonzero()[0]
+            hits = tracer.nearest(body.take(chosen), pixel.take(chosen))
+            found.append(hits.take((tracer.locate(hits)[0][2] > self._floor).nonzero()[0]))
+            total, low = total + len(found[-1].pixel), high
+            self._yield = (total + 1) / (len(pixel) * high / _TICKETS + 1)
+
+        hits = Hits.join(found)
+        order = all_tickets.take(hits.pixel) if total > self._count else hits.pixel
+        hits = hits.take(order.argsort()[: self._count])
+        position, ray = tracer.locate(hits)
+        return Points(position.T, *world.shade(hits, position, ray))
+
+    def _tickets_for(self, missing: int, rays: int) -> int:
+        """Enough for a second round to be rare: it costs about as much as 300 more points."""
+        wanted = 1.02 * missing + 2 * math.sqrt(missing) + 8
+        return math.ceil(_TICKETS * wanted / (self._yield * max(rays, 1)))
+
+    def _bodies_that_matter(self, world: World, views: Sequence[View]) -> Array:
+        """From above the floor, what lies wholly under it can hide no point that is kept."""
+        if any(view.pose[2, 3] <= self._floor for view in views):
+            return np.arange(len(world.poses))
+        tops = (world.poses[:, 2:3] @ world.outlines).max(axis=2)[:, 0]
+        return (tops > self._floor).nonzero()[0]

@@ -1,0 +1,145 @@
+"""Colours of surface points: ambient light, plus Lambert and GGX terms for each light, then gamma.
+
+Vectors are (3, N) and float32, so that every operation runs along one long row.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pyrl.camera.scene import Lights, Material, Texture
+from pyrl.spaces import Array
+
+_GAMMA = 2.2
+_TINY = 1e-6
+# A material's `specular` of 1 reflects this share of light that falls straight on.
+_DIELECTRIC_REFLECTANCE = 0.08
+
+
+class Surface(NamedTuple):
+    """Materials at N points, as views of the rows of `material_column`s."""
+
+    colour: Array
+    emission: Array
+    specular: Array
+    roughness: Array
+    metallic: Array
+
+    @classmethod
+    def of(cls, columns: Array) -> "Surface":
+        return cls(columns[:3], columns[3:6], columns[6], columns[7], columns[8])
+
+
+def material_column(material: Material) -> tuple[float, ...]:
+    return (*material.colour, *material.emission, material.specular, material.roughness, material.metallic)
+
+
+def textures_of(material: Material) -> list[tuple[slice, Texture]]:
+    """Each texture, with the rows of the material's column that it replaces."""
+    textures = [
+        (slice(0, 3), material.colour_texture),
+        (slice(3, 6), material.emission_texture),
+        (slice(7, 8), material.roughness_texture),
+        (slice(8, 9), material.metallic_texture),
+    ]
+    return [(rows, texture) for rows, texture in textures if texture is not None]
+
+
+def sample_texture(texture: Texture, uv: Array) -> Array:
+    """Linear values (3, N) at the coordinates (2, N)."""
+    height, width = texture.texels.shape[:2]
+    position = uv * np.array([[width], [height]], np.float32) - 0.5
+    corner = np.floor(position)
+    (across, down), (left, top) = position - corner, corner.astype(np.intp)
+    texels = texture.texels.reshape(-1, 3)
+
+    def along_row(row: Array) -> Array:
+        first, second = (
+            texture.levels.take(texels.take(row % height * width + column % width, axis=0).T)
+            for column in (left, left + 1)
+        )
+        return first + (second - first) * across
+
+    upper = along_row(top)
+    return upper + (along_row(top + 1) - upper) * down
+
+
+class Shader:
+    def __init__(self, lights: Lights) -> None:
+        directions = np.array([vector for vector, _ in lights.directional], np.float32).reshape(-1, 3)
+        self._to_suns = -directions / np.linalg.norm(directions, axis=1, keepdims=True)
+        self._lamps = np.array([vector for vector, _ in lights.point], np.float32).reshape(-1, 3, 1)
+        colours = [colour for _, colour in lights.directional + lights.point]
+        self._colours = np.array(colours, np.float32).reshape(-1, 3).T
+        self._ambient = np.array(lights.ambient, np.float32)[:, None]
+
+    def shade(self, surface: Surface, position: Array, normal: Array, ray: Array) -> Array:
+        """(N, 3) bytes. Neither `normal` nor `ray`, which points away from the eye, need be of unit length."""
+        normal, to_eye = normal / _length(normal), ray / -_length(ray)
+        normal_eye = _dot(normal, to_eye)
+        normal_light, eye_light, strength = self._light_angles(position, normal, to_eye)
+
+        # The half vector is (light + eye) / span, so its products follow from those above.
+        span = np.sqrt(np.maximum(2 + 2 * eye_light, _TINY))
+        normal_half = _within_unit((normal_light + normal_eye) / span)
+        eye_half = 0.5 * span
+        normal_light, normal_eye = np.maximum(normal_light, 0), np.maximum(normal_eye, _TINY)
+        arriving = normal_light * strength
+
+        alpha_squared = np.square(np.square(surface.roughness))
+        k = np.square(surface.roughness + 1) / 8
+        spread = np.square(np.square(normal_half) * (alpha_squared - 1) + 1)
+        masking = (normal_eye * (1 - k) + k) * (normal_light * (1 - k) + k)
+        glossy = arriving * alpha_squared / np.maximum(4 * np.pi * spread * masking, _TINY)
+        # Schlick's Fresnel weight in its spherical Gaussian form, with the base changed from 2 to e.
+        grazing = glossy * np.exp((-3.85025 * eye_half - 4.84036) * eye_half)
+
+        dielectric = 1 - surface.metallic
+        reflectance = (
+            surface.colour * surface.metallic + surface.specular * dielectric * _DIELECTRIC_REFLECTANCE
+        )
+        light = surface.colour * (self._colours @ arriving * (dielectric / np.pi) + self._ambient)
+        light += reflectance * (self._colours @ (glossy - grazing))
+        light += self._colours @ grazing
+        light += surface.emission
+        return _encode(light)
+
+    def _light_angles(
+        self, position: Array, normal: Array, to_eye: Array
+    ) -> tuple[Array, Array, Array | float]:
+        """For each light and point: the cosines with the normal and with the eye, and the fall-off."""
+        normal_light, eye_light = self._to_suns @ normal, self._to_suns @ to_eye
+        if not len(self._lamps):
+            return normal_light, eye_light, 1.0
+        to_lamps = (self._lamps - position).swapaxes(0, 1)
+        distance = np.maximum(_length(to_lamps), 1e-4)
+        return (
+            np.concatenate([normal_light, _dot(to_lamps, normal[:, None]) / distance]),
+            np.concatenate([eye_light, _dot(to_lamps, to_eye[:, None]) / distance]),
+            np.concatenate([np.ones_like(normal_light), 1 / np.square(distance)]),
+        )
+
+
+def _dot(first: Array, second: Array) -> Array:
+    products = first * second
+    return products[0] + products[1] + products[2]
+
+
+def _length(vectors: Array) -> Array:
+    return np.sqrt(_dot(vectors, vectors) + 1e-30)
+
+
+def _within_unit(values: Array) -> Array:
+    return np.minimum(np.maximum(values, _TINY, out=values), 1, out=values)
+
+
+def _encode(light: Array) -> Array:
+    # NumPy vectorises exp and log, but not power.
+    light = np.log(_within_unit(light), out=light)
+    light *= 1 / _GAMMA
+    light = np.exp(light, out=light)
+    light *= 255
+    rgb = np.empty(light.shape[::-1], np.uint8)
+    for channel in range(3):
+        rgb[:, channel] = light[channel]
+    return rgb
