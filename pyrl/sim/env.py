@@ -38,14 +38,18 @@ class Env(ABC):
         """Read it before the first reset: finding the shapes may reset the simulator."""
         return self._describe()
 
-    def reset(self, seed: int, *, exact: bool = False) -> Obs:
-        """Start an episode. With `exact`, which may be slow, earlier episodes leave no trace in it."""
+    def reset(self, seed: int, *, exact: bool = False, options: dict[str, Any] | None = None) -> Obs:
+        """Start an episode. With `exact`, which may be slow, earlier episodes leave no trace in it.
+
+        `options` go to the simulator's own reset, as a recorded episode's model_id does.
+        """
         self._elapsed_steps = 0
         fixed = self.settings.fix_seed
-        return self._reset(seed if fixed is None else fixed, exact)
+        return self._reset(seed if fixed is None else fixed, exact, options)
 
-    def step(self, action: Array) -> Step:
-        obs, reward, terminated, truncated, info = self._step(action)
+    def step(self, action: Array, observe: bool = True) -> Step:
+        """Without `observe`, cameras may be left off and the observation empty."""
+        obs, reward, terminated, truncated, info = self._step(action, observe)
         self._elapsed_steps += 1
         out_of_time = self.horizon is not None and self._elapsed_steps >= self.horizon
         terminated = terminated and not self.settings.ignore_dones
@@ -70,9 +74,9 @@ class Env(ABC):
     def _describe(self) -> EnvSpec: ...
 
     @abstractmethod
-    def _reset(self, seed: int, exact: bool) -> Obs:
+    def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
         """The seed also decides every random choice in the episode's observations."""
 
     @abstractmethod
-    def _step(self, action: Array) -> Step:
+    def _step(self, action: Array, observe: bool) -> Step:
         """Step with no time limit: `step` applies it."""

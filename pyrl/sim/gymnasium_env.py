@@ -70,10 +70,10 @@ class GymnasiumEnv(Env):
         low, high = tuple(actions.low.ravel().tolist()), tuple(actions.high.ravel().tolist())
         return EnvSpec(obs, low, high, horizon=self.horizon, identity=identity)
 
-    def _reset(self, seed: int, exact: bool) -> Obs:
-        return self._convert(self._env.reset(seed=seed)[0])
+    def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
+        return self._convert(self._env.reset(seed=seed, options=options)[0])
 
-    def _step(self, action: Array) -> Step:
+    def _step(self, action: Array, observe: bool) -> Step:
         space = self._action_space
         if isinstance(space, spaces.Discrete):
             native_action: Any = int(action) + int(space.start)

@@ -29,7 +29,7 @@ class AsGymnasium(gym.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
-        return self._present(self.inner.reset(seed, exact=self.exact_resets)), {}
+        return self._present(self.inner.reset(seed, exact=self.exact_resets, options=options)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.inner.step(action)
@@ -63,12 +63,12 @@ class WrappedEnv(GymnasiumEnv):
     def _describe(self) -> EnvSpec:
         return replace(super()._describe(), identity=self._inner.spec.identity)
 
-    def _reset(self, seed: int, exact: bool) -> Obs:
+    def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
         self._bridge.exact_resets = exact
-        return super()._reset(seed, exact)
+        return super()._reset(seed, exact, options)
 
-    def _step(self, action: Array) -> Step:
-        step = super()._step(action)
+    def _step(self, action: Array, observe: bool) -> Step:
+        step = super()._step(action, observe)
         self.camera_seconds = self._inner.camera_seconds
         return step
 

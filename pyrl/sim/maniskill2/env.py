@@ -83,14 +83,14 @@ class ManiSkill2Env(Env):
             identity=identity,
         )
 
-    def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None = None) -> Obs:
+    def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
         self._episode = (int(seed), dict(options or {}))
         self._start_observing(seed)
         # Without the key a task decides for itself, and some rebuild their scene every time.
         chosen = {**self._episode[1], "reconfigure": True} if exact else dict(self._episode[1])
         return self._observe(self.native.reset(seed=int(seed), options=chosen)[0])
 
-    def _step(self, action: Array, observe: bool = True) -> Step:
+    def _step(self, action: Array, observe: bool) -> Step:
         raw, reward, terminated, truncated, info = self.native.step(np.asarray(action))
         return Step(self._observe(raw) if observe else {}, float(reward), bool(terminated), truncated, info)
 
