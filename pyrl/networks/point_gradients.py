@@ -57,13 +57,13 @@ def backpropagate(
     standardized: Tensor,
     grad: Tensor,
     to_points: bool,
-) -> tuple[Tensor | None, list[Tensor]]:
+) -> tuple[Tensor | None, list[Tensor | None]]:
     """Gradients of the points if wanted, and of each layer's weight, gain and bias in turn.
 
     `grad` is that of the pooled values before the last ReLU.
     """
     *early, last = layers
-    early = [Layer(*(tensor.detach().requires_grad_() for tensor in layer[:3]), layer.eps) for layer in early]
+    early = [_as_leaves(layer) for layer in early]
     last_layer = _LastLayer(last)
     points_grad = points.new_zeros(points.shape) if to_points else None
     pairs = CPU_PIECE_PAIRS * torch.get_num_threads() if points.is_cpu else GPU_PIECE_PAIRS
@@ -79,8 +79,14 @@ def backpropagate(
             hidden.backward(hidden_grad)
         if points_grad is not None and rows.grad is not None:
             points_grad[piece].flatten(0, 1).index_add_(0, won.places, rows.grad)
-    early_grads = [tensor.grad for layer in early for tensor in layer[:3]]
+    early_grads = [tensor.grad for layer in early for tensor in layer.tensors]
     return points_grad, [*early_grads, last_layer.weight_grad(), (grad * standardized).sum(0), grad.sum(0)]
+
+
+def _as_leaves(layer: Layer) -> Layer:
+    """The same values, gathering gradients of their own."""
+    weight, gain, bias = (tensor.detach().requires_grad_() for tensor in layer.tensors)
+    return Layer(weight, gain, bias, layer.eps)
 
 
 def _list_winners(winners: Tensor, points_per_cloud: int) -> Winners:

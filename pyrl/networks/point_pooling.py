@@ -13,7 +13,7 @@ from pyrl.networks.point_search import Layer, find_peaks
 
 def pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
     """(B, points, inputs) to (B, outputs), with the same values whether or not gradients are on."""
-    tensors = [tensor for layer in layers for tensor in layer[:3]]
+    tensors = [tensor for layer in layers for tensor in layer.tensors]
     with_winners = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (points, *tensors))
     epsilons = [layer.eps for layer in layers]
     return _Pool.apply(points.to(tensors[0].dtype), epsilons, with_winners, *tensors).relu()

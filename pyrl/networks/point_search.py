@@ -35,6 +35,10 @@ class Layer(NamedTuple):
     bias: Tensor
     eps: float
 
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.weight, self.gain, self.bias
+
 
 class Peaks(NamedTuple):
     """For each cloud and channel of the last layer, what the winning point has and which it is."""

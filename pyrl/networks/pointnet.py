@@ -50,8 +50,8 @@ class PointLayers(nn.Sequential):
         self.tuned = tuned
 
     def pool(self, points: Tensor) -> Tensor:
-        layers = [module.as_tunable() for module in self] if self.tuned else []
-        if not layers or None in layers:
+        layers = [module.as_tunable() for module in self if isinstance(module, PointLayer)]
+        if not self.tuned or None in layers:
             return self(points).max(dim=1).values
         # torch.compile would unroll the loop over the pieces, and has nothing to add to it.
         pool = torch.compiler.disable(pool_points) if torch.compiler.is_compiling() else pool_points

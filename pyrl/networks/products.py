@@ -61,7 +61,7 @@ def _suits_onednn(matrix: Tensor, rows: int) -> bool:
         and matrix.dtype == torch.float32
         and rows >= _MIN_ROWS
         and min(matrix.shape) >= _MIN_WIDTH
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and _onednn_works()
     )
 
