@@ -12,8 +12,7 @@ from pyrl.data.demo_files.agreement import check_success, differences
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
 from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.data.demo_files.reading import EpisodeReader
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.sidecar import read_sidecar, sidecar_path
+from pyrl.data.demo_files.sidecar import read_sidecar
 from pyrl.data.demo_files.writing import Episode
 from pyrl.demos.parts import Tally, demo_setup, parts_for, settings_hash
 from pyrl.demos.tape import Tape
@@ -24,6 +23,7 @@ from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
 
+CONVERTED = "converted from"
 WARN_BELOW_SUCCESS = 0.8
 # Another controller lags behind the recorded one, so it gets these steps to arrive.
 _SETTLING_STEPS = 10
@@ -51,9 +51,14 @@ class _Source(NamedTuple):
     success: Array | None
     keep_failed: bool
 
+    @property
+    def has_every_state(self) -> bool:
+        return self.states is not None and len(self.states) > len(self.actions)
 
-def convert(source: Path, output: Path, setup: WorkerSetup, conversion: Conversion, num_procs: int) -> Tally:
-    file = scan(source)
+
+def convert(
+    file: DemoFile, output: Path, setup: WorkerSetup, conversion: Conversion, num_procs: int
+) -> Tally:
     check_convertible(file, setup.env_cfg)
     entries = list(file.episodes if conversion.max_episodes < 0 else file.episodes[: conversion.max_episodes])
     if not conversion.keep_failed:
@@ -65,12 +70,12 @@ def convert(source: Path, output: Path, setup: WorkerSetup, conversion: Conversi
         file, wanted, conversion.keep_failed, with_states=not setup.env_cfg.get("extra_wrappers")
     )
     with parts_for(output, conversion_hash(file, setup, conversion)) as parts:
-        description, total = f"Converting {source.name}", len(wanted)
+        description, total = f"Converting {file.path.name}", len(wanted)
         own_seeds = demo_setup(setup, fix_seed=None)
         for _ in parts.make(description, own_seeds, replay, sources, total=total, num_procs=num_procs):
             pass
         _report(file, len(parts.kept), parts.dropped, len(entries) - len(wanted))
-        tally = parts.join(origin=f"converted from {source.name} ({file.identity.get('control_mode')})")
+        tally = parts.join(f"{CONVERTED} {file.path.name} ({file.identity.get('control_mode')})")
     return replace(tally, dropped=len(entries) - tally.kept)
 
 
@@ -102,6 +107,12 @@ def conversion_hash(file: DemoFile, setup: WorkerSetup, conversion: Conversion, 
     return settings_hash(setup, source, asdict(conversion), *more)
 
 
+def recorded_options(file: DemoFile) -> dict[str, Any]:
+    """The arguments that the task had during the recording, but for those that a conversion chooses."""
+    arguments = read_sidecar(file.sidecar).env_kwargs if file.sidecar else {}
+    return {key: value for key, value in arguments.items() if key not in _OWN_CHOICE}
+
+
 def replay(env: Env, source: _Source) -> Episode | None:
     try:
         same_controller = source.control_mode == env.spec.identity.get("control_mode")
@@ -124,12 +135,11 @@ def _replay_as_recorded(env: Env, source: _Source) -> Episode:
             f"{env.spec.action.shape}. Restore the .json that was recorded with it."
         )
     tape = _start(env, source)
-    by_state = source.states is not None and len(source.states) > len(source.actions)
-    later_states = source.states[1:] if by_state else [None] * len(source.actions)  # type: ignore[index]
-    for action, label, state in zip(source.actions, source.labels, later_states, strict=True):
-        tape.step(action, label=label, then_restore=state)
+    later_states = iter(() if source.states is None else source.states[1:])
+    for action, label in zip(source.actions, source.labels, strict=True):
+        tape.step(action, label=label, then_restore=next(later_states, None))
     episode = tape.episode()
-    if by_state and source.success is not None:
+    if source.has_every_state and source.success is not None:
         # The observations are of the recorded states, so the recorded verdict is the one that holds.
         return replace(episode, success=source.success, dones=source.success)
     return episode
@@ -144,7 +154,9 @@ def _replay_converted(env: Env, source: _Source) -> Episode:
         )
     from pyrl.sim.controller_conversion import follow, joint_targets
 
-    _start(env, source)
+    assert source.entry.seed is not None
+    # Restored states give the same targets after any reset; only a replay of actions needs an exact one.
+    env.reset(source.entry.seed, exact=not source.has_every_state, options=dict(source.entry.reset_options))
     targets = joint_targets(env.native, source.control_mode, source.actions, source.states)
     tape = _start(env, source)
     for action in follow(env.native, targets):
@@ -178,8 +190,8 @@ def _sources(
 
 
 def _mention_other_settings(file: DemoFile, env_cfg: Mapping[str, Any]) -> None:
-    recorded = read_sidecar(sidecar_path(file.path)).env_kwargs if file.layout.is_raw else {}
-    if other := {k: v for k, v in recorded.items() if k not in _OWN_CHOICE and env_cfg.get(k) != v}:
+    recorded = recorded_options(file)
+    if other := {key: value for key, value in recorded.items() if env_cfg.get(key) != value}:
         logger.warning("%s was recorded with %.300s, which env_cfg does not have.", file.path, other)
 
 

@@ -105,12 +105,11 @@ class Parts:
                     return
                 yield
 
-    def join(self, origin: str | None) -> Tally:
-        """Move the kept parts into the output, uncompressing nothing. A raw file has no `origin`."""
+    def join(self, origin: str, raw: bool = False) -> Tally:
+        """Move the kept parts into the output, uncompressing nothing."""
         steps = 0
         with atomic_path(self._output) as partial, h5py.File(partial, "w") as joined:
-            if origin is not None:
-                write_header(joined, self.spec, origin)
+            write_header(joined, None if raw else self.spec, origin)
             for number, path in enumerate(self.kept):
                 with h5py.File(path, "r") as part:
                     joined.copy(part["episode"], f"traj_{number}")

@@ -165,7 +165,7 @@ def _from_files(
             logger.info("Training would convert the raw file %s into %s.", file.path, path)
             continue
         ready[file.path] = make_once(
-            path, partial(convert, file.path, setup=setup, conversion=conversion, num_procs=num_procs)
+            path, partial(convert, file, setup=setup, conversion=conversion, num_procs=num_procs)
         )
         check_agreement(memory.scan(path), spec, fields)
     return [ready[file.path] for file in files if file.path in ready]

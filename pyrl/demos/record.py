@@ -26,6 +26,7 @@ from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
 
+RECORDED = "scripted expert"
 # For a task with no time limit.
 MAX_EPISODE_STEPS = 10_000
 # Recording stops once this many episodes have failed for each that succeeded, and as many more.
@@ -45,7 +46,7 @@ def record_ready(output: Path, setup: WorkerSetup, recording: Recording, num_pro
     recording = with_defaults(recording, setup.env_cfg["env_name"], noisy=True)
     with parts_for(output, settings_hash(setup, "ready", asdict(recording))) as parts:
         _record(parts, demo_setup(setup), recording, num_procs, raw=False)
-        return parts.join(origin=f"scripted expert, noise {recording.noise:g}")
+        return parts.join(_origin(recording))
 
 
 def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs: int) -> Tally:
@@ -56,7 +57,11 @@ def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs
     with parts_for(output, settings_hash(setup, "raw", asdict(recording))) as parts:
         _record(parts, unseen, recording, num_procs, raw=True)
         write_text(sidecar_path(output), json.dumps(_sidecar(parts, setup), indent=2))
-        return parts.join(origin=None)
+        return parts.join(_origin(recording), raw=True)
+
+
+def _origin(recording: Recording) -> str:
+    return f"{RECORDED}, noise {recording.noise:g}"
 
 
 def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: int, raw: bool) -> None:
@@ -83,24 +88,25 @@ def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: i
 
 
 def record_episode(env: Env, item: tuple[int, Recording]) -> Episode | None:
-    """One episode, or None if the expert failed. A task that defines no success cannot fail."""
+    """One episode up to its last successful step, or None if the task defines success and it failed."""
     seed, recording = item
     tape = Tape(env, seed)
     expert = find_expert(env.settings.env_name)(env)
     rng = np.random.default_rng(derive_seed(seed, "expert noise"))
     limit = env.horizon or MAX_EPISODE_STEPS
-    succeeded = False
+    last_success = None
     while len(tape) < limit:
         label = _checked(expert.act(tape.obs), env.spec, type(expert).__name__)
-        step = tape.step(
-            expert.disturb(label, recording.noise, rng) if recording.noise else label, label=label
-        )
-        if step.info.get("success") and not succeeded:
-            succeeded, limit = True, min(limit, len(tape) + (recording.hold_steps or 0))
-        elif step.truncated or (step.terminated and not succeeded):
+        executed = expert.disturb(label, recording.noise, rng) if recording.noise else label
+        step = tape.step(executed, label=label)
+        if step.info.get("success"):
+            last_success, limit = len(tape), min(limit, len(tape) + (recording.hold_steps or 0))
+        elif step.terminated:
             break
-    episode = tape.episode()
-    return episode if succeeded or episode.success is None else None
+        if step.truncated:
+            break
+    episode = tape.episode(last_success)
+    return episode if last_success or episode.success is None else None
 
 
 def _checked(action: Any, spec: EnvSpec, expert: str) -> Any:

@@ -21,7 +21,7 @@ class Tape:
         self._action = env.spec.action
         self._seed = seed if env.settings.fix_seed is None else env.settings.fix_seed
         self._options = dict(options or {})
-        obs = env.reset(seed, exact=True, **({"options": self._options} if self._options else {}))
+        obs = env.reset(seed, exact=True, options=self._options or None)
         self._states = _first_state(env)
         if start is not None:
             obs, self._states = env.set_state(start), [start]
@@ -57,16 +57,19 @@ class Tape:
         self._steps.append(step._replace(obs={}))
         return step
 
-    def episode(self) -> Episode:
-        labels, executed = np.stack(self._labels), np.stack(self._executed)
-        judged = any("success" in step.info for step in self._steps)
+    def episode(self, length: int | None = None) -> Episode:
+        """The first `length` steps; by default, all."""
+        steps = self._steps[:length]
+        count = len(steps)
+        labels, executed = np.stack(self._labels[:count]), np.stack(self._executed[:count])
+        judged = any("success" in step.info for step in steps)
         return Episode(
-            obs={key: np.stack([obs[key] for obs in self._obs]) for key in self.obs},
+            obs={key: np.stack([obs[key] for obs in self._obs[: count + 1]]) for key in self.obs},
             actions=labels,
-            rewards=np.array([step.reward for step in self._steps]),
-            dones=np.array([step.terminated for step in self._steps]),
-            success=np.array([bool(step.info.get("success")) for step in self._steps]) if judged else None,
-            states=np.stack(self._states).astype(np.float32) if self._states else None,
+            rewards=np.array([step.reward for step in steps]),
+            dones=np.array([step.terminated for step in steps]),
+            success=np.array([bool(step.info.get("success")) for step in steps]) if judged else None,
+            states=np.stack(self._states[: count + 1]).astype(np.float32) if self._states else None,
             executed_actions=None if np.array_equal(labels, executed) else executed,
             seed=self._seed,
             reset_options=self._options,

@@ -12,8 +12,8 @@ from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
 
-_MUST_AGREE = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "n_goal_points")
-_SHOULD_AGREE = ("camera_backend", "versions")
+MUST_AGREE = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "n_goal_points")
+SHOULD_AGREE = ("camera_backend", "versions")
 # The shapes show a mismatch of the others.
 _NOT_SHOWN_BY_SHAPES = ("env_name", "control_mode", "obs_frame")
 _SAME_AS = {"obs_frame": {"world": "base"}, "n_goal_points": {-1: 0}}
@@ -33,7 +33,7 @@ def differences(found: Mapping[str, Any], wanted: Mapping[str, Any], keys: Itera
 def mismatches(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> list[str]:
     """Every reason why `file` cannot give these fields to a learner in this environment."""
     fields = set(fields)
-    keys = (*_MUST_AGREE, "reward_mode") if "rewards" in fields else _MUST_AGREE
+    keys = (*MUST_AGREE, "reward_mode") if "rewards" in fields else MUST_AGREE
     reasons = [
         f"its {key} is {file.identity[key]!r}, but env_cfg.{key} is {spec.identity[key]!r}"
         for key in differences(file.identity, spec.identity, keys)
@@ -58,7 +58,7 @@ def check_agreement(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> Non
             "`pyrl demos convert RAW.h5 OUT.h5 --config CONFIG`."
         )
     problems.raise_if_any()
-    for key in differences(file.identity, spec.identity, _SHOULD_AGREE):
+    for key in differences(file.identity, spec.identity, SHOULD_AGREE):
         logger.warning(
             "%s was made with %s %s, and this run has %s. Observations may differ slightly.",
             *(file.path, key, file.identity[key], spec.identity[key]),

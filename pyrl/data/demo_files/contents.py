@@ -58,8 +58,10 @@ class DemoFile:
     task: str | None = None
     # As much of `EnvSpec.identity` as the file records.
     identity: dict[str, Any] = field(default_factory=dict)
-    # Our own files alone record these.
+    # Our own layout alone records this.
     spec: EnvSpec | None = None
+    sidecar: Path | None = None
+    # What made the file, if pyrl did.
     origin: str | None = None
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 
 from pyrl.data.demo_files.contents import FORMAT_NAME, FORMAT_VERSION, Layout
 from pyrl.data.demo_files.hdf5 import Stored
-from pyrl.data.demo_files.sidecar import ListedEpisode, parse_json, read_json, read_sidecar, sidecar_path
+from pyrl.data.demo_files.sidecar import ListedEpisode, parse_json, read_json, read_sidecar
 from pyrl.errors import InputError
 from pyrl.spaces import STATE, ArraySpec, EnvSpec
 
@@ -62,7 +62,7 @@ def column_name(path: str, renames: Mapping[str, str]) -> str:
     return "success" if name in _SUCCESS_IN_INFOS else head + slash + rest
 
 
-def outline(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
+def outline(path: Path, json_path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
     first = next(iter(groups))
     if str(file.attrs.get("format")) == FORMAT_NAME:
         return _outline_ours(path, file, groups)
@@ -70,8 +70,8 @@ def outline(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outli
         return _outline_robomimic(path, file, groups)
     if first.startswith("episode_"):
         return _outline_minari(path, file, groups)
-    if _is_recording(path, groups[first]) and first != "/":
-        return _outline_recording(path, groups)
+    if _is_recording(json_path, groups[first]) and first != "/":
+        return _outline_recording(path, json_path, groups)
     identity = _frame_of_clouds(file[first], groups[first])
     return Outline(Layout.MANISKILL2_LEARN, [_bare(name) for name in groups], {"identity": identity})
 
@@ -81,11 +81,11 @@ def _bare(group: str, seed: Any = None, options: dict[str, Any] | None = None) -
     return ListedEpisode(group, int(seed) if known else None, options or {}, length=None, success=None)
 
 
-def _is_recording(path: Path, columns: Columns) -> bool:
+def _is_recording(json_path: Path, columns: Columns) -> bool:
     heads = {name.partition("/")[0] for name in columns}
     if "episode_dones" in heads or any(_TYPE_PREFIX.match(array.path) for array in columns.values()):
         return False
-    return sidecar_path(path).exists() or "obs" not in heads or bool(heads & _RECORDER_ONLY)
+    return json_path.exists() or "obs" not in heads or bool(heads & _RECORDER_ONLY)
 
 
 def _outline_ours(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
@@ -108,18 +108,17 @@ def _outline_ours(path: Path, file: h5py.File, groups: Mapping[str, Columns]) ->
         attributes = file[name].attrs
         options = parse_json(attributes.get("reset_options", "{}"), f"{path}: {name}'s reset_options")
         episodes.append(_bare(name, attributes.get("seed"), options))
-    origin = str(file.attrs.get("origin", ""))
-    details = {"spec": spec, "identity": identity, "task": identity.get("env_name"), "origin": origin}
+    details = {"spec": spec, "identity": identity, "task": identity.get("env_name")}
     return Outline(Layout.PYRL, episodes, details)
 
 
-def _outline_recording(path: Path, groups: Mapping[str, Columns]) -> Outline:
-    if not sidecar_path(path).exists():
+def _outline_recording(path: Path, json_path: Path, groups: Mapping[str, Columns]) -> Outline:
+    if not json_path.exists():
         raise InputError(
-            f"{path} is a raw recording, but {sidecar_path(path).name} is missing beside it. That file "
+            f"{path} is a raw recording, but {json_path} is missing. That file "
             "names the task, controller and seeds. Copy it from where the .h5 came from."
         )
-    sidecar = read_sidecar(sidecar_path(path))
+    sidecar = read_sidecar(json_path)
     absent = [episode.group for episode in sidecar.episodes if episode.group not in groups]
     if absent:
         raise InputError(
@@ -138,7 +137,9 @@ def _outline_recording(path: Path, groups: Mapping[str, Columns]) -> Outline:
     # Only ManiSkill3's recorder writes these flags.
     layout = Layout.MANISKILL3 if "truncated" in next(iter(groups.values())) else Layout.MANISKILL2
     known = {key: value for key, value in identity.items() if value is not None}
-    return Outline(layout, sidecar.episodes, {"task": sidecar.env_name, "identity": known})
+    return Outline(
+        layout, sidecar.episodes, {"task": sidecar.env_name, "identity": known, "sidecar": json_path}
+    )
 
 
 def _outline_robomimic(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:

@@ -22,9 +22,10 @@ _ONE_NUMBER_A_STEP = ("rewards", "dones", "success", "episode_dones", "is_trunca
 _AGAIN = "Record or convert the file again."
 
 
-def scan(path: Path, renames: Mapping[str, str] | None = None) -> DemoFile:
+def scan(path: Path, renames: Mapping[str, str] | None = None, sidecar: Path | None = None) -> DemoFile:
     """Describe a file, or raise an InputError. `renames` maps the file's top-level names to ours."""
-    return _scan(path, tuple((renames or {}).items()), (_stamp(path), _stamp(sidecar_path(path))))
+    sidecar = sidecar or sidecar_path(path)
+    return _scan(path, sidecar, tuple((renames or {}).items()), (_stamp(path), _stamp(sidecar)))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -37,12 +38,13 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 # Checking, planning memory and streaming each ask about the same files.
 @lru_cache(maxsize=4096)
-def _scan(path: Path, renames: tuple[tuple[str, str], ...], _stamps: object) -> DemoFile:
+def _scan(path: Path, sidecar: Path, renames: tuple[tuple[str, str], ...], _stamps: object) -> DemoFile:
     with open_hdf5(path) as file:
         groups = group_columns(list_arrays(file), dict(renames))
         if not groups:
             raise _no_episodes(path, list(file))
-        found = outline(path, file, groups)
+        found = outline(path, sidecar, file, groups)
+        origin = str(file.attrs.get("origin", "")) or None
         listed = [episode for episode in found.episodes if _length(path, episode, groups[episode.group])]
         if not listed:
             raise _no_episodes(path, [])
@@ -65,6 +67,7 @@ def _scan(path: Path, renames: tuple[tuple[str, str], ...], _stamps: object) -> 
         action=ArraySpec(action.shape[1:], "float32" if action.dtype.kind == "f" else "int64"),
         fields=frozenset(fields | ({"obs", "next_obs"} if obs else set())),
         successor=successor,
+        origin=origin,
         **found.details,
     )
 
@@ -91,8 +94,8 @@ def _length(path: Path, episode: ListedEpisode, columns: Columns) -> int:
         )
     if episode.length not in (None, actions.shape[0]):
         raise InputError(
-            f"{sidecar_path(path)} gives {episode.group} {episode.length} elapsed_steps, but {path.name} "
-            f"holds {actions.shape[0]} actions. Use the two files of one recording."
+            f"{path}: {episode.group} holds {actions.shape[0]} actions, but the .json gives it "
+            f"{episode.length} elapsed_steps. Use the two files of one recording."
         )
     return actions.shape[0]
 

@@ -35,7 +35,7 @@ class Sidecar:
 
 
 def sidecar_path(h5_path: Path) -> Path:
-    return h5_path.with_suffix(".json")
+    return h5_path.parent / f"{h5_path.stem}.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -42,9 +42,11 @@ def write_demos(path: Path, spec: EnvSpec, episodes: Iterable[Episode], origin: 
             write_episode(file.create_group(f"traj_{number}"), episode)
 
 
-def write_header(file: h5py.File, spec: EnvSpec, origin: str) -> None:
-    described = json.dumps(spec.to_dict())
-    file.attrs.update(format=FORMAT_NAME, version=FORMAT_VERSION, spec=described, origin=origin)
+def write_header(file: h5py.File, spec: EnvSpec | None, origin: str) -> None:
+    """Without a `spec`, the file is in another tool's layout and only says what made it."""
+    file.attrs["origin"] = origin
+    if spec is not None:
+        file.attrs.update(format=FORMAT_NAME, version=FORMAT_VERSION, spec=json.dumps(spec.to_dict()))
 
 
 def write_episode(group: h5py.Group, episode: Episode) -> None:

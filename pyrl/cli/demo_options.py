@@ -1,0 +1,59 @@
+"""Flags and messages that the demonstration commands share."""
+
+import argparse
+import os.path
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pyrl.config.values import CountOrAll, PositiveCount, check_value, format_bytes
+from pyrl.errors import InputError
+
+if TYPE_CHECKING:
+    from pyrl.demos.parts import Tally
+    from pyrl.sim.worker import WorkerSetup
+
+
+def add_command(
+    commands: Any, name: str, handler: Callable[[argparse.Namespace], None], summary: str, prog: str = ""
+) -> argparse.ArgumentParser:
+    """A command with its own `prog` is reached through a script, and is left out of the list in --help."""
+    shown = {"prog": prog} if prog else {"help": summary}
+    parser = commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.", **shown)
+    parser.set_defaults(handler=handler)
+    # With no default, it cannot overwrite a --debug given before the command.
+    parser.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
+    return parser
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace the output, whatever made it")
+
+
+def user_path(text: str) -> Path:
+    # Path.expanduser raises for an unknown user.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def episode_limit(value: int, flag: str) -> int:
+    if value == 0:
+        raise InputError(f"{flag} is 0. Give a positive number, or -1 for all episodes.")
+    return check_value(value, CountOrAll, flag)
+
+
+def process_count(requested: int | None) -> int:
+    from pyrl.launch.cores import usable_cores
+
+    return usable_cores() if requested is None else check_value(requested, PositiveCount, "--num-procs")
+
+
+def simulator_setup(config: Any, overrides: list[str]) -> "WorkerSetup":
+    from pyrl.config.load import load_config
+    from pyrl.launch.simulators import worker_setup
+
+    return worker_setup(load_config(config, overrides))
+
+
+def report(output: Path, tally: "Tally") -> None:
+    size = format_bytes(output.stat().st_size)
+    print(f"{output}: {tally.kept:,} episodes kept, {tally.dropped:,} dropped; {tally.steps:,} steps, {size}")

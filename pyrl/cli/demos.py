@@ -1,0 +1,182 @@
+"""`pyrl demos`: record, convert, inspect and merge. Handlers import what they need, so --help is instant."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from pyrl.cli.demo_options import (
+    add_command,
+    add_force,
+    episode_limit,
+    process_count,
+    report,
+    simulator_setup,
+    user_path,
+)
+from pyrl.cli.demo_tools import add_tools
+from pyrl.cli.options import add_cfg_options
+from pyrl.config.values import check_value, format_bytes
+from pyrl.errors import InputError
+
+if TYPE_CHECKING:
+    from pyrl.data.demo_files.contents import DemoFile
+
+_CONFIG_HELP = "a config file or a shipped config's name; only its env_cfg is used"
+
+
+def add_parser(subparsers: Any) -> None:
+    demos = subparsers.add_parser("demos", help="record, convert, inspect and merge demonstrations")
+    commands = demos.add_subparsers(dest="demos_command", metavar="COMMAND", required=True)
+
+    parser = add_command(
+        commands, "record", _record, "record raw demonstrations from the task's scripted expert"
+    )
+    parser.add_argument("output", type=user_path, metavar="OUT.h5")
+    _add_simulator_options(parser)
+    parser.add_argument("--num", type=int, required=True, help="how many successful episodes")
+    parser.add_argument("--seed", type=int, default=0, help="the first episode's seed (default: 0)")
+    parser.add_argument("--noise", type=float, help="noise on executed actions, as a share of their range")
+    parser.add_argument("--hold-steps", type=int, help="steps to go on for after the first success")
+    parser.add_argument("--ready", action="store_true", help="write a training-ready file, not a raw one")
+
+    parser = add_command(
+        commands, "convert", _convert, "replay raw demonstrations into a training-ready file"
+    )
+    parser.add_argument("source", type=user_path, metavar="SRC.h5")
+    parser.add_argument("output", type=user_path, metavar="OUT.h5")
+    _add_simulator_options(parser)
+    parser.add_argument("--num", type=int, default=-1, help="convert only the first episodes")
+    parser.add_argument("--keep-failed", action="store_true", help="keep episodes that do not succeed")
+
+    parser = add_command(commands, "inspect", _inspect, "show what a file holds")
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--picture", type=user_path, metavar="OUT.png", help="draw six steps of an episode")
+    parser.add_argument("--video", type=user_path, metavar="OUT.mp4", help="film an episode")
+    parser.add_argument("--episode", type=int, default=0, help="which one, counted from 0 (default: 0)")
+    parser.add_argument("--config", help="draw with this config's simulator, not from stored observations")
+    add_cfg_options(parser)
+
+    parser = add_command(commands, "merge", _merge, "join files of one layout")
+    parser.add_argument("output", type=user_path, metavar="OUT.h5")
+    parser.add_argument("sources", nargs="+", metavar="SRC", help="files, folders or patterns")
+    add_force(parser)
+
+    add_tools(commands)
+
+
+def _add_simulator_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, help=_CONFIG_HELP)
+    add_cfg_options(parser)
+    parser.add_argument("--num-procs", type=int, help="simulator processes (default: the usable cores)")
+    add_force(parser)
+
+
+def _record(args: argparse.Namespace) -> None:
+    from pyrl.config.arguments import config_parameters
+    from pyrl.data.demo_files.sidecar import sidecar_path
+    from pyrl.data.memory import Recording
+    from pyrl.demos.outputs import check_output
+    from pyrl.demos.record import RECORDED, record_raw, record_ready
+    from pyrl.sim.make import is_gymnasium_task
+
+    recording = Recording(
+        **{
+            name: check_value(getattr(args, name), parameter.annotation, f"--{name.replace('_', '-')}")
+            for name, parameter in config_parameters(Recording)[0].items()
+        }
+    )
+    num_procs, setup = process_count(args.num_procs), simulator_setup(args.config, args.cfg_options)
+    # A Gymnasium task has no states to replay, and so no raw layout.
+    raw = not args.ready and not is_gymnasium_task(setup.env_cfg["env_name"])
+    companion = sidecar_path(args.output) if raw else None
+    check_output(args.output, [], origin=RECORDED, force=args.force, companion=companion)
+    report(args.output, (record_raw if raw else record_ready)(args.output, setup, recording, num_procs))
+
+
+def _convert(args: argparse.Namespace) -> None:
+    from pyrl.data.demo_files.scanning import scan
+    from pyrl.demos.convert import CONVERTED, Conversion, convert
+    from pyrl.demos.outputs import check_output
+
+    conversion = Conversion(episode_limit(args.num, "--num"), args.keep_failed)
+    num_procs, file = process_count(args.num_procs), scan(args.source)
+    check_output(args.output, [file.path, file.sidecar], origin=CONVERTED, force=args.force)
+    setup = simulator_setup(args.config, args.cfg_options)
+    report(args.output, convert(file, args.output, setup, conversion, num_procs))
+
+
+def _merge(args: argparse.Namespace) -> None:
+    from pyrl.data.demo_files.search import find_files
+    from pyrl.demos.merge import merge
+
+    report(args.output, merge(args.output, find_files(args.sources, "SRC"), force=args.force))
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from pyrl.data.demo_files.scanning import scan
+    from pyrl.data.demo_files.search import find_files
+    from pyrl.demos.summary import summarize
+
+    paths = find_files(args.file, "FILE")
+    if len(paths) > 1:
+        raise InputError(
+            f"{args.file} matches {len(paths)} files, such as {paths[0]}. Inspect one at a time."
+        )
+    file = scan(paths[0])
+    if args.picture or args.video:
+        _draw(file, args)
+    summary = summarize(file)
+    print(json.dumps(summary, indent=2) if args.json else _as_text(summary))
+
+
+def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
+    from pyrl.demos import preview
+
+    if not 0 <= args.episode < len(file.episodes):
+        raise InputError(f"--episode is {args.episode}, but {file.path} has 0 to {len(file.episodes) - 1}.")
+    for flag, path, suffixes in (
+        ("picture", args.picture, (".png", ".jpg")),
+        ("video", args.video, (".mp4",)),
+    ):
+        if path and (path.suffix not in suffixes or path.is_dir()):
+            raise InputError(f"--{flag} is {path}, but must be a file that ends in {' or '.join(suffixes)}.")
+    episode = file.episodes[args.episode]
+
+    def frames(steps: Any) -> Any:
+        if args.config is None and preview.shows_itself(file):
+            return preview.stored_frames(file, episode, steps)
+        states = preview.read_states(file, episode)
+        config = args.config or {"env_cfg": {"env_name": file.task, "obs_mode": "state"}}
+        return preview.simulated_frames(
+            episode, states[list(steps)], simulator_setup(config, args.cfg_options)
+        )
+
+    if args.picture:
+        preview.write_picture(args.picture, frames(preview.picture_steps(episode)))
+    if args.video:
+        preview.write_video(args.video, frames(range(episode.length)))
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    def shape(entry: dict[str, Any]) -> str:
+        return f"{tuple(entry['shape'])} {entry['dtype']}"
+
+    lengths, successes = summary["lengths"], summary["successes"]
+    sizes = (format_bytes(summary[key]) for key in ("file_bytes", "memory_bytes"))
+    rows = {
+        "file": summary["path"],
+        "layout": summary["layout"] + (f" ({summary['origin']})" if summary["origin"] else ""),
+        "task": summary["task"],
+        "controller": summary["control_mode"],
+        **summary["settings"],
+        "episodes": f"{summary['episodes']:,}",
+        "successful": None if successes is None else f"{successes:,} ({summary['success_rate']:.0%})",
+        "steps": f"{summary['steps']:,} ({lengths['min']} to {lengths['max']}, mean {lengths['mean']:.1f})",
+        "actions": shape(summary["actions"]),
+        **({f"obs/{key}": shape(entry) for key, entry in summary["obs"].items()} or {"obs": "none"}),
+        "states": "yes" if summary["has_states"] else "no",
+        "size": "{} on disk, {} in memory".format(*sizes),
+    }
+    width = max(map(len, rows))
+    return "\n".join(f"{k:<{width}}  {'not recorded' if v is None else v}" for k, v in rows.items())

@@ -1,0 +1,117 @@
+"""Joins files of one layout into one, or reorders a file, without uncompressing anything."""
+
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from pyrl.config.values import format_bytes
+from pyrl.data.demo_files.agreement import MUST_AGREE, SHOULD_AGREE, differences
+from pyrl.data.demo_files.contents import DemoFile, Layout
+from pyrl.data.demo_files.hdf5 import open_hdf5
+from pyrl.data.demo_files.scanning import scan
+from pyrl.data.demo_files.sidecar import read_sidecar, sidecar_path
+from pyrl.data.demo_files.writing import write_header
+from pyrl.demos.outputs import check_output
+from pyrl.demos.parts import Tally
+from pyrl.errors import InputError, Problems, RunError
+from pyrl.files import atomic_path, write_text
+
+logger = logging.getLogger(__name__)
+
+MERGED = "merged from"
+_APART = "Training takes several files as they are: list them in buffer_filenames."
+
+
+def merge(
+    output: Path, sources: Sequence[Path], *, force: bool = False, shuffle_seed: int | None = None
+) -> Tally:
+    """Episodes are renumbered from traj_0: in the order given, or shuffled if there is a seed."""
+    files = _scan_alike(sources)
+    first = files[0]
+    inputs = [*sources, *(file.sidecar for file in files)]
+    companion = sidecar_path(output) if first.layout.is_raw else None
+    # Replacing an earlier merge unasked is safe only if it is of the same files.
+    origin = f"{MERGED} {', '.join(path.name for path in sources)}."
+    check_output(output, inputs, origin=origin, force=force, companion=companion)
+    _check_room(output, sources)
+    episodes = [(file, episode) for file in files for episode in file.episodes]
+    if shuffle_seed is not None:
+        episodes = [episodes[i] for i in np.random.default_rng(shuffle_seed).permutation(len(episodes))]
+    with atomic_path(output) as partial:
+        with h5py.File(partial, "w") as joined:
+            write_header(joined, first.spec, origin)
+            for path, numbered in groupby(enumerate(episodes), key=lambda item: item[1][0].path):
+                with open_hdf5(path) as source:
+                    for number, (_, episode) in numbered:
+                        joined.copy(source[episode.group], f"traj_{number}")
+                    if "meta" in source and "meta" not in joined:
+                        joined.copy(source["meta"], "meta")
+        if companion:
+            order = [(file.path, episode.group) for file, episode in episodes]
+            write_text(companion, json.dumps(_joined_sidecar(files, order), indent=2))
+    return Tally(len(episodes), 0, sum(file.steps for file in files))
+
+
+def _scan_alike(sources: Sequence[Path]) -> list[DemoFile]:
+    problems = Problems()
+    files = []
+    for path in sources:
+        with problems.gather():
+            files.append(scan(path))
+            _check_alike(files[-1], files[0])
+    problems.raise_if_any()
+    return files
+
+
+def _check_alike(file: DemoFile, first: DemoFile) -> None:
+    if file.layout in (Layout.ROBOMIMIC, Layout.MINARI) or file.episodes[0].group == "/":
+        raise InputError(f"{file.path} has no traj_<i> groups, which merging needs. {_APART}")
+    ours, theirs = _traits(file), _traits(first)
+    for key in differences(ours, theirs, ours):
+        raise InputError(
+            f"{file.path} cannot be merged with {first.path}: its {key} is {ours[key]!r:.300}, and the "
+            f"other's is {theirs[key]!r:.300}. Convert them with one config first."
+        )
+    for key in differences(file.identity, first.identity, SHOULD_AGREE):
+        logger.warning(
+            "%s has another %s than %s, whose record the output keeps.", file.path, key, first.path
+        )
+
+
+def _traits(file: DemoFile) -> dict[str, Any]:
+    return {
+        "layout": file.layout.value,
+        **{key: file.identity.get(key) for key in (*MUST_AGREE, "reward_mode")},
+        "env_kwargs": read_sidecar(file.sidecar).env_kwargs if file.sidecar else None,
+        "action shape": file.action.shape,
+        "observation": {key: entry.shape for key, entry in file.obs.items()},
+        "way of keeping next observations": file.successor or "none",
+    }
+
+
+def _check_room(output: Path, sources: Sequence[Path]) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    needed, free = sum(path.stat().st_size for path in sources), shutil.disk_usage(output.parent).free
+    if needed > free:
+        raise RunError(
+            f"{output} will take about {format_bytes(needed)}, but its disk has only "
+            f"{format_bytes(free)} free. {_APART}"
+        )
+
+
+def _joined_sidecar(files: Sequence[DemoFile], order: Sequence[tuple[Path, str]]) -> dict[str, Any]:
+    sidecars = {file.path: read_sidecar(file.sidecar) for file in files if file.sidecar}
+    listed = {
+        (path, episode.group): entry
+        for path, sidecar in sidecars.items()
+        for episode, entry in zip(sidecar.episodes, sidecar.document["episodes"], strict=True)
+    }
+    episodes = [{**listed[key], "episode_id": number} for number, key in enumerate(order)]
+    return {**sidecars[files[0].path].document, "episodes": episodes}
