@@ -1,3 +1,40 @@
-"""Robot manipulation policies from demonstrations plus reinforcement learning."""
+"""Robot manipulation policies from demonstrations plus reinforcement learning.
+
+Importing this package loads neither torch nor a simulator, since simulator processes import it too.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from pyrl.errors import InputError, PyrlError, RunError, Stopped
+
+if TYPE_CHECKING:
+    import os
+
+    from pyrl.config.load import ConfigSource
+    from pyrl.engine.job import RunResult
+    from pyrl.networks.policy import Policy
 
 __version__ = "0.1.0"
+__all__ = ["InputError", "PyrlError", "RunError", "Stopped", "load_policy", "run"]
+
+
+def run(config: "ConfigSource", **flags: Any) -> "RunResult":
+    """Do what `pyrl run` does. `config` is a path, a shipped name or a dict.
+
+    Flags are keyword arguments, as in `run("quickstart", seed=1, cfg_options={"eval_cfg.num": 20})`.
+    """
+    from pyrl.config.arguments import construct
+    from pyrl.launch.options import RunOptions
+    from pyrl.launch.run import run
+
+    return run(config, construct(RunOptions, flags, "run"))
+
+
+def load_policy(checkpoint: "str | os.PathLike[str]", config: "ConfigSource | None" = None) -> "Policy":
+    """A policy on the CPU, whose `act(obs)` maps a batch of NumPy observations to deterministic actions.
+
+    A ManiSkill2-Learn checkpoint needs `config`: a path, or a dict with `agent_cfg` and `env_cfg`.
+    """
+    from pyrl.engine.load_policy import load_policy
+
+    return load_policy(checkpoint, config)

@@ -1,14 +1,14 @@
 """The ranks of a run, and the few collectives that pyrl needs. One rank needs no process group."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from pyrl.errors import RunError
+from pyrl.errors import PyrlError, RunError
 
 T = TypeVar("T")
 
@@ -51,6 +51,19 @@ class Group:
             with self._collective():
                 dist.all_gather_object(values, value)
         return values
+
+    def agree(self, work: Callable[[], T], *, leader_only: bool = False) -> T:
+        """Do `work`; if it fails on any rank, all raise its error. With `leader_only`, all get rank 0's result."""
+        result: Any = None
+        failure = None
+        try:
+            result = work() if self.is_leader or not leader_only else None
+        except PyrlError as error:
+            failure = error
+        outcomes = self.gather((failure, result if leader_only else None))
+        if failure := failure or next((error for error, _ in outcomes if error), None):
+            raise failure
+        return outcomes[0][1] if leader_only else result
 
     @contextmanager
     def _collective(self) -> Iterator[None]:

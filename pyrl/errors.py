@@ -1,6 +1,7 @@
 """The errors that pyrl shows to its user, and helpers for wording them."""
 
 import difflib
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,17 @@ class InputError(PyrlError):
 
 class RunError(PyrlError):
     """The input was accepted, but the work failed."""
+
+
+class Stopped(BaseException):
+    """A signal asked the run to stop. Like KeyboardInterrupt, `except Exception` lets it pass."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_status = 128 + signal_number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.args[0]).name}."
 
 
 class Problems:

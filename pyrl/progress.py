@@ -53,10 +53,12 @@ _live: list[Progress] = []
 
 
 @contextmanager
-def progress_bar(description: str, total: int, *, done: int = 0, shown: bool = True) -> Iterator[Bar]:
-    """A bar opened inside another takes the next line of the same display."""
+def progress_bar(
+    description: str, total: int, *, done: int = 0, shown: bool = True, lines: bool = True
+) -> Iterator[Bar]:
+    """A bar opened inside another joins its display. Without `lines`, the caller logs its own."""
     if not (shown and console().is_terminal):
-        yield Bar(description, total, done, None, shown)
+        yield Bar(description, total, done, None, shown and lines)
     elif _live:
         try:
             yield Bar(description, total, done, _live[0], shown)

@@ -52,6 +52,10 @@ def placeholder_values(spec: EnvSpec) -> dict[str, Any]:
     return values
 
 
+def mentions_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and _MENTION.search(value) is not None
+
+
 def resolve_placeholders(section: Any, spec: EnvSpec, where: str) -> Any:
     """A copy of a config section in which every string that mentions a placeholder is worked out."""
     values = placeholder_values(spec)
@@ -62,7 +66,7 @@ def resolve_placeholders(section: Any, spec: EnvSpec, where: str) -> Any:
             return {k: v if k in _TEXT_KEYS else resolve(v, f"{path}.{k}") for k, v in item.items()}
         if isinstance(item, (list, tuple)):
             return type(item)(resolve(entry, f"{path}.{index}") for index, entry in enumerate(item))
-        if isinstance(item, str) and _MENTION.search(item):
+        if mentions_placeholder(item):
             with problems.gather():
                 return evaluate(item, values, path)
         return item

@@ -107,6 +107,8 @@ def place_ranks(
         own = cards[rank : rank + 1]
         # Lists of equal length pair up, as in ManiSkill2-Learn. Otherwise all ranks share all the cards.
         dealt = (sim_cards[rank : rank + 1] if len(sim_cards) == len(ids) else sim_cards) or own
+        # Each rank starts at another card, so that a few simulators each still load them all evenly.
+        dealt = [dealt[(rank + index) % len(dealt)] for index in range(len(dealt))]
         placements.append(
             Placement(gpu_id, own[0], tuple(dealt)) if own else Placement(sim_cards=tuple(dealt))
         )

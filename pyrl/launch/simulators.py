@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pyrl.config.load import custom_imports, required_section
 from pyrl.config.values import Cfg
@@ -16,18 +17,29 @@ from pyrl.sim.worker import WorkerSetup
 logger = logging.getLogger(__name__)
 
 
-def worker_setup(cfg: Cfg, cards: Sequence[Card] | None = None, changes: Cfg | None = None) -> WorkerSetup:
-    """Simulators for `env_cfg` with `changes`, on `cards`: by default, the first visible one."""
+def worker_setup(cfg: Cfg, cards: Sequence[Card] | None = None) -> WorkerSetup:
+    """Simulators for the config's `env_cfg` on `cards`: by default, the first visible one."""
     imports = custom_imports(cfg)
     import_user_modules(imports)
-    env_cfg = {**required_section(cfg, "env_cfg"), **(changes or {})}
-    settings = EnvSettings.from_cfg(env_cfg)
     gpus = tuple(card.token for card in (visible_cards(installed_cards())[:1] if cards is None else cards))
-    if not is_gymnasium_task(settings.env_name):
-        # Decided once, here, so that every simulator of the run draws alike.
-        env_cfg["camera_backend"], reason = choose_camera_backend(
-            settings.camera_backend, next(iter(gpus), None)
-        )
-        logger.info("%s", reason)
     rollout = build(ROLLOUTS, cfg.get("rollout_cfg") or {"type": "Rollout"}, "rollout_cfg")
-    return rollout.supervise(WorkerSetup(env_cfg, imports, gpus))
+    return rollout.supervise(WorkerSetup(_with_camera(required_section(cfg, "env_cfg"), gpus), imports, gpus))
+
+
+def changed_setup(setup: WorkerSetup, changes: Cfg) -> WorkerSetup:
+    """The same simulators with `eval_cfg.env_cfg` laid over their keys."""
+    env_cfg = {**setup.env_cfg, **changes}
+    EnvSettings.from_cfg(env_cfg, "eval_cfg.env_cfg")
+    return replace(
+        setup, env_cfg=_with_camera(env_cfg, setup.gpus) if "camera_backend" in changes else env_cfg
+    )
+
+
+def _with_camera(env_cfg: Cfg, gpus: tuple[str, ...]) -> Cfg:
+    """Decided once, here, so that every simulator of the run draws alike."""
+    settings = EnvSettings.from_cfg(env_cfg)
+    if is_gymnasium_task(settings.env_name):
+        return env_cfg
+    backend, reason = choose_camera_backend(settings.camera_backend, gpus[0] if gpus else None)
+    logger.info("%s", reason)
+    return {**env_cfg, "camera_backend": backend}

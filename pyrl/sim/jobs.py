@@ -23,10 +23,9 @@ class _JobRunner:
         return function(self._env, item)
 
 
-def describe_env(setup: WorkerSetup, meanwhile: Callable[[], object] = lambda: None) -> EnvSpec:
+def describe_env(setup: WorkerSetup) -> EnvSpec:
     """Build the env once in a child, where a crash cannot take the caller down."""
     with closing(Worker(setup, _JobRunner)) as worker:
-        meanwhile()
         return worker.spec
 
 

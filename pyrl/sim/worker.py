@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -39,6 +39,9 @@ class WorkerSetup:
     timeout: float = 120.0
     max_memory: int | None = None
     max_restarts: int = 5
+
+    def on_gpus(self, gpus: tuple[str, ...]) -> "WorkerSetup":
+        return replace(self, gpus=gpus)
 
 
 class WorkerFailure(Exception):

@@ -1,0 +1,46 @@
+"""The `pyrl` command. Sub-commands import what they need when they run, so that --help is instant."""
+
+import argparse
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from pyrl import __version__
+from pyrl.cli import demos, run
+from pyrl.errors import PyrlError, Stopped
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pyrl", description="Train robot policies from demonstrations plus RL."
+    )
+    parser.add_argument("--version", action="version", version=f"pyrl {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (run, demos):
+        command.add_parser(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return run_handler(args)
+
+
+def run_handler(args: argparse.Namespace) -> int:
+    """Call `args.handler`, and turn its ending into a message and an exit status."""
+    from pyrl.launch.signals import StopGuard
+    from pyrl.logs import logging_to_console
+
+    try:
+        # `run` guards itself, since it has state to save.
+        with logging_to_console(), nullcontext() if args.handler is run.handle else StopGuard():
+            return args.handler(args) or 0
+    except (PyrlError, Stopped) as error:
+        if getattr(args, "debug", False):
+            traceback.print_exc()
+        print(error if isinstance(error, Stopped) else f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,139 @@
+"""Checkpoint files: ours, which describe themselves, and those of ManiSkill2-Learn."""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pyrl import __version__
+from pyrl.config.values import Cfg
+from pyrl.errors import InputError
+from pyrl.files import atomic_path
+from pyrl.spaces import EnvSpec
+
+FORMAT = "pyrl-checkpoint"
+VERSION = 1
+
+
+class DamagedCheckpointError(InputError):
+    pass
+
+
+@dataclass
+class RunProgress:
+    """Where a run stands. Every random stream is derived from `seed` and `step`, so none is stored."""
+
+    seed: int
+    # None until a plan is made.
+    schedule_factor: int | None = None
+    step: int = 0
+    seconds: float = 0.0
+    episodes: int = 0
+    updates: int = 0
+    # Lines of metrics.jsonl that belong to the run up to here.
+    rows: int = 0
+    # The metrics of an iteration that was trained, but not yet evaluated and logged.
+    unreported: dict[str, float] | None = None
+    reported_step: int = 0
+    best_score: list[float] | None = None
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Cfg
+    spec: EnvSpec
+    agent: Mapping[str, Any]
+    progress: RunProgress
+    # Each rank's position in the demonstrations.
+    ranks: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ReferenceCheckpoint:
+    state: Mapping[str, Any]
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
+    """The file's bytes, which no later training step can change."""
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "pyrl_version": __version__,
+        "config": checkpoint.config,
+        "spec": checkpoint.spec.to_dict(),
+        "agent": _on_cpu(checkpoint.agent),
+        "progress": asdict(checkpoint.progress),
+        "ranks": checkpoint.ranks,
+    }
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getvalue()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
+def read_checkpoint(path: Path) -> Checkpoint | ReferenceCheckpoint:
+    content = read_tensors(path)
+    if isinstance(content, Mapping) and content.get("format") == FORMAT:
+        if content.get("version") != VERSION:
+            raise InputError(
+                f"{path} has checkpoint format {content.get('version')!r}, but this pyrl reads format "
+                f"{VERSION}. Upgrade pyrl."
+            )
+        try:
+            spec, progress = EnvSpec.from_dict(content["spec"]), RunProgress(**content["progress"])
+            return Checkpoint(content["config"], spec, content["agent"], progress, content["ranks"])
+        except (KeyError, TypeError) as error:
+            raise DamagedCheckpointError(
+                f"{path} is incomplete ({error}). Use another checkpoint."
+            ) from error
+    state = content.get("state_dict", content) if isinstance(content, Mapping) else None
+    if not isinstance(state, Mapping) or not any("actor." in str(name) for name in state):
+        raise InputError(
+            f"{path} is a torch file, but no checkpoint of pyrl or ManiSkill2-Learn. Check the path."
+        )
+    return ReferenceCheckpoint(state)
+
+
+def read_tensors(path: Path) -> Any:
+    """Load tensors and plain data. Nothing in the file is run."""
+    if not path.is_file():
+        what = "is a folder" if path.is_dir() else "does not exist"
+        raise InputError(f"The checkpoint {path} {what}. Give a file such as RUN/models/model_final.ckpt.")
+    try:
+        # torch.load does not check the sums that torch.save writes, and would accept flipped bits.
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+                    raise zipfile.BadZipFile("it is a compressed archive")
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile("a checksum does not match")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise InputError(f"The checkpoint {path} cannot be read. Check its permissions.") from error
+    except pickle.UnpicklingError as error:
+        raise DamagedCheckpointError(
+            f"{path} is damaged, or holds objects other than tensors and plain data, which pyrl does not "
+            "load. Use another checkpoint."
+        ) from error
+    except Exception as error:
+        # torch reports a broken file with nearly any kind of exception.
+        cause = str(error).partition(". ")[0] or type(error).__name__
+        raise DamagedCheckpointError(f"{path} is damaged or no checkpoint ({cause}). Use another.") from error
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.cpu()
+    if isinstance(value, Mapping):
+        return {key: _on_cpu(entry) for key, entry in value.items()}
+    return type(value)(map(_on_cpu, value)) if isinstance(value, (list, tuple)) else value

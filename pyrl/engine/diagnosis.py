@@ -1,0 +1,52 @@
+"""Names what holds a run back, and the setting that changes it."""
+
+from collections.abc import Mapping
+
+from pyrl.engine.sizes import RankPlan
+
+_GROUPS = {
+    "the simulators": ("physics", "camera", "slowest_simulator"),
+    "reading demonstrations": ("demo_wait",),
+    "the learner": ("update", "acting"),
+    "the all-reduce between ranks": ("all_reduce",),
+    "evaluation and checkpoints": ("evaluation", "checkpoint"),
+}
+
+
+def diagnose(seconds: Mapping[str, float], rank: RankPlan) -> str:
+    shares = {name: sum(seconds.get(phase, 0.0) for phase in phases) for name, phases in _GROUPS.items()}
+    name = max(shares, key=lambda group: shares[group])
+    worst = max(_GROUPS[name], key=lambda phase: seconds.get(phase, 0.0))
+    percent = 100 * shares[name] / (sum(shares.values()) or 1.0)
+    return f"Bottleneck: {name}, {percent:.0f}% of the time. {_remedy(worst, rank)}"
+
+
+def _remedy(phase: str, rank: RankPlan) -> str:
+    on_gpu = rank.device != "cpu"
+    if phase in ("physics", "camera") and rank.num_procs < rank.cores:
+        return (
+            f"Only {rank.num_procs} of a rank's {rank.cores} cores simulate: set rollout_cfg.num_procs='auto'. "
+            "More GPUs will not help."
+        )
+    if phase == "camera" and rank.sim_gpus:
+        return (
+            "Most of it is rendering: give it cards of its own with --sim-gpu-ids, or try "
+            "env_cfg.camera_backend='embree'. More GPUs for the learner will not help."
+        )
+    return {
+        "physics": "Most of it is physics, on every core that a rank has. More GPUs will not help; "
+        "more cores will, with rollout_cfg.num_procs='auto'.",
+        "camera": "Most of it is the camera. More GPUs will not help; more cores will, with "
+        "rollout_cfg.num_procs='auto', and so will a lower env_cfg.n_points or smaller images.",
+        "slowest_simulator": "Most of it is waiting for the slowest one: raise rollout_cfg.envs_per_proc to "
+        "even them out, and set rollout_cfg.num_procs='auto'. More GPUs will not help.",
+        "demo_wait": "Raise agent_cfg.demo_replay_cfg.max_memory until they fit, or move the files to a "
+        "faster disk. More GPUs will not help.",
+        "update": "Most of it is the update: add GPUs to --gpu-ids, with scale_cfg.sizes='total'."
+        if on_gpu
+        else "Most of it is the update, on the CPU: a GPU (--gpu-ids 0) or more cores will help.",
+        "acting": "Most of it is choosing actions, in small batches: raise rollout_cfg.envs_per_proc.",
+        "all_reduce": "Raise agent_cfg.batch_size, or use fewer ranks. More GPUs will not help.",
+        "evaluation": "Raise train_cfg.n_eval, or lower eval_cfg.num and eval_cfg.num_videos.",
+        "checkpoint": "Raise train_cfg.n_checkpoint, or use a faster disk for --work-dir.",
+    }[phase]

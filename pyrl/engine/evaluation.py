@@ -1,0 +1,165 @@
+"""`eval_cfg`: scores a policy on episodes that are spread over the ranks."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+
+from pyrl.config.values import Cfg, CountOrAll, Positive, PositiveCount, Range
+from pyrl.data.demo_files.writing import Episode, write_demos
+from pyrl.distributed import Group
+from pyrl.engine.checkpoints import write_bytes
+from pyrl.engine.playing import Assignment, play
+from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.scores import Score, statistics_csv, summarize
+from pyrl.engine.sizes import split
+from pyrl.engine.threads import torch_threads
+from pyrl.files import write_text
+from pyrl.networks.policy import Policy
+from pyrl.progress import progress_bar
+from pyrl.registry import EVALUATIONS
+from pyrl.seeds import evaluation_seeds
+from pyrl.sim.player import Filming, Played, Player
+from pyrl.sim.worker import WorkerSetup, started_workers
+
+logger = logging.getLogger(__name__)
+
+# Results travel to rank 0 in rounds, which bounds the memory that trajectories and videos take.
+_ROUND_EPISODES_PER_PROCESS = 8
+
+
+@dataclass(frozen=True)
+class EvaluationSite:
+    """Where an evaluation runs, and where its results go."""
+
+    setup: WorkerSetup
+    group: Group
+    cores: int
+    folder: RunFolder
+    name: str
+
+
+@EVALUATIONS.register_module(name=["Evaluation", "BatchEvaluation"])
+@dataclass(frozen=True)
+class Evaluation:
+    IGNORED_KEYS: ClassVar[Mapping[str, str]] = {
+        "use_log": "ManiSkill2-Learn ignores it too",
+        "use_hidden_state": "no policy has a hidden state",
+        "enable_merge": "the results of all processes always form one set of files",
+        "log_all": "the results of all processes always reach one log",
+    }
+
+    num: Annotated[int, Range(at_least=1, at_most=10**6)] = 1
+    num_procs: PositiveCount | Literal["auto"] = 1
+    sample_mode: Literal["eval", "mean", "sample", "explore"] = "eval"
+    save_video: bool = True
+    num_videos: CountOrAll = 5
+    video_size: Annotated[int, Range(at_least=16, at_most=4096)] = 256
+    fps: Positive = 20.0
+    video_format: Literal["mp4"] = "mp4"
+    save_traj: bool = True
+    only_save_success_traj: bool = False
+    log_every_episode: bool = True
+    log_every_step: bool = False
+    # A leftover of ManiSkill 1; --seed chooses the episodes.
+    eval_levels: None = None
+    env_cfg: Cfg | None = None
+
+    def output_files(self, directory: Path) -> list[Path]:
+        videos = [directory / "videos" / f"{episode}.mp4" for episode in range(self._filmed)]
+        trajectory = [directory / "trajectory.h5"] * self.save_traj
+        return [directory / "summary.json", directory / "statistics.csv", *trajectory, *videos]
+
+    def run(self, policy: Policy, site: EvaluationSite, seed: int, **described: Any) -> dict[str, Any]:
+        """Every rank calls this and gets the summary, which includes `described`. Rank 0 writes the files."""
+        directory, writes = site.folder.path / site.name, site.group.is_leader
+        if writes:
+            site.folder.remove_own(directory)
+            site.folder.claim(*self.output_files(directory))
+        scores: list[Score] = []
+
+        def scored() -> Iterator[Played]:
+            for episode, played in enumerate(self._play_all(policy, site, seed)):
+                scores.append(_score(played))
+                if writes:
+                    self._report(episode, played, directory)
+                if scores[-1].success_once or not self.only_save_success_traj:
+                    yield played
+
+        if writes and self.save_traj:
+            write_demos(directory / "trajectory.h5", policy.spec, map(_as_episode, scored()), "evaluation")
+        else:
+            for _ in scored():
+                pass
+        summary = {**described, "seed": seed, **summarize(scores)}
+        if writes:
+            write_text(directory / "statistics.csv", statistics_csv(scores))
+            write_text(directory / "summary.json", json.dumps(summary, indent=2))
+        return summary
+
+    @property
+    def _filmed(self) -> int:
+        if not self.save_video:
+            return 0
+        return self.num if self.num_videos < 0 else min(self.num, self.num_videos)
+
+    def _play_all(self, policy: Policy, site: EvaluationSite, seed: int) -> Iterator[Played]:
+        group, filming = site.group, Filming(self.video_size, self.fps)
+        assignments = [
+            Assignment(episode, episode_seed, filming if episode < self._filmed else None, self.save_traj)
+            for episode, episode_seed in enumerate(evaluation_seeds(seed, self.num))
+        ]
+        wanted = site.cores if self.num_procs == "auto" else split(self.num_procs, group.size)[group.rank]
+        num_procs = min(max(1, wanted), len(assignments[group.rank :: group.size]))
+        round_size = _ROUND_EPISODES_PER_PROCESS * max(group.gather(num_procs)) * group.size
+        sample = self.sample_mode in ("sample", "explore")
+        with (
+            started_workers(site.setup, Player, num_procs) as workers,
+            torch_threads(1),
+            progress_bar("Evaluating", self.num, shown=group.is_leader) as bar,
+        ):
+            for part in _rounds(assignments, round_size):
+                own = dict(play(policy, workers, part[group.rank :: group.size], sample))
+                results = {
+                    episode: played for share in group.gather(own) for episode, played in share.items()
+                }
+                bar.advance(len(part))
+                yield from (results[assignment.episode] for assignment in part)
+
+    def _report(self, episode: int, played: Played, directory: Path) -> None:
+        if played.video is not None:
+            write_bytes(directory / "videos" / f"{episode}.mp4", played.video)
+        elif played.why_no_video and episode == 0:
+            logger.warning("No videos are written: %s Set eval_cfg.save_video=False.", played.why_no_video)
+        # At this level, lines go to the log file and not to the console.
+        for step, reward in enumerate(played.rewards if self.log_every_step else ()):
+            logger.debug("Episode %d, step %d: reward %.4f", episode, step, reward)
+        if self.log_every_episode:
+            logger.debug("Episode %d: %s", episode, _score(played))
+
+
+def _rounds(assignments: Sequence[Assignment], size: int) -> Iterable[Sequence[Assignment]]:
+    return (assignments[start : start + size] for start in range(0, len(assignments), size))
+
+
+def _score(played: Played) -> Score:
+    once, at_end = (any(played.successes), played.successes[-1]) if played.successes else (None, None)
+    return Score(played.seed, len(played.rewards), sum(played.rewards), once, at_end)
+
+
+def _as_episode(played: Played) -> Episode:
+    dones = np.zeros(len(played.actions), bool)
+    dones[-1] = played.terminated
+    return Episode(
+        obs={key: np.stack([obs[key] for obs in played.observations]) for key in played.observations[0]},
+        actions=np.stack(played.actions),
+        rewards=np.array(played.rewards),
+        dones=dones,
+        success=np.array(played.successes) if len(played.successes) == len(dones) else None,
+        states=np.stack(played.states) if played.states else None,
+        seed=played.seed,
+    )

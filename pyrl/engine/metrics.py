@@ -1,0 +1,86 @@
+"""Where a run's numbers go: metrics.jsonl, TensorBoard and W&B."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from pyrl.config.values import Cfg
+from pyrl.engine.checkpoints import RunProgress
+from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.settings import LogSettings
+from pyrl.files import explain_full_disk, write_text
+from pyrl.seeds import derive_seed
+
+Row = dict[str, float]
+
+
+class MetricsLog:
+    def __init__(self, folder: RunFolder, settings: LogSettings, progress: RunProgress, cfg: Cfg) -> None:
+        self._path = folder.claim(folder.metrics)
+        # Rows after the checkpoint that a run resumes from are about to be made again.
+        kept = _complete_lines(self._path)[: progress.rows]
+        write_text(self._path, "".join(kept))
+        progress.rows = len(kept)
+        self._cleanup = ExitStack()
+        self._tensorboard = self._open_tensorboard(folder, progress) if settings.tensorboard else None
+        self._wandb = None if settings.wandb is False else self._open_wandb(folder, settings, progress, cfg)
+
+    def write(self, row: Row, chart: bool = True) -> None:
+        line = json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()})
+        with explain_full_disk(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(f"{line}\n")
+            file.flush()
+            # A checkpoint that counts this row must not reach the disk before it.
+            os.fsync(file.fileno())
+        values = {key: value for key, value in row.items() if key != "step"}
+        if chart and self._tensorboard is not None:
+            with explain_full_disk(self._path.parent):
+                for key, value in values.items():
+                    self._tensorboard.add_scalar(key, value, int(row["step"]))
+        if chart and self._wandb is not None:
+            self._wandb.log(values, step=int(row["step"]))
+
+    def close(self) -> None:
+        with explain_full_disk(self._path.parent):
+            self._cleanup.close()
+
+    def _open_tensorboard(self, folder: RunFolder, progress: RunProgress) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        before = set(folder.tensorboard.glob("events.*"))
+        first_new_step = progress.reported_step + 1 if progress.rows else 0
+        with explain_full_disk(folder.tensorboard):
+            writer = SummaryWriter(
+                str(folder.tensorboard), purge_step=first_new_step, flush_secs=10, max_queue=1000
+            )
+        self._cleanup.callback(writer.close)
+        for path in set(folder.tensorboard.glob("events.*")) - before:
+            folder.claim(path)
+        return writer
+
+    def _open_wandb(self, folder: RunFolder, settings: LogSettings, progress: RunProgress, cfg: Cfg) -> Any:
+        import wandb
+
+        # The same id after a resume continues the same W&B run.
+        identity = f"{derive_seed(progress.seed, str(folder.path)):08x}"
+        defaults = {"project": "pyrl", "name": folder.path.name, "id": identity, "resume": "allow"}
+        options: dict[str, Any] = {
+            **defaults,
+            **(settings.wandb if isinstance(settings.wandb, Mapping) else {}),
+        }
+        run = wandb.init(**{"dir": folder.path, "config": dict(cfg), **options})
+        self._cleanup.callback(run.finish)
+        return run
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in _complete_lines(path)]
+
+
+def _complete_lines(path: Path) -> list[str]:
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    return [line for line in lines if line.endswith("\n")]

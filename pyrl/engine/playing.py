@@ -1,0 +1,70 @@
+"""Plays evaluation episodes on a rank's simulators, each the same whichever process plays it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pyrl.errors import RunError
+from pyrl.networks.policy import Policy
+from pyrl.seeds import derive_seed
+from pyrl.sim.player import Filming, Played
+from pyrl.sim.worker import Worker, WorkerFailure, wait_for_any
+from pyrl.spaces import Array, Obs
+
+
+@dataclass(frozen=True)
+class Assignment:
+    episode: int
+    seed: int
+    filming: Filming | None
+    keep_trajectory: bool
+
+
+def play(
+    policy: Policy, workers: Sequence[Worker], assignments: Sequence[Assignment], sample: bool
+) -> Iterator[tuple[int, Played]]:
+    """Yield (episode, result) as episodes end. One whose simulator fails is played again from its start."""
+    upcoming = iter(assignments)
+    current: dict[Worker, Assignment] = {}
+    steps: dict[Worker, int] = {}
+
+    def begin(worker: Worker, assignment: Assignment | None) -> None:
+        if assignment is not None:
+            current[worker], steps[worker] = assignment, 0
+            worker.send("begin", assignment.seed, assignment.filming, assignment.keep_trajectory)
+
+    for worker in workers:
+        begin(worker, next(upcoming, None))
+    while current:
+        for worker in wait_for_any(list(current)):
+            assignment = current[worker]
+            try:
+                answer = worker.receive()
+            except WorkerFailure as failure:
+                worker.replace(failure, f"in the evaluation episode of seed {assignment.seed}")
+                begin(worker, assignment)
+                continue
+            if isinstance(answer, Played):
+                worker.forgive()
+                del current[worker]
+                begin(worker, next(upcoming, None))
+                yield assignment.episode, answer
+            else:
+                steps[worker] += 1
+                noise_seed = derive_seed(assignment.seed, steps[worker]) if sample else None
+                worker.send("step", _act(policy, answer, noise_seed))
+
+
+def _act(policy: Policy, obs: Obs, noise_seed: int | None) -> Array:
+    # Always a batch of one: a network's output moves with the batch size, and physics magnifies that.
+    device = next(policy.parameters()).device
+    batch = {key: torch.tensor(value, device=device)[None] for key, value in obs.items()}
+    if noise_seed is not None:
+        torch.manual_seed(noise_seed)
+    action = policy.choose(batch, sample=noise_seed is not None)[0].cpu()
+    if not action.isfinite().all():
+        raise RunError(
+            "The policy's action holds NaN or infinity, so its weights are broken. Use an earlier checkpoint."
+        )
+    return action.numpy()

@@ -1,0 +1,141 @@
+"""A config with every section checked, before any size is scaled or any env is built."""
+
+import importlib.util
+import logging
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pyrl.agents.base import Agent, AgentContext
+from pyrl.config.arguments import check_arguments, config_parameters, construct
+from pyrl.config.load import required_section
+from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
+from pyrl.config.values import Cfg, PositiveCount, check_value
+from pyrl.data.memory import ReplayMemory
+from pyrl.engine.evaluation import Evaluation
+from pyrl.engine.rollout import Rollout
+from pyrl.engine.settings import LogSettings, ScaleSettings, TrainSettings
+from pyrl.errors import InputError, Problems
+from pyrl.registry import AGENTS, BUFFERS, EVALUATIONS, ROLLOUTS, build, look_up
+
+logger = logging.getLogger(__name__)
+
+Regime = Literal["on_policy", "off_policy", "offline"]
+_DEMO_KEY = "agent_cfg.demo_replay_cfg"
+_DEFAULT_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Recipe:
+    cfg: Cfg
+    regime: Regime
+    # As written: a number, or one for each GPU.
+    batch_size: int | list[int]
+    train: TrainSettings
+    scale: ScaleSettings
+    log: LogSettings
+    rollout: Rollout | None
+    replay: ReplayMemory | None
+    evaluation: Evaluation | None
+    demos: ReplayMemory | None
+    # The section that `demos` came from.
+    demo_key: str
+
+    def build_agent(self, context: AgentContext, batch_size: int) -> Agent:
+        agent_cfg = resolve_placeholders(_agent_cfg(self.cfg), context.spec, "agent_cfg")
+        return build(AGENTS, {**agent_cfg, "batch_size": batch_size}, "agent_cfg", context=context)
+
+
+def read_recipe(cfg: Cfg) -> Recipe:
+    """Raises one InputError with everything that is wrong in the sections."""
+    problems = Problems()
+    parts: dict[str, Any] = dict.fromkeys(["rollout", "replay", "evaluation", "demos", "regime"])
+    for name, settings in (("train", TrainSettings), ("scale", ScaleSettings), ("log", LogSettings)):
+        with problems.gather():
+            parts[name] = construct(settings, _optional(cfg, f"{name}_cfg"), f"{name}_cfg")
+    with problems.gather():
+        agent_class, options = look_up(AGENTS, _agent_cfg(cfg), "agent_cfg")
+        parts["regime"] = getattr(agent_class, "regime", None)
+        parts["batch_size"] = _check_agent_keys(agent_class, options)
+    demo_sections = _demo_sections(cfg, parts["regime"])
+    parts["demo_key"] = next(iter(demo_sections), _DEMO_KEY)
+    if len(demo_sections) > 1:
+        problems.add(f"{' and '.join(demo_sections)} both give demonstrations. Keep only {_DEMO_KEY}.")
+    for name, registry, key, section in (
+        ("rollout", ROLLOUTS, "rollout_cfg", cfg.get("rollout_cfg")),
+        ("replay", BUFFERS, "replay_cfg", cfg.get("replay_cfg")),
+        ("evaluation", EVALUATIONS, "eval_cfg", cfg.get("eval_cfg")),
+        ("demos", BUFFERS, parts["demo_key"], demo_sections.get(parts["demo_key"])),
+    ):
+        if section is not None:
+            with problems.gather():
+                parts[name] = build(registry, section, key)
+    problems.raise_if_any()
+    return Recipe(cfg, **parts)
+
+
+def check_for_training(recipe: Recipe) -> None:
+    """Sections that are each valid may still not fit together."""
+    train, regime, problems = recipe.train, recipe.regime, Problems()
+    agent = f"{recipe.cfg['agent_cfg']['type']}, which is {regime.replace('_', '-')}"
+    if train.on_policy not in (None, regime == "on_policy"):
+        problems.add(f"train_cfg.on_policy is {train.on_policy}, but the agent is {agent}. Remove the key.")
+    if train.warm_steps and regime != "off_policy":
+        problems.add(f"train_cfg.warm_steps is {train.warm_steps}, but must be 0 for {agent}.")
+    if regime != "offline" and recipe.rollout is None:
+        problems.add(f"rollout_cfg is missing, but {agent}, needs it. Add dict(type='Rollout', num_procs=2).")
+    if regime != "offline" and train.n_steps == 0:
+        problems.add(f"train_cfg.n_steps is 0, but {agent}, collects its own data. Raise it.")
+    if regime == "off_policy" and (recipe.replay is None or recipe.replay.capacity < 1):
+        problems.add(f"replay_cfg.capacity must be a positive number for {agent}. Set it.")
+    if regime == "on_policy" and recipe.replay and (recipe.replay.buffer_filenames or recipe.replay.record):
+        problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {_DEMO_KEY}.")
+    if (train.n_eval or 0) > 0 and recipe.evaluation is None:
+        logger.warning("train_cfg.n_eval is set, but there is no eval_cfg, so nothing is evaluated.")
+    if recipe.log.wandb is not False and importlib.util.find_spec("wandb") is None:
+        problems.add("log_cfg.wandb is set, but wandb is not installed. Install pyrl's wandb extra.")
+    problems.raise_if_any()
+
+
+def _optional(cfg: Cfg, name: str) -> Any:
+    return {} if cfg.get(name) is None else cfg[name]
+
+
+def _agent_cfg(cfg: Cfg) -> dict[str, Any]:
+    """What the agent itself receives: demonstrations are the engine's business."""
+    agent_cfg = dict(required_section(cfg, "agent_cfg"))
+    agent_cfg.pop("demo_replay_cfg", None)
+    if cfg.get("recent_traj_replay_cfg") is not None:
+        recent = build(BUFFERS, cfg["recent_traj_replay_cfg"], "recent_traj_replay_cfg")
+        agent_cfg["recent_capacity"] = recent.capacity
+    return agent_cfg
+
+
+def _check_agent_keys(agent_class: Any, options: dict[str, Any]) -> int | list[int]:
+    """Returns the minibatch size. Nested sections are checked when the agent is built."""
+    if not (isinstance(agent_class, type) and issubclass(agent_class, Agent)):
+        raise InputError(f"agent_cfg.type names {agent_class}, which must derive from pyrl's Agent.")
+    declared = config_parameters(agent_class)[0].get("batch_size")
+    default = declared.default if declared and declared.default is not declared.empty else _DEFAULT_BATCH_SIZE
+    batch_size = options.pop("batch_size", default)
+    later = {"context", *(key for key, value in options.items() if mentions_placeholder(value))}
+    problems = Problems()
+    with problems.gather():
+        check_arguments(agent_class, {k: v for k, v in options.items() if k not in later}, "agent_cfg", later)
+    with problems.gather():
+        batch_size = check_value(batch_size, PositiveCount | list[PositiveCount], "agent_cfg.batch_size")
+    problems.raise_if_any()
+    return batch_size
+
+
+def _demo_sections(cfg: Cfg, regime: Regime | None) -> dict[str, Any]:
+    """ManiSkill2-Learn has a different place for each algorithm's demonstrations. All of them work."""
+    agent_cfg, replay_cfg = cfg.get("agent_cfg"), cfg.get("replay_cfg")
+    replay_has_demos = isinstance(replay_cfg, dict) and (
+        replay_cfg.get("buffer_filenames") or replay_cfg.get("record")
+    )
+    sections = {
+        _DEMO_KEY: agent_cfg.get("demo_replay_cfg") if isinstance(agent_cfg, dict) else None,
+        "expert_replay_cfg": cfg.get("expert_replay_cfg"),
+        "replay_cfg": replay_cfg if regime == "offline" and replay_has_demos else None,
+    }
+    return {key: section for key, section in sections.items() if section is not None}

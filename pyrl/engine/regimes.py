@@ -1,0 +1,206 @@
+"""What one iteration means for on-policy, off-policy and offline learning."""
+
+import logging
+from abc import ABC, abstractmethod
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pyrl.agents.base import Agent, Experience, Metrics
+from pyrl.data.batches import Rollout, Sampler, TensorObs
+from pyrl.data.replay import ReplayBuffer
+from pyrl.data.rollout import as_transitions
+from pyrl.distributed import Group
+from pyrl.engine.checkpoints import read_tensors
+from pyrl.engine.collector import Collector, Explore
+from pyrl.engine.job import Job
+from pyrl.engine.phases import PhaseClock
+from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.sizes import reaches_multiple
+from pyrl.engine.threads import learner_threads, torch_threads
+from pyrl.files import atomic_path
+from pyrl.sim.episodes import Episode
+
+logger = logging.getLogger(__name__)
+
+TRANSITION_FIELDS = ("obs", "actions", "rewards", "next_obs", "dones")
+_DEFAULT_STEPS_BETWEEN_ROWS = 1000
+_PRELOAD_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One rank's share of a job, and the parts that it learns with."""
+
+    job: Job
+    group: Group
+    device: torch.device
+    agent: Agent
+    demos: Sampler | None
+    clock: PhaseClock
+    cleanup: ExitStack
+
+
+@dataclass
+class Iteration:
+    # Over all ranks. The rest is this rank's.
+    steps: int = 0
+    updates: list[Metrics] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
+
+
+class Regime(ABC):
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._train = rank.job.recipe.train
+        self._plan = rank.job.plan
+        self._share = self._plan.ranks[rank.group.rank]
+        self._threads = learner_threads(self._share.cores)
+
+    @abstractmethod
+    def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
+        """Go on from `step`, and not past `last_step`."""
+
+    def save_buffers(self) -> None:  # noqa: B027
+        """Write what is too large for a checkpoint."""
+
+    def _update(self, iteration: Iteration, count: int, experience: Experience) -> None:
+        with torch_threads(self._threads), self._rank.clock.learning():
+            iteration.updates += [self._rank.agent.update(experience) for _ in range(count)]
+
+
+class Offline(Regime):
+    """A step is a gradient step."""
+
+    def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
+        period = self._train.n_log or self._train.n_updates
+        events = [p for p in (period, self._plan.totals.n_eval, self._plan.totals.n_checkpoint) if p]
+        iteration = Iteration(steps=min(last_step - step, *(p - step % p for p in events)))
+        for done in range(step, step + iteration.steps):
+            self._update(iteration, 1, Experience(demos=self._rank.demos, progress=done / last_step))
+        return iteration
+
+
+class _Online(Regime):
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        job = rank.job
+        assert job.recipe.rollout is not None and job.setup is not None
+        watched = {key: reduction for key, (_, reduction, _) in self._train.info_modes.items()}
+        setup = job.setup.on_gpus(self._share.sim_gpus)
+        self._simulators = job.recipe.rollout.open(setup, self._share.num_procs, watched)
+        rank.cleanup.callback(self._simulators.close)
+        self._collector = Collector(self._simulators, rank.device)
+        self._has_episodes = False
+
+    def _reset(self, seed: int) -> None:
+        with self._rank.clock.collecting(self._simulators):
+            self._simulators.reset(seed)
+        self._has_episodes = True
+
+    def _collect(self, iteration: Iteration, steps_left: int, explore: Explore) -> tuple[Rollout, int]:
+        """Returns the rollout, and how many episodes ended in it."""
+        sizes = self._plan.next_collection(steps_left)
+        spare_cores = max(1, self._threads - self._share.num_procs)
+        with torch_threads(spare_cores), self._rank.clock.collecting(self._simulators):
+            rollout, episodes = self._collector.collect(sizes[self._rank.group.rank], explore)
+        # Otherwise the wait for a slower rank's simulators would be put down to the first all-reduce.
+        with self._rank.clock.phase("slowest_simulator"):
+            self._rank.group.sum_(torch.zeros(1))
+        iteration.steps += sum(sizes)
+        iteration.episodes += episodes
+        return rollout, len(episodes)
+
+
+class OnPolicy(_Online):
+    def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
+        rank, settings = self._rank, self._rank.job.recipe.rollout
+        assert settings is not None
+        steps_per_env = self._share.n_steps / self._simulators.num_envs
+        if not self._has_episodes or settings.resets_each_iteration(steps_per_env, rank.job.spec.horizon):
+            self._reset(seed)
+        iteration = Iteration()
+        rollout, _ = self._collect(iteration, last_step - step, rank.agent.explore)
+        experience = Experience(rollout=rollout, demos=rank.demos, progress=step / last_step)
+        self._update(iteration, self._train.n_updates, experience)
+        return iteration
+
+
+class OffPolicy(_Online):
+    """An iteration is the collections and updates up to the next multiple of `n_log`."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        job = rank.job
+        self._replay = ReplayBuffer(self._share.capacity, job.spec, rank.device)
+        rank.cleanup.callback(self._replay.close)
+        self._bounds = torch.tensor([job.spec.action_low, job.spec.action_high], device=rank.device)
+        is_restored = all(rank.group.gather(self._restore_replay()))
+        if not is_restored:
+            self._replay.clear()
+            self._preload()
+        warm_steps = self._plan.totals.warm_steps
+        self._random_until = 0 if self._train.use_policy_to_warm_up else warm_steps
+        self._learn_from = warm_steps if is_restored else job.start.progress.step + warm_steps
+        if job.start.continues and not is_restored:
+            logger.warning(
+                "The replay buffer was not saved (train_cfg.save_replay), so it refills for %s steps first.",
+                f"{warm_steps:,}",
+            )
+
+    def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
+        if not self._has_episodes:
+            self._reset(seed)
+        rank, iteration, totals = self._rank, Iteration(), self._plan.totals
+        periods = (self._train.n_log or _DEFAULT_STEPS_BETWEEN_ROWS, totals.n_eval, totals.n_checkpoint)
+        now = step
+        while now < last_step and not any(reaches_multiple(step, now, period) for period in periods):
+            explore = self._random_actions if now < self._random_until else rank.agent.explore
+            rollout, episodes_ended = self._collect(iteration, last_step - now, explore)
+            now = step + iteration.steps
+            with rank.clock.learning():
+                transitions = as_transitions(rollout)
+                self._replay.add(transitions)
+                rank.agent.observe(transitions, episodes_ended)
+            if now > self._learn_from:
+                experience = Experience(replay=self._replay, demos=rank.demos, progress=now / last_step)
+                self._update(iteration, self._train.n_updates, experience)
+        return iteration
+
+    def save_buffers(self) -> None:
+        if self._train.save_replay:
+            with atomic_path(self._replay_path()) as partial, partial.open("wb") as file:
+                RunFolder(self._rank.job.folder).claim(self._replay_path())
+                torch.save(self._replay.state_dict(), file)
+
+    def _replay_path(self) -> Path:
+        group = self._rank.group
+        return RunFolder(self._rank.job.folder).models / f"replay_{group.rank}_of_{group.size}.pt"
+
+    def _restore_replay(self) -> bool:
+        if not (self._rank.job.start.continues and self._train.save_replay and self._replay_path().exists()):
+            return False
+        self._replay.load_state_dict(read_tensors(self._replay_path()))
+        return True
+
+    def _preload(self) -> None:
+        job = self._rank.job
+        if job.replay_files and job.recipe.replay is not None:
+            with closing(
+                job.recipe.replay.open_stream(job.replay_files, job.spec, TRANSITION_FIELDS)
+            ) as stream:
+                for left in range(min(len(stream), self._share.capacity), 0, -_PRELOAD_ROWS):
+                    self._replay.add(stream.sample(min(left, _PRELOAD_ROWS)))
+
+    def _random_actions(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
+        count, device = len(next(iter(obs.values()))), self._rank.device
+        if (choices := self._rank.job.spec.num_choices) is not None:
+            return torch.randint(choices, (count,), device=device), {}
+        low, high = self._bounds.nan_to_num(posinf=1.0, neginf=-1.0)
+        return low + (high - low) * torch.rand(count, len(low), device=device), {}
+
+
+REGIMES: dict[str, type[Regime]] = {"on_policy": OnPolicy, "off_policy": OffPolicy, "offline": Offline}

@@ -1,0 +1,66 @@
+"""What an evaluation reports."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_Z_95 = statistics.NormalDist().inv_cdf(0.975)
+
+
+class Score(NamedTuple):
+    seed: int
+    length: int
+    reward: float
+    # None for a task that does not define success.
+    success_once: bool | None
+    success_at_end: bool | None
+
+
+def wilson_interval(successes: int, count: int) -> list[float]:
+    """The 95% interval of a rate. Unlike rate ± 2 errors, it stays honest near 0 and 1."""
+    centre = (successes + _Z_95**2 / 2) / (count + _Z_95**2)
+    radius = _Z_95 * math.sqrt(successes * (count - successes) / count + _Z_95**2 / 4) / (count + _Z_95**2)
+    return [0.0 if successes == 0 else centre - radius, 1.0 if successes == count else centre + radius]
+
+
+def summarize(scores: Sequence[Score]) -> dict[str, Any]:
+    summary: dict[str, Any] = {"num": len(scores)}
+    has_success = any(score.success_once is not None for score in scores)
+    for rate, interval, successes in (
+        ("success_rate", "success_interval", sum(bool(score.success_once) for score in scores)),
+        (
+            "success_at_end_rate",
+            "success_at_end_interval",
+            sum(bool(score.success_at_end) for score in scores),
+        ),
+    ):
+        summary[rate] = successes / len(scores) if has_success else None
+        summary[interval] = wilson_interval(successes, len(scores)) if has_success else None
+    for name in ("reward", "length"):
+        values = [getattr(score, name) for score in scores]
+        summary[f"mean_{name}"], summary[f"std_{name}"] = statistics.fmean(values), statistics.pstdev(values)
+    return {**summary, "seeds": [score.seed for score in scores]}
+
+
+def statistics_csv(scores: Sequence[Score]) -> str:
+    """The first three columns are those of ManiSkill2-Learn."""
+    rows = [
+        f"{s.length},{s.reward:.2f},{int(bool(s.success_once))},{int(bool(s.success_at_end))},{s.seed},{episode}\n"
+        for episode, s in enumerate(scores)
+    ]
+    return "".join(["length,reward,finish,success_at_end,seed,episode\n", *rows])
+
+
+def describe(summary: dict[str, Any]) -> str:
+    text = (
+        f"{summary['num']} episodes, reward {summary['mean_reward']:.2f} ± {summary['std_reward']:.2f}, "
+        f"length {summary['mean_length']:.1f} ± {summary['std_length']:.1f}"
+    )
+    if summary["success_rate"] is None:
+        return text
+    low, high = summary["success_interval"]
+    return (
+        f"success {summary['success_rate']:.2f} (95% interval {low:.2f} to {high:.2f}; "
+        f"{summary['success_at_end_rate']:.2f} at the end), {text}"
+    )

@@ -1,0 +1,51 @@
+"""Keeps the last finished iteration in memory, so that any ending can still save it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from pyrl.agents.base import Agent
+from pyrl.distributed import Group
+from pyrl.engine.checkpoints import Checkpoint, RunProgress, encode_checkpoint, write_bytes
+from pyrl.engine.job import Job
+from pyrl.engine.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+class Snapshots:
+    """All ranks call `take` together. Only rank 0 holds the result, and writing needs no other rank."""
+
+    def __init__(
+        self, job: Job, group: Group, agent: Agent, rank_state: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._job, self._group, self._agent, self._rank_state = job, group, agent, rank_state
+        self._folder = RunFolder(job.folder)
+        self._latest: tuple[int, bytes] | None = None
+        self._is_saved = True
+        self._rescuing = threading.Lock()
+
+    def take(self, progress: RunProgress) -> None:
+        ranks = self._group.gather(self._rank_state())
+        if self._group.is_leader:
+            checkpoint = Checkpoint(
+                self._job.recipe.cfg, self._job.spec, self._agent.state_dict(), progress, ranks
+            )
+            self._latest, self._is_saved = (progress.step, encode_checkpoint(checkpoint)), False
+
+    def save(self, label: int | str) -> None:
+        if self._latest is None:
+            return
+        write_bytes(self._folder.claim(self._folder.checkpoint(label)), self._latest[1])
+        # A resume never starts from the best checkpoint.
+        self._is_saved = self._is_saved or label != "best"
+        if keep := self._job.recipe.train.keep_checkpoints:
+            self._folder.prune_checkpoints(keep)
+
+    def rescue(self) -> None:
+        with self._rescuing:
+            if self._latest is not None and not self._is_saved:
+                step = self._latest[0]
+                self.save(step)
+                logger.warning("Saved %s. --auto-resume continues from it.", self._folder.checkpoint(step))

@@ -1,0 +1,121 @@
+"""Joins a checked config, a plan and a checkpoint into a job, and readies its demonstrations."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import psutil
+
+from pyrl.agents.base import AgentContext
+from pyrl.config.values import format_bytes
+from pyrl.demos.prepare import prepare_demos
+from pyrl.engine.checkpoints import Checkpoint
+from pyrl.engine.job import Job, Start
+from pyrl.engine.regimes import TRANSITION_FIELDS
+from pyrl.engine.restoring import restore_agent, restore_policy
+from pyrl.engine.run_folder import RunFolder
+from pyrl.errors import InputError, Problems
+from pyrl.launch.cores import usable_cores
+from pyrl.launch.options import RunOptions
+from pyrl.launch.plan import check_sizes_fit, make_plan
+from pyrl.launch.preflight import Checked
+from pyrl.launch.seating import Seat
+from pyrl.networks.policy import build_policy
+
+logger = logging.getLogger(__name__)
+
+_SHOULD_MATCH = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_goal_points")
+# A ManiSkill2 process, and a rank with torch loaded, before either holds any data.
+_SIMULATOR_BYTES = 300e6
+_RANK_BYTES = 500e6
+
+
+def make_job(
+    checked: Checked, options: RunOptions, seats: Sequence[Seat], folder: RunFolder, start: Start
+) -> tuple[Job, tuple[str, ...]]:
+    """Also returns the fields that are read from demonstrations; none if they are not used."""
+    recipe = checked.recipe
+    plan = make_plan(recipe, seats, start.progress.schedule_factor)
+    start = replace(start, progress=replace(start.progress, schedule_factor=plan.schedule_factor))
+    job = Job(recipe, plan, checked.spec, folder.path, start, checked.setup, checked.eval_setup)
+    if isinstance(start.checkpoint, Checkpoint):
+        _compare_envs(job, start.checkpoint)
+    if options.evaluation:
+        return _evaluation_job(job, options)
+    if options.reg_loss:
+        raise InputError("--reg-loss reports a checkpoint's loss on demonstrations. Add --evaluation.")
+    problems = Problems()
+    with problems.gather():
+        check_sizes_fit(recipe, plan)
+    with problems.gather():
+        agent = recipe.build_agent(AgentContext(job.spec), plan.ranks[0].batch_size)
+        restore_agent(agent, start)
+        if agent.needs_demos and recipe.demos is None:
+            problems.add(
+                "This agent learns from demonstrations, but agent_cfg.demo_replay_cfg is missing. Add it."
+            )
+    problems.raise_if_any()
+    return job, agent.demo_fields
+
+
+def _evaluation_job(job: Job, options: RunOptions) -> tuple[Job, tuple[str, ...]]:
+    if options.reg_loss and job.recipe.demos is None:
+        raise InputError("--reg-loss needs demonstrations. Add agent_cfg.demo_replay_cfg.")
+    if job.recipe.evaluation is None and not options.reg_loss:
+        raise InputError("--evaluation needs an eval_cfg. Add eval_cfg=dict(type='Evaluation', num=100).")
+    if job.start.checkpoint is not None:
+        restore_policy(
+            build_policy(job.recipe.cfg["agent_cfg"], job.spec), job.start.checkpoint, job.start.source
+        )
+    job = replace(job, test_name=options.test_name, regression_loss=options.reg_loss)
+    return job, ("obs", "actions") if options.reg_loss else ()
+
+
+def _compare_envs(job: Job, checkpoint: Checkpoint) -> None:
+    """Trying a policy on another task is legitimate, but must not happen unnoticed."""
+    for key in _SHOULD_MATCH:
+        trained, now = checkpoint.spec.identity.get(key), job.spec.identity.get(key)
+        if None not in (trained, now) and trained != now:
+            logger.warning(
+                "%s was trained with env_cfg.%s=%r, but it is now %r.", job.start.source, key, trained, now
+            )
+
+
+def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
+    """Check the files, recording or converting them first where that is needed."""
+    recipe, replay, cores = job.recipe, job.recipe.replay, usable_cores()
+    if recipe.demos is not None and fields:
+        files = prepare_demos(
+            recipe.demos, job.setup, job.spec, fields, key=recipe.demo_key, num_procs=cores, dry_run=dry_run
+        )
+        job = replace(job, demo_files=files)
+    if (
+        recipe.regime == "off_policy"
+        and job.test_name is None
+        and replay
+        and (replay.buffer_filenames or replay.record)
+    ):
+        files = prepare_demos(
+            replay, job.setup, job.spec, TRANSITION_FIELDS, key="replay_cfg", num_procs=cores, dry_run=dry_run
+        )
+        job = replace(job, replay_files=files)
+    return job
+
+
+def estimate_memory(job: Job, fields: tuple[str, ...], local_ranks: int) -> None:
+    rank, recipe = job.plan.ranks[0], job.recipe
+    envs = rank.num_procs * (recipe.rollout.envs_per_proc if recipe.rollout else 0)
+    row_bytes = job.spec.obs_nbytes + job.spec.action.nbytes
+    parts = {
+        "processes": _RANK_BYTES + rank.num_procs * _SIMULATOR_BYTES,
+        "rollout": (rank.n_steps + 3 * envs) * row_bytes,
+        "replay buffer": rank.capacity * row_bytes,
+        "demonstrations": recipe.demos.window_bytes(job.demo_files, job.spec, fields)
+        if recipe.demos and job.demo_files
+        else 0,
+    }
+    total, installed = sum(parts.values()) * local_ranks, psutil.virtual_memory().total
+    detail = ", ".join(f"{name} {format_bytes(size * local_ranks)}" for name, size in parts.items() if size)
+    logger.info("Estimated memory: %s of %s (%s).", format_bytes(total), format_bytes(installed), detail)
+    if total > installed:
+        logger.warning("That is more than this machine has. Lower the size behind the largest part.")

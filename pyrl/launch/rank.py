@@ -1,0 +1,80 @@
+"""The life of one rank: joining the others, doing the job, and saving what it can when that ends early."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from pyrl.distributed import Group
+from pyrl.engine.job import Job, RunResult
+from pyrl.engine.scoring import score_checkpoint
+from pyrl.engine.trainer import Trainer
+from pyrl.errors import PyrlError, RunError
+from pyrl.launch.heartbeat import heartbeat
+from pyrl.launch.signals import StopGuard
+
+logger = logging.getLogger(__name__)
+
+# Another machine may be converting demonstrations for hours. The heartbeat is what notices a death.
+COLLECTIVE_TIMEOUT = timedelta(hours=24)
+
+
+@contextlib.contextmanager
+def joined(
+    store: dist.Store, beats: dist.Store, group: Group, device: str, guard: StopGuard
+) -> Iterator[Group]:
+    """`beats` is a second connection to the store, so that a busy collective never holds up the heartbeat."""
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(
+        backend, store=store, rank=group.rank, world_size=group.size, timeout=COLLECTIVE_TIMEOUT
+    )
+    with heartbeat(beats, group, guard.fail):
+        yield group
+        group.gather(None)
+    # Only after success: with a dead peer this can block.
+    dist.destroy_process_group()
+
+
+def join_torchrun(device: str, guard: StopGuard) -> contextlib.AbstractContextManager[Group]:
+    store, rank, size = next(dist.rendezvous("env://"))
+    beats = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+    # torchrun's store outlives a restart of its workers.
+    attempt = f"pyrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    stores = dist.PrefixStore(attempt, store), dist.PrefixStore(f"{attempt}/heartbeat", beats)
+    return joined(*stores, Group(rank, size), device, guard)
+
+
+def do_job(job: Job, group: Group, guard: StopGuard, debug: bool) -> RunResult:
+    device = torch.device(job.plan.ranks[group.rank].device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        with torch.autograd.set_detect_anomaly(debug):
+            if job.test_name is not None:
+                return score_checkpoint(job, group, device)
+            return _train(job, group, device, guard)
+    except torch.cuda.OutOfMemoryError as error:
+        raise RunError(
+            f"{device} ran out of memory. Set agent_cfg.micro_batch_size to take each minibatch in pieces, "
+            f"with the same result. ({str(error).partition('. ')[2][:200]})"
+        ) from error
+
+
+def _train(job: Job, group: Group, device: torch.device, guard: StopGuard) -> RunResult:
+    with contextlib.ExitStack() as cleanup:
+        trainer = Trainer(job, group, device, cleanup)
+        guard.rescue = trainer.snapshots.rescue
+        try:
+            return trainer.run()
+        except BaseException:
+            try:
+                trainer.snapshots.rescue()
+            except PyrlError as error:
+                logger.warning("The last iteration could not be saved. %s", error)
+            raise

@@ -1,0 +1,12 @@
+"""Trains or evaluates: the same as `pyrl run`."""
+
+import sys
+from pathlib import Path
+
+# The checkout's own code, whether or not pyrl is installed.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from pyrl.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["run", *sys.argv[1:]]))
