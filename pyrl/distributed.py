@@ -53,7 +53,7 @@ class Group:
         return values
 
     def agree(self, work: Callable[[], T], *, leader_only: bool = False) -> T:
-        """Do `work`; if it fails on any rank, all raise its error. With `leader_only`, all get rank 0's result."""
+        """If `work` fails on any rank, all raise its error. With `leader_only`, all get rank 0's result."""
         result: Any = None
         failure = None
         try:

@@ -1,6 +1,7 @@
 """The registries behind `type=` in a config."""
 
 import importlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ _BUILT_INS = {
     "evaluation": "pyrl.engine.evaluation",
     "expert": "pyrl.sim.experts.builtin",
 }
+_REFERENCE_ONLY = re.compile("ResNet|Sparse|Transformer|ConvMLP")
+_NOT_PROVIDED = "pyrl does not provide it: use PointNet for point clouds, and IMPALA or NatureCNN for images."
 
 
 def entries(registry: Registry) -> Mapping[str, Callable[..., Any]]:
@@ -47,9 +50,14 @@ def look_up(registry: Registry, cfg: Any, key: str) -> tuple[Callable[..., Any],
         raise InputError(f"{where}.type is missing. Choose from: {', '.join(sorted(known))}.")
     name = options.pop("type")
     if not isinstance(name, str) or name not in known:
+        advice = (
+            _NOT_PROVIDED
+            if registry is NETWORKS and _REFERENCE_ONLY.match(str(name))
+            else suggest(name, known)
+        )
         raise InputError(
             f"{where}.type is {name!r}, which is not a registered {registry.name}. "
-            f"{suggest(name, known)} Your own classes are found through custom_imports."
+            f"{advice} Your own classes are found through custom_imports."
         )
     return known[name], options
 

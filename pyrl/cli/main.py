@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from pyrl import __version__
-from pyrl.cli import demos, run
+from pyrl.cli import demos, export, run
 from pyrl.errors import PyrlError, Stopped
 
 
@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"pyrl {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, demos):
+    for command in (run, demos, export):
         command.add_parser(subparsers)
     return parser
 

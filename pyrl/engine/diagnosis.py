@@ -9,7 +9,6 @@ _GROUPS = {
     "reading demonstrations": ("demo_wait",),
     "the learner": ("update", "acting"),
     "the all-reduce between ranks": ("all_reduce",),
-    "evaluation and checkpoints": ("evaluation", "checkpoint"),
 }
 
 
@@ -18,15 +17,18 @@ def diagnose(seconds: Mapping[str, float], rank: RankPlan) -> str:
     name = max(shares, key=lambda group: shares[group])
     worst = max(_GROUPS[name], key=lambda phase: seconds.get(phase, 0.0))
     percent = 100 * shares[name] / (sum(shares.values()) or 1.0)
-    return f"Bottleneck: {name}, {percent:.0f}% of the time. {_remedy(worst, rank)}"
+    verdict = f"Bottleneck: {name}, {percent:.0f}% of the training time. {_remedy(worst, rank)}"
+    if seconds.get("evaluation", 0.0) + seconds.get("checkpoint", 0.0) > sum(shares.values()):
+        return f"{verdict} Evaluations and checkpoints took longer than training: see train_cfg.n_eval."
+    return verdict
 
 
 def _remedy(phase: str, rank: RankPlan) -> str:
     on_gpu = rank.device != "cpu"
     if phase in ("physics", "camera") and rank.num_procs < rank.cores:
         return (
-            f"Only {rank.num_procs} of a rank's {rank.cores} cores simulate: set rollout_cfg.num_procs='auto'. "
-            "More GPUs will not help."
+            f"Only {rank.num_procs} of a rank's {rank.cores} cores simulate: "
+            "set rollout_cfg.num_procs='auto'. More GPUs will not help."
         )
     if phase == "camera" and rank.sim_gpus:
         return (
@@ -47,6 +49,4 @@ def _remedy(phase: str, rank: RankPlan) -> str:
         else "Most of it is the update, on the CPU: a GPU (--gpu-ids 0) or more cores will help.",
         "acting": "Most of it is choosing actions, in small batches: raise rollout_cfg.envs_per_proc.",
         "all_reduce": "Raise agent_cfg.batch_size, or use fewer ranks. More GPUs will not help.",
-        "evaluation": "Raise train_cfg.n_eval, or lower eval_cfg.num and eval_cfg.num_videos.",
-        "checkpoint": "Raise train_cfg.n_checkpoint, or use a faster disk for --work-dir.",
     }[phase]

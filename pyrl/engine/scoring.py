@@ -1,4 +1,4 @@
-"""`--evaluation`: scores a checkpoint. It builds no optimiser, and opens demonstrations only for --reg-loss."""
+"""`--evaluation`: scores a checkpoint. It needs no optimiser, and demonstrations only for --reg-loss."""
 
 import json
 import logging

@@ -71,7 +71,7 @@ class Launcher:
         folder, is_new = choose_folder(options, self.config_name, recipe.cfg["agent_cfg"]["type"])
         if options.dry_run and options.evaluation and not (options.resume_from or folder.models.exists()):
             return folder, is_new, Start(RunProgress(seed=0))
-        # Locked before its checkpoints are read. A folder that does not exist is made only once all is checked.
+        # Locked before its checkpoints are read. A new folder is made only once all is checked.
         self._is_locked = not (options.dry_run or is_new) and folder.path.exists()
         if self._is_locked:
             self._lock(folder)

@@ -74,7 +74,7 @@ def _spec_without_env(recipe: "Recipe") -> EnvSpec:
     names = recipe.demos and recipe.demos.buffer_filenames
     if recipe.regime != "offline" or recipe.evaluation is not None or not names:
         raise InputError(
-            "env_cfg is missing. Add it; only an offline agent with buffer_filenames and no eval_cfg needs none."
+            "env_cfg is missing. Add it; only BC with buffer_filenames and no eval_cfg needs none."
         )
     return spec_from_demos(find_files(names, f"{recipe.demo_key}.buffer_filenames"))
 

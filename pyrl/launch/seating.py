@@ -38,7 +38,7 @@ def local_placements(options: RunOptions) -> list[Placement]:
     if not installed and options.device == "auto" and (request.learner_ids() or options.sim_gpu_ids):
         rule = "!" * 78
         logger.warning(
-            "\n%s\n  NO GPU: this machine has no NVIDIA device, so the %d rank(s) run on the CPU, far slower.\n"
+            "\n%s\n  NO GPU: this machine has no NVIDIA device, so the %d rank(s) run on the CPU.\n"
             "  --device cpu asks for this without the warning; --device cuda forbids it.\n%s",
             *(rule, len(placements), rule),
         )
