@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _DEFAULT_WEIGHT_DECAY = {"Adam": 0.0, "AdamW": 0.01}
-_DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
+_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
 
 
 class FusedAdam:
@@ -22,10 +22,8 @@ class FusedAdam:
         self.param_groups = [_DEFAULTS | {"weight_decay": _DEFAULT_WEIGHT_DECAY[kind]} | g for g in groups]
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         for group in self.param_groups:
-            if min(group["lr"], group["eps"], group["weight_decay"]) < 0:
-                raise ValueError("lr, eps and weight_decay must be at least 0")
-            if not all(0 <= beta < 1 for beta in group["betas"]):
-                raise ValueError("betas must be at least 0 and below 1")
+            if not (group["eps"] > 0 and max(group["betas"]) < 1):
+                raise ValueError("eps must be above 0, and betas below 1")
 
     @staticmethod
     def covers(kind: str, groups: list[dict[str, Any]]) -> bool:

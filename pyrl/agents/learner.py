@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 Precision = Literal["float32", "tf32", "bfloat16"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_MODAL_LAYERS = re.compile("BatchNorm|InstanceNorm|Dropout|RReLU|Attention|Transformer")
+
 
 class Learner(Agent):
     """A subclass fills `networks` and `optimizers`, under ManiSkill2-Learn's names, then calls `_start`."""
@@ -59,7 +61,12 @@ class Learner(Agent):
         everything = nn.ModuleList([self.policy, *self.networks.values()]).eval()
         for tensor in (*everything.parameters(), *everything.buffers()):
             self._broadcast(tensor)
-        # Switching modes costs a small network more than its optimiser does, so only these are switched.
+        trained = {entry for optimizer in self.optimizers.values() for entry in optimizer.named.values()}
+        if idle := [n for n, p in self.policy.named_parameters() if p.requires_grad and p not in trained]:
+            logger.warning(
+                "No optimiser trains %s (%d in all): param_cfg leaves them out.", idle[0], len(idle)
+            )
+        # Switching modes costs a small network more than its optimiser does, so most keep theirs.
         self._modal = [module for module in everything.modules() if _may_depend_on_mode(module)]
 
     def _broadcast(self, tensor: Tensor) -> None:
@@ -142,11 +149,7 @@ class Learner(Agent):
         networks = state.get("networks", {})
         if self.networks and not networks:
             return self._start_from_policy()
-        if extra := networks.keys() - self.networks.keys():
-            raise InputError(
-                f"The checkpoint holds {', '.join(sorted(extra))}, which this {type(self).__name__} agent "
-                "lacks. Use the agent_cfg that it was trained with."
-            )
+        self._refuse_others(set(networks))
         for name, network in self.networks.items():
             load_weights(network, networks.get(name), f"the {name}")
         try:
@@ -164,11 +167,19 @@ class Learner(Agent):
         load_reference_policy(self.policy, state)
         if self.networks and not any(key.startswith("critic.") for key in state):
             return self._start_from_policy()
+        self._refuse_others({key.split(".")[0] for key in state if "." in key} - {"actor", "obs_rms"})
         state = self._load_reference_progress(state)
         for name, network in self.networks.items():
             load_reference_weights(network, state, name)
         for name, optimizer in self.optimizers.items():
             load_reference_moments(optimizer, state, name)
+
+    def _refuse_others(self, stored_networks: set[str]) -> None:
+        if extra := stored_networks - self.networks.keys():
+            raise InputError(
+                f"The checkpoint holds {', '.join(sorted(extra))}, which this {type(self).__name__} agent "
+                "lacks. Use the agent_cfg that it was trained with."
+            )
 
     def _start_from_policy(self) -> None:
         logger.info(
@@ -184,12 +195,9 @@ class Learner(Agent):
 
 
 def _may_depend_on_mode(module: nn.Module) -> bool:
+    """True of the layers that are known to, and of a user's own classes."""
     kind = type(module)
-    is_known = kind.__module__.startswith(("torch.", "pyrl."))
-    return (
-        not is_known
-        or re.search("BatchNorm|InstanceNorm|Dropout|RReLU|Attention|Transformer", kind.__name__) is not None
-    )
+    return bool(_MODAL_LAYERS.search(kind.__name__)) or not kind.__module__.startswith(("torch.", "pyrl."))
 
 
 def qualified(prefix: str, optimizer: Optimizer) -> dict[str, nn.Parameter]:

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 from pyrl.agents.fused_adam import FusedAdam
 from pyrl.config.arguments import check_arguments, invalid, key_path
-from pyrl.config.values import Cfg, check_value
+from pyrl.config.values import Cfg, Fraction, NonNegative, check_value
 from pyrl.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 # These need a closure, sparse gradients, a validation score or objects that a config cannot hold.
 _UNUSABLE = {"Optimizer", "LBFGS", "SparseAdam", "LRScheduler", "ReduceLROnPlateau"}
 _UNUSABLE |= {"SequentialLR", "ChainedScheduler"}
+_NUMBERS = {"lr": NonNegative, "weight_decay": NonNegative, "betas": tuple[Fraction, Fraction]}
 
 
 class Optimizer:
@@ -39,7 +40,7 @@ class Optimizer:
         self.where = key_path(key)
         self.kind, factory, options = _look_up(cfg, torch.optim, torch.optim.Optimizer, key)
         self._rules = _read_rules(options.pop("param_cfg", None) or {}, network, factory, f"{key}.param_cfg")
-        options = check_arguments(factory, options, key, ["params"])
+        options = _checked(factory, options, key)
         self.named = {
             name: parameter
             for name, parameter in network.named_parameters()
@@ -47,12 +48,8 @@ class Optimizer:
         }
         if not self.named:
             raise invalid(key, "has nothing to train. Exclude or freeze fewer tensors.")
-        groups = self._groups(options)
         try:
-            plain = scheduler_cfg is None and FusedAdam.covers(self.kind, groups)
-            self._inner: Any = (
-                FusedAdam(self.kind, groups) if plain else self._build(factory, groups, options)
-            )
+            self._inner = self._build(factory, options, scheduled=scheduler_cfg is not None)
         except (ValueError, TypeError, RuntimeError) as error:
             raise invalid(key, f"is not accepted by {self.kind}: {error}.") from None
         self._base_rates = [group["lr"] for group in self._inner.param_groups]
@@ -128,7 +125,11 @@ class Optimizer:
             groups.setdefault(repr(options), {**options, "params": []})["params"].append(parameter)
         return list(groups.values())
 
-    def _build(self, factory: Any, groups: list[dict[str, Any]], options: Cfg) -> torch.optim.Optimizer:
+    def _build(self, factory: Any, options: Cfg, scheduled: bool) -> Any:
+        groups = self._groups(options)
+        # A torch scheduler accepts only torch's own optimisers.
+        if not scheduled and FusedAdam.covers(self.kind, groups):
+            return FusedAdam(self.kind, groups)
         on_gpu = next(iter(self.named.values())).is_cuda
         fuse = on_gpu and self.kind in ("Adam", "AdamW") and not {"fused", "foreach"} & options.keys()
         return factory(groups, **options, **({"fused": True} if fuse else {}))
@@ -169,8 +170,16 @@ def _look_up(cfg: Cfg, module: Any, base: type, key: str) -> tuple[str, Any, dic
     return kind, known[kind], options
 
 
+def _checked(factory: Any, options: Cfg, key: str) -> dict[str, Any]:
+    """torch's own annotations admit tensors for these, and so any value at all."""
+    checked = check_arguments(factory, options, key, ["params"])
+    for name in checked.keys() & _NUMBERS.keys():
+        checked[name] = check_value(checked[name], _NUMBERS[name], key_path(f"{key}.{name}"))
+    return checked
+
+
 def _read_rules(cfg: Any, network: nn.Module, factory: Any, key: str) -> list[tuple[re.Pattern, Cfg | None]]:
-    rules = []
+    rules: list[tuple[re.Pattern, Cfg | None]] = []
     for text, options in check_value(cfg, dict, key_path(key)).items():
         try:
             pattern = re.compile(text)
@@ -178,6 +187,6 @@ def _read_rules(cfg: Any, network: nn.Module, factory: Any, key: str) -> list[tu
             raise invalid(key, f"has the key {text!r}, which is not a regular expression: {error}.") from None
         if not any(pattern.match(name) for name, _ in network.named_parameters()):
             logger.warning("%s: %r matches no tensor, and has no effect.", key_path(key), text)
-        checked = None if options is None else check_arguments(factory, options, f"{key}.{text}", ["params"])
+        checked = None if options is None else _checked(factory, options, f"{key}.{text}")
         rules.append((pattern, checked))
     return rules

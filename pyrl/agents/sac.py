@@ -1,7 +1,8 @@
 """Soft actor-critic, optionally with demonstrations mixed into each batch."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -104,7 +105,8 @@ class SAC(Learner):
             {"critic": qualified("critic", critic)}, [critic], self.group, max_norm
         )
         actor = self._add_optimizer("actor", self.policy.actor)
-        shared = set(self.critic.parameters())
+        shared = set(self.critic.parameters()) & set(self.policy.parameters())
+        self._critic_weights = [p for p in self.critic.parameters() if p.requires_grad and p not in shared]
         parts = {
             "actor": {
                 n: p
@@ -133,7 +135,8 @@ class SAC(Learner):
         parts = pieces(self._draw(experience), self.micro_batch_size)
         with self.training():
             report = self._descend(self._critic_step, self._prepared[0], parts)
-            report |= self._descend(self._actor_step, self._prepared[1], parts)
+            with _frozen(self._critic_weights):
+                report |= self._descend(self._actor_step, self._prepared[1], parts)
         self.updates += 1
         if self.updates % self._target_update_interval == 0:
             with torch.no_grad():
@@ -221,6 +224,18 @@ class SAC(Learner):
 
     def _load_reference_progress(self, state: dict[str, Any]) -> dict[str, Any]:
         return {"alpha.log_alpha" if key == "log_alpha" else key: value for key, value in state.items()}
+
+
+@contextmanager
+def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Spares the backward pass the gradients of weights that it only passes through."""
+    for parameter in parameters:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad = True
 
 
 def _float_tensors(network: nn.Module) -> list[Tensor]:

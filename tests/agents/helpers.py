@@ -6,7 +6,7 @@ import json
 
 import torch
 
-from pyrl.agents.base import AgentContext
+from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.placeholders import resolve_placeholders
 from pyrl.data.batches import Rollout, Transitions
 from pyrl.distributed import Group
@@ -166,3 +166,17 @@ def golden_agent(golden, name, load=True, **options):
 
 def section(arrays, prefix):
     return {k.removeprefix(prefix): torch.from_numpy(arrays[k]) for k in arrays if k.startswith(prefix)}
+
+
+def iterate(agent, seed, demos=None):
+    """One iteration as the engine runs it, on made-up data."""
+    torch.manual_seed(seed)
+    demos = demos or Rows(random_transitions(agent.spec, 16, seed=1000), device=agent.device)
+    if agent.cloning_steps_left:
+        return agent.clone(demos)
+    if agent.regime == "on_policy":
+        return agent.update(Experience(collect(agent, 24, seed), demos=demos, progress=seed % 10 / 10))
+    fresh = random_transitions(agent.spec, 16, seed)
+    if agent.regime == "off_policy":
+        agent.observe(fresh, 1)
+    return agent.update(Experience(None, Rows(fresh, device=agent.device), demos, seed % 10 / 10))

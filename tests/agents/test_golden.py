@@ -1,5 +1,7 @@
 """The same numbers as ManiSkill2-Learn."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from pyrl.agents.base import Experience
 from pyrl.agents.ppo_loss import Minibatch
 from pyrl.data.batches import Rollout, Transitions
+from pyrl.errors import InputError
 from pyrl.networks.reference_names import own_name
 from tests.agents.helpers import (
     Rows,
@@ -109,6 +112,27 @@ def test_two_whole_updates(golden, options):
             assert_same(parameter(agent, name).detach(), wanted.view_as(parameter(agent, name)), 1e-5)
         wanted = {name: float(value) for name, value in section(arrays, f"{update}/log/").items()}
         assert {name: float(metrics[name]) for name in wanted} == pytest.approx(wanted, rel=1e-5, abs=1e-5)
+
+
+def test_a_checkpoint_with_statistics_that_the_config_lacks_is_refused(golden):
+    with pytest.raises(InputError, match="holds rew_rms"):
+        golden_agent(golden, "tiny_dapg", rew_norm=False)
+
+
+def test_stored_moments_reach_sac_and_its_temperature(golden):
+    state = torch.load(golden / "state_sac.ckpt", weights_only=True)["state_dict"]
+    orders = json.loads((golden / "state_sac.json").read_text())["optimizer_parameters"]
+    for optimizer, names in orders.items():
+        state[optimizer]["state"] = {
+            place: dict(step=7, exp_avg=state[name], exp_avg_sq=state[name] ** 2)
+            for place, name in enumerate(names)
+        }
+    agent = golden_agent(golden, "state_sac", load=False)
+    agent.load_reference_state(state)
+    assert agent.optimizers.keys() == {"actor", "critic", "alpha"}
+    for optimizer in agent.optimizers.values():
+        moments = optimizer.state_dict()["moments"]
+        assert_same({name: moments[name]["exp_avg"] for name in moments}, optimizer.named)
 
 
 def test_a_sac_checkpoint_gives_the_stored_q_values(golden):

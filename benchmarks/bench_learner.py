@@ -1,0 +1,126 @@
+"""One PPO update of the full point-cloud recipe, with tuned and plain PointNet. Needs no simulator."""
+
+import copy
+import importlib.util
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
+from pyrl.agents.base import AgentContext, Experience
+from pyrl.config.load import load_config
+from pyrl.config.placeholders import resolve_placeholders
+from pyrl.data.batches import Rollout, TensorObs, Transitions
+from pyrl.registry import AGENTS, build
+from pyrl.spaces import ArraySpec, EnvSpec
+
+POINTS = 1250
+SPEC = EnvSpec(
+    {
+        "xyz": ArraySpec((POINTS, 3), "float32"),
+        "rgb": ArraySpec((POINTS, 3), "uint8"),
+        "state": ArraySpec((30,), "float32"),
+    },
+    (-1.0,) * 7,
+    (1.0,) * 7,
+)
+# Rollout rows and minibatch. On the CPU the plain PointNet needs gigabytes and minutes for the recipe's own.
+CPU_SIZES, GPU_SIZES = (32, 32), (2048, 256)
+# ManiSkill2-Learn's update of one sample, in bare steps.
+REFERENCE_BARE_STEPS = 63
+
+
+def run(options: Options) -> Iterable[Row]:
+    device = torch.device(options.device)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield from _rows(device, options.rounds)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
+    rows, batch_size = CPU_SIZES if device.type == "cpu" else GPU_SIZES
+    measures = {
+        "tuned": _update(device, rows, batch_size, True),
+        "plain": _update(device, rows, batch_size, False),
+    }
+    if device.type == "cpu" and importlib.util.find_spec("mani_skill2"):
+        from benchmarks.bare import bare_step_measure
+
+        measures["bare"] = bare_step_measure(steps=200)
+    times = interleave(measures, rounds)
+    setting = f"synthetic clouds, minibatch {batch_size}, " + (
+        "one thread" if device.type == "cpu" else str(device)
+    )
+    yield Row(
+        "DAPG+PPO update: with plain PointNet / ours",
+        ratios(times["plain"], times["tuned"]),
+        detail=f"{milliseconds(times['plain'])} and {milliseconds(times['tuned'])} a sample; {setting}",
+    )
+    if "bare" in times:
+        yield Row(
+            "DAPG+PPO update of one sample / one bare step",
+            ratios(times["tuned"], times["bare"]),
+            detail=f"a step is {milliseconds(times['bare'])}; ManiSkill2-Learn takes {REFERENCE_BARE_STEPS}",
+        )
+
+
+def _update(device: torch.device, rows: int, batch_size: int, tuned: bool) -> Callable[[], float]:
+    """A measure of seconds per sample. Each call is a usual update, with no warm-up and no KL stop."""
+    cfg = load_config("ppo_dapg")["agent_cfg"] | dict(
+        batch_size=batch_size, critic_warmup_epoch=0, max_kl=1e9
+    )
+    cfg = copy.deepcopy({key: value for key, value in cfg.items() if key != "demo_replay_cfg"})
+    cfg["actor_cfg"]["nn_cfg"]["visual_nn_cfg"]["tuned"] = tuned
+    torch.manual_seed(0)
+    agent = build(
+        AGENTS, resolve_placeholders(cfg, SPEC, ""), "agent_cfg", context=AgentContext(SPEC, device)
+    )
+    obs = _observations(rows + 1, device)
+    demos = _Demos(Transitions(_observations(batch_size, device), torch.zeros(batch_size, 7, device=device)))
+    steps = torch.arange(1, rows + 1, device=device)
+
+    def measure() -> float:
+        parts = [
+            agent.explore({k: v[at : at + batch_size] for k, v in obs.items()})
+            for at in range(0, rows, batch_size)
+        ]
+        acted = {name: torch.cat([part[name] for _, part in parts]) for name in parts[0][1]}
+        actions, rewards = torch.cat([part for part, _ in parts]), torch.rand(rows, device=device)
+        rollout = Rollout(obs, 1, steps, actions, rewards, steps < 0, steps == rows, acted)
+        started = _now(device)
+        agent.update(Experience(rollout, demos=demos))
+        return (_now(device) - started) / rows
+
+    measure()
+    return measure
+
+
+class _Demos:
+    def __init__(self, batch: Transitions) -> None:
+        self.batch = batch
+
+    def __len__(self) -> int:
+        return len(self.batch.actions)
+
+    def sample(self, count: int) -> Transitions:
+        assert count == len(self)
+        return self.batch
+
+
+def _observations(rows: int, device: torch.device) -> TensorObs:
+    # Scattered points have more distinct winners than surfaces do, so this is the harder case.
+    return {
+        "xyz": torch.rand(rows, POINTS, 3, device=device) - 0.5,
+        "rgb": torch.randint(256, (rows, POINTS, 3), dtype=torch.uint8, device=device),
+        "state": torch.randn(rows, 30, device=device),
+    }
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

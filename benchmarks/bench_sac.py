@@ -1,0 +1,110 @@
+"""SAC's updates against Stable-Baselines3's at equal sizes, and what sampling a full replay buffer costs."""
+
+import importlib.util
+import logging
+from collections.abc import Callable, Iterable
+
+import gymnasium
+import numpy as np
+import torch
+
+from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
+from pyrl.agents.base import AgentContext, Experience
+from pyrl.data.batches import Transitions
+from pyrl.data.replay import ReplayBuffer
+from pyrl.registry import AGENTS, build
+from pyrl.spaces import ArraySpec, EnvSpec
+
+logger = logging.getLogger(__name__)
+
+# State PickCube, with the networks and batch that both libraries' users start from.
+OBS, ACTIONS, HIDDEN, BATCH = 51, 7, [256, 256], 256
+STORED, EPISODE_STEPS = 1_000_000, 200
+UPDATES = 50
+SPEC = EnvSpec({"state": ArraySpec((OBS,), "float32")}, (-1.0,) * ACTIONS, (1.0,) * ACTIONS)
+
+
+def run(options: Options) -> Iterable[Row]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield from _rows(torch.device(options.device), options.rounds)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
+    torch.manual_seed(0)
+    buffer = _full_buffer(device)
+    works = {
+        "ours": _our_updates(buffer, device),
+        "sampling": lambda: [buffer.sample(BATCH) for _ in range(UPDATES)],
+    }
+    if importlib.util.find_spec("stable_baselines3"):
+        works["peer"] = _peer_updates(device)
+    else:
+        logger.warning("Stable-Baselines3 is not installed, so its row is left out.")
+    totals = interleave({name: timed(_to_completion(work, device)) for name, work in works.items()}, rounds)
+    buffer.close()
+    times = {name: [seconds / UPDATES for seconds in each] for name, each in totals.items()}
+    yield Row(
+        "Replay sampling / SAC's update",
+        ratios(times["sampling"], times["ours"]),
+        at_most=0.05,
+        detail=f"{milliseconds(times['sampling'])} for {BATCH} of {len(buffer):,} transitions",
+    )
+    if "peer" in times:
+        yield Row(
+            "SAC updates a second: ours / Stable-Baselines3, one thread",
+            ratios(times["peer"], times["ours"]),
+            at_least=1.3,
+            detail=f"{milliseconds(times['ours'])} and {milliseconds(times['peer'])}, on {device}",
+        )
+
+
+def _full_buffer(device: torch.device) -> ReplayBuffer:
+    buffer, episodes = ReplayBuffer(STORED, SPEC, device), 100
+    rows = episodes * EPISODE_STEPS
+    while len(buffer) < STORED:
+        states = torch.randn(episodes, EPISODE_STEPS + 1, OBS)
+        obs, next_obs = ({"state": part.flatten(0, 1)} for part in (states[:, :-1], states[:, 1:]))
+        actions, dones = torch.rand(rows, ACTIONS) * 2 - 1, torch.zeros(rows, dtype=torch.bool)
+        buffer.add(Transitions(obs, actions, torch.rand(rows), next_obs, dones))
+    return buffer
+
+
+def _our_updates(buffer: ReplayBuffer, device: torch.device) -> Callable[[], object]:
+    def network(kind: str, inputs: int, outputs: int, **more: object) -> dict:
+        layers = dict(type="LinearMLP", norm_cfg=None, mlp_spec=[inputs, *HIDDEN, outputs])
+        return dict(type=kind, nn_cfg=layers, optim_cfg=dict(type="Adam", lr=3e-4), **more)
+
+    cfg = dict(
+        type="SAC",
+        batch_size=BATCH,
+        ignore_dones=False,
+        actor_cfg=network("ContinuousActor", OBS, 2 * ACTIONS, head_cfg=dict(type="TanhGaussianHead")),
+        critic_cfg=network("ContinuousCritic", OBS + ACTIONS, 1, num_heads=2),
+    )
+    agent = build(AGENTS, cfg, "agent_cfg", context=AgentContext(SPEC, device))
+    return lambda: [agent.update(Experience(replay=buffer)) for _ in range(UPDATES)]
+
+
+def _peer_updates(device: torch.device) -> Callable[[], object]:
+    from stable_baselines3 import SAC
+    from stable_baselines3.common.logger import Logger
+
+    class Spaces(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (OBS,), np.float32)
+        action_space = gymnasium.spaces.Box(-1, 1, (ACTIONS,), np.float32)
+
+    model = SAC("MlpPolicy", Spaces(), buffer_size=STORED, policy_kwargs=dict(net_arch=HIDDEN), device=device)
+    model.set_logger(Logger(None, []))
+    stored, generator = model.replay_buffer, np.random.default_rng(0)
+    for array in (stored.observations, stored.next_observations, stored.actions, stored.rewards):
+        generator.random(dtype=np.float32, out=array)
+    stored.full = True
+    return lambda: model.train(gradient_steps=UPDATES, batch_size=BATCH)
+
+
+def _to_completion(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    return (lambda: (work(), torch.cuda.synchronize(device))) if device.type == "cuda" else work

@@ -1,0 +1,239 @@
+"""What holds for all algorithms: resuming, non-finite values, accumulation, precision and host syncs."""
+
+import functools
+import math
+import re
+import warnings
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pyrl.agents.base import Experience
+from pyrl.agents.imitation import Cloning
+from pyrl.agents.schedules import Schedule
+from pyrl.config.arguments import config_parameters
+from pyrl.errors import InputError, RunError
+from pyrl.networks import point_gradients
+from pyrl.registry import AGENTS, entries
+from tests.agents.helpers import (
+    CLOUD_SPEC,
+    STATE_SPEC,
+    Rows,
+    agent_cfg,
+    assert_same,
+    build_agent,
+    collect,
+    iterate,
+    make_agent,
+    mlp,
+    random_transitions,
+    through_a_file,
+    weights,
+)
+from tests.conftest import REPOSITORY
+
+KINDS = ["PPO", "BC", "SAC", "GAIL"]
+STATEFUL = {
+    "PPO": dict(clone_cfg=dict(steps=2), critic_warmup_epoch=2, rms_grad_clip=1.0, dapg_damping=0.5),
+    "BC": {},
+    "SAC": dict(target_update_interval=2, demo_ratio=0.5),
+    "GAIL": {},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resume_after_every_iteration_is_exact(kind):
+    build = functools.partial(
+        make_agent, kind, CLOUD_SPEC, obs_norm=True, lr_schedule=dict(type="cosine"), **STATEFUL[kind]
+    )
+    alone, resumed = build(), build()
+    for seed in range(5):
+        assert_same(iterate(alone, seed), iterate(resumed, seed))
+        state = through_a_file(resumed.state_dict())
+        resumed = build(seed=seed + 1)
+        resumed.load_state_dict(state)
+    assert_same(weights(alone), weights(resumed))
+
+
+@pytest.mark.parametrize(
+    ("saved", "loading", "message"),
+    [
+        (dict(kind="SAC"), dict(kind="GAIL"), "no weights for the discriminator"),
+        (dict(kind="GAIL"), dict(kind="SAC"), "holds discriminator"),
+        (dict(kind="PPO"), dict(kind="PPO", rew_norm=False), "holds rew_rms"),
+        (dict(kind="PPO"), dict(kind="PPO", obs_norm=True), "lacks normalizer"),
+        (dict(kind="PPO"), dict(kind="SAC"), "sizes differ"),
+    ],
+)
+def test_a_checkpoint_of_another_agent_is_refused(saved, loading, message):
+    with pytest.raises(InputError, match=message):
+        make_agent(**loading).load_state_dict(make_agent(**saved).state_dict())
+
+
+def test_a_bc_checkpoint_starts_ppo_as_a_clone():
+    cloned = make_agent("BC", CLOUD_SPEC, seed=5)
+    agent = make_agent("PPO", CLOUD_SPEC, critic_warmup_epoch=2, num_epoch=0, clone_cfg=dict(steps=9))
+    agent.load_state_dict(cloned.state_dict())
+    assert "ppo/critic_mse" in iterate(agent, 0)
+    assert_same(agent.policy.state_dict(), cloned.policy.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "source"),
+    [
+        ("PPO", {}, "dapg/demo_nll_loss"),
+        ("PPO", dict(clone_cfg=dict(steps=1)), "clone/mse_loss"),
+        ("BC", {}, "bc/mse_loss"),
+        ("SAC", dict(demo_ratio=0.5), "sac/q"),
+    ],
+)
+def test_a_nan_in_the_demonstrations_never_reaches_the_weights(kind, options, source):
+    agent, demos = make_agent(kind, **options), random_transitions(STATE_SPEC, 1)
+    demos.actions[0, 0] = math.nan
+    before = [entry.detach().clone() for entry in agent.policy.parameters()]
+    with pytest.raises(RunError, match=f"{source} is not finite"):
+        iterate(agent, 0, Rows(demos))
+    assert_same([entry.detach() for entry in agent.policy.parameters()], before)
+    assert all(value.isfinite().all() for value in weights(agent).values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+def test_a_non_finite_gradient_is_named_and_not_applied(kind, fault):
+    agent = make_agent(kind)
+    agent.policy.actor.backbone.mlp.linear1.bias.register_hook(lambda gradient: gradient + fault)
+    with pytest.raises(RunError, match="gradient of actor.backbone.mlp.linear1.bias is not finite"):
+        iterate(agent, 0)
+    assert all(value.isfinite().all() for value in weights(agent).values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_accumulating_pieces_equals_one_pass(kind, monkeypatch):
+    # Noise is drawn piece by piece, so only noise that is the same for every row can be compared.
+    monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.3))
+    whole, in_pieces = make_agent(kind, CLOUD_SPEC), make_agent(kind, CLOUD_SPEC, micro_batch_size=3)
+    for seed in range(2):
+        assert_same(iterate(whole, seed), iterate(in_pieces, seed), 1e-4)
+    assert_same(weights(whole), weights(in_pieces), 1e-5)
+
+
+def test_batch_norm_learns_only_in_gradient_steps():
+    cfg = agent_cfg("PPO")
+    cfg["actor_cfg"]["nn_cfg"] = mlp(3, 16, 2, norm_cfg=dict(type="BN1d"))
+    agent = build_agent(cfg)
+    iterate(agent, 0)
+    assert weights(agent)["policy.actor.backbone.mlp.norm0.num_batches_tracked"] == 2 * 3
+    assert not any(module.training for module in agent.policy.modules())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_bfloat16_stays_close_to_float32(kind, device):
+    exact, fast = (make_agent(kind, CLOUD_SPEC, device=device, precision=p) for p in ("float32", "bfloat16"))
+    wanted, found = iterate(exact, 0), iterate(fast, 0)
+    losses = [name for name in wanted if name.endswith(("_loss", "_err"))]
+    assert [found[name] for name in losses] != [wanted[name] for name in losses]
+    assert [found[n] for n in losses] == pytest.approx([wanted[n] for n in losses], rel=0.05, abs=0.02)
+    assert collect(fast, 2).actions.dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["PPO", "SAC"])
+def test_compiled_losses_give_the_same_update(kind, monkeypatch):
+    # This backend traces forward and backward as the default one does, but needs no C++ compiler.
+    compiler = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", compiler)
+    plain, compiled = make_agent(kind), make_agent(kind, compile=True)
+    for seed in range(2):
+        assert_same(iterate(plain, seed), iterate(compiled, seed), 1e-5)
+    assert_same(weights(plain), weights(compiled), 1e-5)
+
+
+class Reads(TorchFunctionMode):
+    """Notes the calls that hand a tensor's values to Python without running an operator."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.log = log
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in ("tolist", "numpy", "cpu", "__array__"):
+            self.log.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+class Waits(TorchDispatchMode):
+    """Notes the operators whose result, or its shape, the host needs the values for."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.log = log
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
+        if function is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if waits:
+            self.log.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+
+def host_syncs(work):
+    log = []
+    with Reads(log), Waits(log):
+        work()
+    return log
+
+
+def test_the_sync_counter_sees_what_makes_a_gpu_wait():
+    x = torch.ones(2)
+    for read in (x.tolist, x.nonzero, x.cpu, x.unique, x[0].item, lambda: bool(x[0]), lambda: x[x > 0]):
+        assert len(host_syncs(read)) == 1
+    assert host_syncs(lambda: x[torch.zeros(1, dtype=torch.int64)] + 1) == []
+
+
+def prepared_update(kind, spec, device="cpu", **options):
+    """An update whose data is already on the device."""
+    agent = make_agent(kind, spec, device=device, obs_norm=True, micro_batch_size=5, **options)
+    rows = Rows(random_transitions(spec, 8), shuffled=False, device=device)
+    ready = rows.sample(8)
+    rows.sample = lambda count: ready
+    experience = Experience(collect(agent, 24) if kind == "PPO" else None, rows, rows)
+    return lambda: agent.update(experience)
+
+
+@pytest.mark.parametrize("spec", [STATE_SPEC, CLOUD_SPEC], ids=["state", "cloud"])
+@pytest.mark.parametrize(
+    ("kind", "options", "steps"),
+    [("PPO", dict(critic_warmup_epoch=1, max_kl=9.0), 3 * 3), ("BC", {}, 1), ("SAC", {}, 2)],
+)
+def test_one_host_sync_for_each_gradient_step(kind, options, steps, spec, monkeypatch):
+    # PointNet lists its winners this way on a GPU.
+    monkeypatch.setattr(point_gradients, "distinct_winners", point_gradients.repeated_winners)
+    assert host_syncs(prepared_update(kind, spec, **options)) == ["tolist"] * steps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [STATE_SPEC, CLOUD_SPEC], ids=["state", "cloud"])
+def test_cuda_itself_counts_one_sync_for_each_minibatch(spec):
+    update = prepared_update("PPO", spec, "cuda")
+    update()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            update()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(entry.message) for entry in caught) == 2 * 3
+
+
+def test_the_docs_name_every_key_and_metric():
+    documented = set(re.findall(r"`([\w/]+)`", (REPOSITORY / "docs/algorithms.md").read_text()))
+    factories = [entries(AGENTS)[kind] for kind in KINDS] + [Cloning, Schedule]
+    keys = {key for factory in factories for key in config_parameters(factory)[0]} - {"context", "agent"}
+    agents = [make_agent(kind, CLOUD_SPEC, **STATEFUL[kind]) for kind in KINDS]
+    metrics = {name.split("/")[1] for agent in agents for seed in range(3) for name in iterate(agent, seed)}
+    assert (keys | metrics) - documented == set()
