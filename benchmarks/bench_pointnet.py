@@ -70,7 +70,9 @@ def _forward_rows(tuned: PointLayers, points: Tensor, rounds: int, setting: str)
 
 def _training_rows(tuned: PointLayers, plain: PointLayers, points: Tensor, rounds: int) -> Iterable[Row]:
     works = {"tuned": _training_step(tuned.pool, points), "plain": _training_step(plain.pool, points)}
-    compiled = _training_step(torch.compile(plain.pool), points)
+    compiled = _training_step(
+        torch.compile(lambda clouds: plain(clouds).max(dim=1).values, fullgraph=True), points
+    )
     try:
         compiled()
         works["compiled"] = compiled

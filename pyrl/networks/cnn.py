@@ -10,6 +10,7 @@ from pyrl.config.arguments import invalid, key_path
 from pyrl.config.values import PositiveCount
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs, entry, join, require_width
+from pyrl.networks.products import Linear
 from pyrl.registry import NETWORKS
 
 IMAGE_KEYS = ("rgb", "depth")
@@ -35,7 +36,7 @@ class ImageEncoder(nn.Module):
         self._where = key_path("in_channel"), key_path("image_size")
 
     def add_output_layers(self, width: int, out_feature_size: int, out_channel: int | None) -> None:
-        self.fc = nn.Linear(width, out_feature_size)
+        self.fc = Linear(width, out_feature_size)
         self.final = nn.Identity() if out_channel is None else nn.Linear(out_feature_size, out_channel)
 
     def convolve(self, images: Tensor) -> Tensor:

@@ -68,8 +68,6 @@ def _write(policy: Policy, inputs: dict[str, Any], path: Path) -> None:
     }
     program = torch.export.export(policy, (example,), dynamic_shapes=(free_axes,), strict=False)
     if path.suffix == ".pt2":
-        # They would be stored as a pickle, which nobody should have to load to run a policy.
-        program.example_inputs = None
         torch.export.save(program, path)
     else:
         torch.onnx.export(

@@ -10,6 +10,7 @@ from pyrl.config.arguments import invalid, key_path
 from pyrl.config.values import Cfg, PositiveCount
 from pyrl.networks import layers
 from pyrl.networks.inputs import TensorObs, flat_vector, require_width
+from pyrl.networks.products import Linear
 from pyrl.registry import NETWORKS
 
 LAYER_NORM: Cfg = {"type": "LN1d"}
@@ -42,7 +43,7 @@ class LinearMLP(nn.Module):
         for index, width in enumerate(mlp_spec[1:]):
             activated = index < len(mlp_spec) - 2 or not inactivated_output
             norm = layers.make_norm(norm_cfg, width) if activated else None
-            linear = nn.Linear(mlp_spec[index], width, bias=layers.needs_bias(bias, norm))
+            linear = Linear(mlp_spec[index], width, bias=layers.needs_bias(bias, norm))
             layers.initialize_linear(linear, linear_init_cfg)
             self.mlp.add_module(f"linear{index}", linear)
             if norm is not None:

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyrl.networks.point_search import Layer
-from pyrl.networks.products import multiplier, product, transposed_product
+from pyrl.networks.products import linear
 
 # (Cloud, channel) pairs in one piece.
 CPU_PIECE_PAIRS = 8 * 1024
-GPU_PIECE_PAIRS = 512 * 1024
+GPU_PIECE_PAIRS = 256 * 1024
 # oneDNN generates code for each shape that it meets, so the number of winners is rounded up to this.
 _ROW_MULTIPLE = 64
 
@@ -96,7 +96,7 @@ def _list_winners(winners: Tensor, points_per_cloud: int) -> Winners:
 
 def _run(rows: Tensor, layers: Sequence[Layer]) -> Tensor:
     for weight, gain, bias, eps in layers:
-        rows = functional.layer_norm(product(rows, weight), gain.shape, gain, bias, eps).relu_()
+        rows = functional.layer_norm(linear(rows, weight), gain.shape, gain, bias, eps).relu_()
     return rows
 
 
@@ -106,13 +106,13 @@ class _LastLayer:
     def __init__(self, layer: Layer) -> None:
         self.weight = layer.weight - layer.weight.mean(0)
         self.eps = layer.eps
-        self.gram = transposed_product(self.weight, self.weight) / len(self.weight)
+        self.gram = linear(self.weight.T, self.weight.T) / len(self.weight)
         self._direct_grad = torch.zeros_like(self.weight)
         self._gram_grad = torch.zeros_like(self.gram)
 
     def backward(self, hidden: Tensor, won: Winners, standardized: Tensor, grad: Tensor) -> Tensor:
         """Take in the gradient of n for some clouds, and return that of `hidden`, their winners' h."""
-        pulled = multiplier(self.gram, len(hidden))(hidden)
+        pulled = linear(hidden, self.gram)
         inverse_variance = 1 / (torch.linalg.vecdot(pulled, hidden).clamp_(min=0) + self.eps)
         # Through W h: every pair joins one row of W and one row of `hidden`.
         pair_grad = grad * inverse_variance.sqrt()[won.of_pair]
@@ -127,10 +127,10 @@ class _LastLayer:
         shrink = torch.zeros_like(inverse_variance)
         shrink.scatter_add_(0, won.of_pair.flatten(), (grad * standardized).flatten())
         shrink = shrink.mul_(inverse_variance)[:, None]
-        self._gram_grad -= transposed_product(hidden * shrink, hidden)
+        self._gram_grad -= linear((hidden * shrink).T, hidden.T)
         return hidden_grad.addcmul_(pulled, shrink, value=-1)
 
     def weight_grad(self) -> Tensor:
-        through_gram = multiplier(self._gram_grad, len(self.weight))(self.weight) / len(self.weight)
+        through_gram = linear(self.weight, self._gram_grad) / len(self.weight)
         centred_grad = self._direct_grad + through_gram
         return centred_grad - centred_grad.mean(0)

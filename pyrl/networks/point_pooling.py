@@ -9,10 +9,17 @@ from torch.autograd.function import once_differentiable
 
 from pyrl.networks.point_gradients import backpropagate
 from pyrl.networks.point_search import Layer, find_peaks
+from pyrl.networks.products import product_dtype
 
 
 def pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
     """(B, points, inputs) to (B, outputs), with the same values whether or not gradients are on."""
+    # torch.compile would unroll the loops over pieces. As a decorator, `disable` would slow every import.
+    pool = torch.compiler.disable(_pool_points) if torch.compiler.is_compiling() else _pool_points
+    return pool(points, layers)
+
+
+def _pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
     tensors = [tensor for layer in layers for tensor in layer.tensors]
     with_winners = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (points, *tensors))
     epsilons = [layer.eps for layer in layers]
@@ -25,7 +32,8 @@ class _Pool(torch.autograd.Function):
         ctx: Any, points: Tensor, epsilons: list[float], with_winners: bool, *tensors: Tensor
     ) -> Tensor:
         layers = _layers(tensors, epsilons)
-        dtype = _product_dtype(points)
+        # Autocast's float16 has too little range for the folded weights, so only its bfloat16 is followed.
+        dtype = torch.bfloat16 if product_dtype(points) == torch.bfloat16 else points.dtype
         with torch.autocast(_autocast_device(points), enabled=False):
             standardized, winners = find_peaks(points, layers, with_winners, dtype)
         ctx.epsilons = epsilons
@@ -50,9 +58,3 @@ def _layers(tensors: Sequence[Tensor], epsilons: Sequence[float]) -> list[Layer]
 
 def _autocast_device(points: Tensor) -> str:
     return "cuda" if points.is_cuda else "cpu"
-
-
-def _product_dtype(points: Tensor) -> torch.dtype:
-    """bfloat16 where autocast asks for it. float16 has too little range for the folded weights."""
-    empty = points.new_empty(0, 0)
-    return torch.bfloat16 if (empty @ empty).dtype == torch.bfloat16 else points.dtype

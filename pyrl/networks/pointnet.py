@@ -30,16 +30,11 @@ class PointLayer(nn.Module):
     def forward(self, points: Tensor) -> Tensor:
         return self.activation(self.norm(self.linear(points)))
 
-    def as_tunable(self) -> Layer | None:
-        """This layer's tensors, if it is of the kind that the tuned path computes."""
-        norm = self.norm
-        if (
-            isinstance(norm, nn.LayerNorm)
-            and norm.elementwise_affine
-            and isinstance(self.activation, nn.ReLU)
-        ):
-            return Layer(self.linear.weight, norm.weight, norm.bias, norm.eps)
-        return None
+    @property
+    def tunable(self) -> bool:
+        """Whether this is the kind of layer that the tuned path computes."""
+        affine_layer_norm = isinstance(self.norm, nn.LayerNorm) and self.norm.elementwise_affine
+        return affine_layer_norm and isinstance(self.activation, nn.ReLU)
 
 
 class PointLayers(nn.Sequential):
@@ -47,15 +42,16 @@ class PointLayers(nn.Sequential):
 
     def __init__(self, widths: Sequence[int], norm_cfg: Cfg | None, act_cfg: Cfg | None, tuned: bool) -> None:
         super().__init__(*(PointLayer(*pair, norm_cfg, act_cfg) for pair in pairwise(widths)))
-        self.tuned = tuned
+        self.tuned = tuned and all(layer.tunable for layer in self)
 
     def pool(self, points: Tensor) -> Tensor:
-        layers = [module.as_tunable() for module in self if isinstance(module, PointLayer)]
-        if not self.tuned or None in layers:
+        if not self.tuned:
             return self(points).max(dim=1).values
-        # torch.compile would unroll the loop over the pieces, and has nothing to add to it.
-        pool = torch.compiler.disable(pool_points) if torch.compiler.is_compiling() else pool_points
-        return pool(points, layers)
+        return pool_points(points, [_unpack(layer) for layer in self])
+
+
+def _unpack(layer: Any) -> Layer:
+    return Layer(layer.linear.weight, layer.norm.weight, layer.norm.bias, layer.norm.eps)
 
 
 class LearnedTransform(nn.Module):

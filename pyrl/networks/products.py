@@ -1,7 +1,7 @@
-"""Tall matrix products on the fastest library at hand.
+"""Large matrix products on the fastest library at hand.
 
 `torch.mm` always calls MKL on x86, which does not use the widest instructions of AMD processors.
-oneDNN ships in the same wheel, goes by instruction set alone, and is as fast on Intel's.
+oneDNN ships in the same wheel, and chooses its kernels by instruction set alone.
 """
 
 from collections.abc import Callable
@@ -9,17 +9,29 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 # Below these sizes the fixed cost of a oneDNN call outweighs its speed.
-_MIN_ROWS = 128
-_MIN_WIDTH = 32
+_MIN_MULTIPLICATIONS = 3_000_000
+_MIN_SIDE = 32
 # Rearranging a matrix for oneDNN once pays from this many products on.
 _MIN_USES_TO_PACK = 4
 
 
-def multiplier(weight: Tensor, rows: int, uses: int = 1) -> Callable[[Tensor], Tensor]:
+class Linear(nn.Linear):
+    def forward(self, values: Tensor) -> Tensor:
+        return linear(values, self.weight, self.bias)
+
+
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, gradients included."""
+    if values.ndim == 2 and values.dtype == weight.dtype and _suits_onednn(weight, values.shape[0]):
+        return _OneDnnLinear.apply(values, weight, bias)
+    return functional.linear(values, weight, bias)
+
+
+def multiplier(weight: Tensor, rows: int, uses: int) -> Callable[[Tensor], Tensor]:
     """`values -> values @ weight.T` without gradients, for `uses` calls on about `rows` rows each."""
     if not _suits_onednn(weight, rows):
         return lambda values: functional.linear(values, weight)
@@ -28,46 +40,45 @@ def multiplier(weight: Tensor, rows: int, uses: int = 1) -> Callable[[Tensor], T
     return lambda values: _onednn_linear(values, weight)
 
 
-def product(values: Tensor, weight: Tensor) -> Tensor:
-    """`values @ weight.T` for two matrices, with gradients."""
-    return _Product.apply(values, weight)
-
-
-def transposed_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right` for two tall matrices, without gradients."""
-    if _suits_onednn(right, len(right)) and min(left.shape[1], right.shape[1]) >= _MIN_WIDTH:
-        return _onednn_linear(left.T, right.T)
-    return left.T @ right
-
-
-class _Product(torch.autograd.Function):
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(values, weight)
-        return multiplier(weight, len(values))(values)
+        # Of a strided weight, oneDNN has fast kernels only for the plain and the transposed one.
+        return _onednn_linear(values, weight if weight.T.is_contiguous() else weight.contiguous(), bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = ctx.saved_tensors
+        to_values, to_weight, to_bias = ctx.needs_input_grad
         return (
-            multiplier(weight.T, len(grad))(grad) if ctx.needs_input_grad[0] else None,
-            transposed_product(grad, values) if ctx.needs_input_grad[1] else None,
+            linear(grad, weight.T) if to_values else None,
+            linear(grad.T, values.T) if to_weight else None,
+            grad.sum(0) if to_bias else None,
         )
 
 
-def _suits_onednn(matrix: Tensor, rows: int) -> bool:
+def _suits_onednn(weight: Tensor, rows: int) -> bool:
     return (
-        matrix.device.type == "cpu"
-        and matrix.dtype == torch.float32
-        and rows >= _MIN_ROWS
-        and min(matrix.shape) >= _MIN_WIDTH
+        # A compiler or an exporter picks its own kernels, and must not see a test of the batch size.
+        not torch.compiler.is_compiling()
+        and weight.is_cpu
+        and rows * weight.numel() >= _MIN_MULTIPLICATIONS
+        and min(rows, *weight.shape) >= _MIN_SIDE
+        and weight.dtype == product_dtype(weight) == torch.float32
         and bool(torch.backends.mkldnn.enabled)
         and _onednn_works()
     )
 
 
-def _onednn_linear(values: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(values, weight, None, "none", [], "")
+def product_dtype(like: Tensor) -> torch.dtype:
+    """The type in which torch multiplies such matrices just now, which autocast may have changed."""
+    empty = like.new_empty(0, 0)
+    return (empty @ empty).dtype
+
+
+def _onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
 
 
 @cache
@@ -78,7 +89,6 @@ def _onednn_works() -> bool:
     matrix = torch.arange(16, dtype=torch.float32, device="cpu").view(4, 4)
     try:
         forms = (matrix.T, torch.ops.mkldnn._reorder_linear_weight(matrix.T.contiguous(), 4))
-        expected = (matrix.double() @ matrix.double()).float()
-        return all(torch.equal(_onednn_linear(matrix, weight), expected) for weight in forms)
+        return all(torch.equal(_onednn_linear(matrix, weight), matrix @ matrix) for weight in forms)
     except (AttributeError, RuntimeError, TypeError):
         return False

@@ -25,7 +25,7 @@ import sys
 sys.modules["pyrl"] = None
 import numpy as np, torch
 model, obs, out = sys.argv[1:]
-obs = {key: torch.from_numpy(value) for key, value in np.load(obs).items()}
+obs = {key: torch.from_numpy(value) for key, value in reversed(list(np.load(obs).items()))}
 np.save(out, torch.export.load(model).module()(obs).numpy())
 """
 

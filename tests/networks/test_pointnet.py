@@ -187,11 +187,13 @@ def test_bfloat16_autocast_stays_close_and_trains():
 @pytest.mark.slow
 def test_torch_compile_passes_over_the_tuned_path():
     network, obs = trained_looking([8, 16]), clouds(2, 20)
-    compiled = torch.compile(network, backend="aot_eager")
+    traced = []
+    compiled = torch.compile(network, backend=lambda graph, inputs: traced.append(graph.code) or graph)
     torch.testing.assert_close(
         outputs_and_gradients(compiled, obs, to_points=False),
         outputs_and_gradients(network, obs, to_points=False),
     )
+    assert traced and not any("norm(" in code for code in traced)
 
 
 @pytest.mark.gpu
@@ -204,3 +206,12 @@ def test_on_cuda_it_equals_the_plain_one_and_never_waits_for_the_device():
         network(obs).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("widths, points", [([64, 128, 512], 1250), ([32, 64, 128], 256)])
+def test_a_clouds_output_does_not_depend_on_its_place_in_the_batch(widths, points):
+    """Evaluation repeats exactly only if this holds."""
+    network, obs = trained_looking(widths, dtype=torch.float32), clouds(7, points, torch.float32)
+    with torch.no_grad():
+        moved = network({key: value.roll(3, 0) for key, value in obs.items()})
+        assert torch.equal(moved, network(obs).roll(3, 0))
