@@ -13,8 +13,15 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-# The parent's import path comes first, as arguments: pyrl itself may be found only through it.
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from pyrl.processes import _serve; _serve()"
+# A process group of its own keeps the child from the terminal's Ctrl-C: the parent decides how it ends.
+# The parent's import path comes as arguments, since pyrl itself may be found only through it.
+_BOOTSTRAP = """
+import os, sys
+os.setpgid(0, 0)
+sys.path[:] = sys.argv[3:]
+from pyrl.processes import _serve
+_serve()
+"""
 
 
 class Child:
@@ -39,8 +46,6 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 pass_fds=[theirs.fileno(), *inherited_fds],
-                # Out of reach of the terminal's Ctrl-C: the parent decides how its children end.
-                start_new_session=True,
             )
         self._has_ended = False
         self.pid = self._process.pid
@@ -68,6 +73,7 @@ class Child:
             # The whole group, since a video encoder or a user's env may have children of its own.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+            self._process.kill()
         return self._process.wait()
 
 
