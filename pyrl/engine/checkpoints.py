@@ -41,6 +41,7 @@ class RunProgress:
     unreported: dict[str, float] | None = None
     reported_step: int = 0
     best_score: list[float] | None = None
+    curriculum: dict[str, Any] | None = None
     phase_seconds: dict[str, float] = field(default_factory=dict)
 
 

@@ -89,6 +89,8 @@ def check_for_training(recipe: Recipe) -> None:
         problems.add(f"replay_cfg.capacity must be a positive number for {agent}. Set it.")
     if regime == "on_policy" and recipe.replay and (recipe.replay.buffer_filenames or recipe.replay.record):
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {_DEMO_KEY}.")
+    if train.curriculum and (regime == "offline" or recipe.demos is None):
+        problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {_DEMO_KEY}.")
     if (train.n_eval or 0) > 0 and recipe.evaluation is None:
         logger.warning("train_cfg.n_eval is set, but there is no eval_cfg, so nothing is evaluated.")
     if recipe.log.wandb is not False and importlib.util.find_spec("wandb") is None:

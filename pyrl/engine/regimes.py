@@ -22,6 +22,7 @@ from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.sizes import reaches_multiple
 from pyrl.engine.threads import learner_threads, torch_threads
 from pyrl.files import atomic_path
+from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.episodes import Episode
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Rank:
     demos: Sampler | None
     clock: PhaseClock
     cleanup: ExitStack
+    starts: DemoStarts | None = None
 
 
 @dataclass
@@ -91,7 +93,7 @@ class _Online(Regime):
         assert job.recipe.rollout is not None and job.setup is not None
         watched = {key: reduction for key, (_, reduction, _) in self._train.info_modes.items()}
         setup = job.setup.on_gpus(self._share.sim_gpus)
-        self._simulators = job.recipe.rollout.open(setup, self._share.num_procs, watched)
+        self._simulators = job.recipe.rollout.open(setup, self._share.num_procs, watched, rank.starts)
         rank.cleanup.callback(self._simulators.close)
         self._collector = Collector(self._simulators, rank.device)
         self._has_episodes = False

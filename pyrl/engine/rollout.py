@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from pyrl.config.arguments import invalid, key_path
 from pyrl.config.values import Count, Positive, PositiveCount, parse_bytes
 from pyrl.registry import ROLLOUTS
+from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.episodes import Reduction
 from pyrl.sim.worker import WorkerSetup
 
@@ -44,11 +45,19 @@ class Rollout:
             return horizon is not None and steps_per_env >= horizon
         return self.reset_each_iteration
 
-    def open(self, setup: WorkerSetup, num_procs: int, watched: Mapping[str, Reduction]) -> "Simulators":
+    def open(
+        self,
+        setup: WorkerSetup,
+        num_procs: int,
+        watched: Mapping[str, Reduction],
+        starts: DemoStarts | None = None,
+    ) -> "Simulators":
         # Commands that only need the limits above should not wait for torch.
         from pyrl.sim.pool import ProcessPool
 
-        return ProcessPool(setup, num_procs, self.envs_per_proc, watched if self.with_info else {})
+        return ProcessPool(
+            setup, num_procs, self.envs_per_proc, watched if self.with_info or starts else {}, starts
+        )
 
     def _memory_limit(self) -> int | None:
         return None if self.max_memory is None else parse_bytes(self.max_memory, key_path("max_memory"))

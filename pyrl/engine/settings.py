@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pyrl.config.arguments import construct, invalid, key_path
-from pyrl.config.values import Cfg, Count, CountOrAll, PositiveCount, check_value
+from pyrl.config.values import Cfg, Count, CountOrAll, Fraction, Positive, PositiveCount, check_value
 from pyrl.sim.episodes import Reduction
 
 _InfoMode = tuple[bool, Reduction, Literal["mean", "all"]]
@@ -19,6 +19,18 @@ class EpisodeStats:
         modes = {"success": (True, "max", "mean"), **self.info_keys_mode}
         where = key_path("ep_stats_cfg.info_keys_mode")
         return {key: check_value(mode, _InfoMode, f"{where}.{key}") for key, mode in modes.items()}
+
+
+@dataclass(frozen=True)
+class CurriculumSettings:
+    # A frontier moves `step_size` steps earlier once `min_episodes` from it succeed at `success_rate`.
+    step_size: PositiveCount = 4
+    min_episodes: PositiveCount = 3
+    success_rate: Fraction = 0.6
+    # An episode may take this many times the steps that the demonstration had left.
+    time_factor: Positive = 2.0
+    # The share of the run after which all resets are ordinary, solved or not.
+    hand_over_by: Fraction = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class TrainSettings:
     keep_checkpoints: PositiveCount | None = None
     save_replay: bool = False
     ep_stats_cfg: Cfg | None = None
+    curriculum_cfg: Cfg | None = None
 
     def __post_init__(self) -> None:
         if self.warm_up_training or self.warm_up_train_q_only > 0:
@@ -49,7 +62,16 @@ class TrainSettings:
                 "and warm_up_train_q_only are not supported (nor by any agent of ManiSkill2-Learn). "
                 "Remove them; PPO has agent_cfg.critic_warmup_epoch.",
             )
-        _ = self.info_modes
+        # Parsed now, so that a mistake is reported under its full key.
+        _ = self.info_modes, self.curriculum
+
+    @property
+    def curriculum(self) -> CurriculumSettings | None:
+        return (
+            None
+            if self.curriculum_cfg is None
+            else construct(CurriculumSettings, self.curriculum_cfg, "curriculum_cfg")
+        )
 
     @property
     def info_modes(self) -> dict[str, _InfoMode]:

@@ -9,8 +9,10 @@ import torch
 
 from pyrl.agents.base import AgentContext
 from pyrl.data.demo_stream import DemoStream
+from pyrl.demos.prepare import read_start_states
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import Checkpoint
+from pyrl.engine.curriculum import ReverseCurriculum
 from pyrl.engine.evaluation import EvaluationSite
 from pyrl.engine.job import Job, RunResult
 from pyrl.engine.phases import PhaseClock
@@ -48,8 +50,10 @@ class Trainer:
         restore_agent(self._agent, job.start)
         self._demos = demos = self._open_demos(device, cleanup)
         self._clock = PhaseClock(group, device, lambda: 0.0 if demos is None else demos.wait_seconds)
+        self._curriculum = self._open_curriculum(cleanup)
+        starts = None if self._curriculum is None else self._curriculum.starts
         self.regime = REGIMES[job.recipe.regime](
-            Rank(job, group, device, self._agent, demos, self._clock, cleanup)
+            Rank(job, group, device, self._agent, demos, self._clock, cleanup, starts)
         )
         self.snapshots = Snapshots(
             job, group, self._agent, lambda: {} if demos is None else {"demos": demos.state_dict()}
@@ -94,6 +98,15 @@ class Trainer:
             stream.load_state_dict(stored.ranks[group.rank % len(stored.ranks)]["demos"])
         return stream
 
+    def _open_curriculum(self, cleanup: ExitStack) -> ReverseCurriculum | None:
+        if (settings := self._job.recipe.train.curriculum) is None:
+            return None
+        curriculum = ReverseCurriculum(settings, read_start_states(self._job.demo_files))
+        cleanup.callback(curriculum.close)
+        if self._progress.curriculum is not None:
+            curriculum.load_state_dict(self._progress.curriculum)
+        return curriculum
+
     def _seed_streams(self, *purpose: int | str) -> int:
         seed = derive_seed(self._progress.seed, self._group.rank, *purpose)
         torch.manual_seed(seed)
@@ -122,11 +135,14 @@ class Trainer:
         progress.updates += len(iteration.updates) if iteration.steps else 0
         progress.unreported = {
             **mean_metrics(learned for learned, _ in shares),
-            **episode_metrics(episodes),
+            **episode_metrics([episode for episode in episodes if episode.start is None]),
             "train/num_episodes": len(episodes),
             "train/total_episodes": progress.episodes,
             "train/total_updates": progress.updates,
         }
+        if self._curriculum is not None:
+            progress.unreported |= self._curriculum.follow(episodes, progress.step / self._last_step)
+            progress.curriculum = self._curriculum.state_dict()
         with self._clock.phase("checkpoint"):
             self.snapshots.take(progress)
 

@@ -8,7 +8,7 @@ import psutil
 
 from pyrl.agents.base import AgentContext
 from pyrl.config.values import format_bytes
-from pyrl.demos.prepare import prepare_demos
+from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.job import Job, Start
 from pyrl.engine.regimes import TRANSITION_FIELDS
@@ -89,6 +89,11 @@ def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
             recipe.demos, job.setup, job.spec, fields, key=recipe.demo_key, num_procs=cores, dry_run=dry_run
         )
         job = replace(job, demo_files=files)
+        if recipe.train.curriculum and job.test_name is None and files and not read_start_states(files):
+            raise InputError(
+                f"train_cfg.curriculum_cfg starts episodes from simulator states, but {files[0]} has none. "
+                "Use raw ManiSkill demonstrations, or files that pyrl converted or recorded."
+            )
     if (
         recipe.regime == "off_policy"
         and job.test_name is None

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyrl.errors import InputError
 from pyrl.seeds import derive_seed
+from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.episodes import Episode, Reduction
 from pyrl.sim.simulators import SimulatorSeconds, Stepped
 from pyrl.sim.slots import Slots
@@ -65,7 +66,12 @@ class ProcessPool:
     """Env e lives in process e % num_procs, so each half of the envs keeps all processes busy if it can."""
 
     def __init__(
-        self, setup: WorkerSetup, num_procs: int, envs_per_proc: int, watched: Mapping[str, Reduction]
+        self,
+        setup: WorkerSetup,
+        num_procs: int,
+        envs_per_proc: int,
+        watched: Mapping[str, Reduction],
+        starts: DemoStarts | None = None,
     ) -> None:
         self.num_envs = num_procs * envs_per_proc
         middle = (self.num_envs + 1) // 2
@@ -79,12 +85,18 @@ class ProcessPool:
             descriptor = os.memfd_create("pyrl-slots")
             stack.callback(os.close, descriptor)
             stack.callback(lambda: close_workers([lane.worker for lane in self._lanes]))
+            shared = [descriptor] if starts is None else [descriptor, starts.descriptor]
             for index in range(num_procs):
                 rows = range(index, self.num_envs, num_procs)
                 program = partial(
-                    Stepper, rows=rows, num_envs=self.num_envs, descriptor=descriptor, watched=watched
+                    Stepper,
+                    rows=rows,
+                    num_envs=self.num_envs,
+                    descriptor=descriptor,
+                    watched=watched,
+                    starts=starts,
                 )
-                self._lanes.append(_Lane(Worker(setup, program, index, envs_per_proc, [descriptor]), rows))
+                self._lanes.append(_Lane(Worker(setup, program, index, envs_per_proc, shared), rows))
             self.spec = self._lanes[0].worker.spec
             if any(lane.worker.spec.obs != self.spec.obs for lane in self._lanes):
                 raise InputError("Copies of the env differ in their observation's shape. Make it fixed.")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from pyrl.seeds import training_seed
+from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.env import Env
 from pyrl.sim.episodes import Episode, EpisodeTally, Reduction
 from pyrl.sim.finite import require_finite
@@ -14,8 +15,15 @@ from pyrl.spaces import Array, Obs
 
 class Stepper:
     def __init__(
-        self, envs: list[Env], rows: range, num_envs: int, descriptor: int, watched: Mapping[str, Reduction]
+        self,
+        envs: list[Env],
+        rows: range,
+        num_envs: int,
+        descriptor: int,
+        watched: Mapping[str, Reduction],
+        starts: DemoStarts | None,
     ) -> None:
+        self._starts = starts
         self._envs = dict(zip(rows, envs, strict=True))
         self._slots = Slots(descriptor, envs[0].spec, num_envs)
         self._watched = watched
@@ -41,7 +49,7 @@ class Stepper:
             self._tallies[row].add(reward, info)
             slots.rewards[row] = reward
             slots.terminated[row] = terminated
-            slots.ended[row] = ended = terminated or truncated
+            slots.ended[row] = ended = terminated or truncated or self._tallies[row].is_out_of_time
             _write(slots.final_obs if ended else slots.obs, row, obs)
             if ended:
                 episodes.append(self._tallies[row].episode())
@@ -51,10 +59,13 @@ class Stepper:
 
     def _begin_episode(self, row: int, exact: bool) -> None:
         self._slots.seeds[row] = seed = next(self._seeds[row])
-        obs = self._envs[row].reset(seed, exact=exact)
+        env, start = self._envs[row], self._starts and self._starts.choose(seed)
+        obs = env.reset(start.seed if start else seed, exact=exact)
+        if start:
+            obs = env.set_state(start.state)
         require_finite(obs)
         _write(self._slots.obs, row, obs)
-        self._tallies[row] = EpisodeTally(self._watched)
+        self._tallies[row] = EpisodeTally(self._watched, start)
 
     def _count_time(self, row: int, started: float, camera_seconds: float) -> None:
         self._slots.seconds[row, 0] += time.perf_counter() - started

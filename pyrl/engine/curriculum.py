@@ -1,0 +1,63 @@
+"""The reverse curriculum: begin near each demonstration's end, and move earlier as the policy succeeds."""
+
+import os
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from pyrl.engine.settings import CurriculumSettings
+from pyrl.sim.demo_starts import SOLVED, DemoStarts
+from pyrl.sim.episodes import Episode
+from pyrl.spaces import Array
+
+
+class ReverseCurriculum:
+    """Every rank is shown the episodes of all ranks, so their frontiers stay equal."""
+
+    def __init__(self, settings: CurriculumSettings, demos: Sequence[tuple[int, Array]]) -> None:
+        self._settings = settings
+        steppable = [(seed, states[:-1]) for seed, states in demos]
+        self.starts = DemoStarts(steppable, settings.time_factor, os.memfd_create("pyrl-frontiers"))
+        self._lengths = [len(states) for _, states in steppable]
+        self.starts.frontiers[:] = [length - 1 for length in self._lengths]
+        # For each demonstration, the outcomes since its frontier last moved.
+        self._outcomes: list[list[bool]] = [[] for _ in demos]
+
+    def follow(self, episodes: Sequence[Episode], progress: float) -> dict[str, float]:
+        """Move the frontiers, and return the metrics of the episodes that began in a demonstration."""
+        settings, frontiers = self._settings, self.starts.frontiers
+        started = [
+            (episode.start, episode.info.get("success", 0) > 0) for episode in episodes if episode.start
+        ]
+        for (demo, row), succeeded in started:
+            if row == frontiers[demo]:
+                self._outcomes[demo].append(succeeded)
+        for demo, outcomes in enumerate(self._outcomes):
+            if len(outcomes) >= settings.min_episodes:
+                if fmean(outcomes) >= settings.success_rate:
+                    earlier = max(0, frontiers[demo] - settings.step_size)
+                    frontiers[demo] = SOLVED if frontiers[demo] == 0 else earlier
+                outcomes.clear()
+        if progress >= settings.hand_over_by:
+            frontiers[:] = SOLVED
+        metrics = {
+            "curriculum/episodes": float(len(started)),
+            "curriculum/solved_share": fmean(frontiers == SOLVED),
+            "curriculum/frontier": fmean(frontiers.clip(0) / self._lengths),
+        }
+        return metrics | (
+            {"curriculum/success": fmean(succeeded for _, succeeded in started)} if started else {}
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        outcomes = [list(own) for own in self._outcomes]
+        return {"lengths": self._lengths, "frontiers": self.starts.frontiers.tolist(), "outcomes": outcomes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Other demonstrations than those of the checkpoint begin at their ends."""
+        if state["lengths"] == self._lengths:
+            self.starts.frontiers[:] = state["frontiers"]
+            self._outcomes = [list(own) for own in state["outcomes"]]
+
+    def close(self) -> None:
+        os.close(self.starts.descriptor)
