@@ -16,7 +16,7 @@ agent_cfg = dict(
     demo_ratio=0.5,
     demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=100)),
     # LayerNorm keeps Q from growing without bound on actions that the demonstrations do not cover.
-    critic_cfg=dict(nn_cfg=dict(norm_cfg=dict(type="LN1d"))),
+    critic_cfg=dict(nn_cfg=dict(norm_cfg=dict(_delete_=True, type="LN1d"))),
 )
 
 train_cfg = dict(
