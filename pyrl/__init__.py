@@ -6,6 +6,7 @@ Importing this package loads neither torch nor a simulator, since simulator proc
 from typing import TYPE_CHECKING, Any
 
 from pyrl.errors import InputError, PyrlError, RunError, Stopped
+from pyrl.version import __version__
 
 if TYPE_CHECKING:
     import os
@@ -14,8 +15,7 @@ if TYPE_CHECKING:
     from pyrl.engine.job import RunResult
     from pyrl.networks.policy import Policy
 
-__version__ = "0.1.0"
-__all__ = ["InputError", "PyrlError", "RunError", "Stopped", "load_policy", "run"]
+__all__ = ["InputError", "PyrlError", "RunError", "Stopped", "__version__", "load_policy", "run"]
 
 
 def run(config: "ConfigSource", **flags: Any) -> "RunResult":

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from pyrl import __version__
 from pyrl.cli import demos, export, run
 from pyrl.errors import PyrlError, Stopped
+from pyrl.version import __version__
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from pyrl import __version__
 from pyrl.config.values import Cfg
 from pyrl.errors import InputError
 from pyrl.files import atomic_path
 from pyrl.spaces import EnvSpec
+from pyrl.version import __version__
 
 FORMAT = "pyrl-checkpoint"
 VERSION = 1
