@@ -24,7 +24,6 @@ def _has_cuda():
 _AVAILABLE = {
     "gpu": _has_cuda,
     "maniskill2": lambda: importlib.util.find_spec("mani_skill2") is not None,
-    "maniskill3": lambda: importlib.util.find_spec("mani_skill") is not None,
     "vulkan": lambda: bool(os.environ.get("VK_ICD_FILENAMES")),
 }
 

@@ -43,6 +43,7 @@ _TOY = dict(
     rollout_cfg=dict(type="Rollout", num_procs=1, envs_per_proc=2),
     log_cfg=dict(tensorboard=False),
 )
+SPYING = {"custom_imports.imports": ["tests.toys", "tests.spy"]}
 EVALUATION = dict(type="Evaluation", num=4, save_video=False, save_traj=False)
 
 
@@ -98,6 +99,12 @@ def assert_same_agent(first_dir, second_dir):
     first, second = (tensors_of(checkpoint(folder)["agent"]) for folder in (first_dir, second_dir))
     assert first and first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def assert_ranks_ended_equal(work_dir, count):
+    """For a run with the changes `SPYING`."""
+    first, *others = (tensors_of(torch.load(Path(work_dir, f"rank{rank}.pt"))) for rank in range(count))
+    assert first and all(torch.equal(other[name], first[name]) for other in others for name in first)
 
 
 def wait_until(condition, timeout=120):

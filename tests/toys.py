@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -86,3 +87,39 @@ class Reach(gym.Env):
 
 
 gym.register("Reach-v9", Reach, max_episode_steps=12)
+
+
+def step_once(env, item):
+    env.reset(item)
+    env.step(np.zeros(2))
+    return item
+
+
+def surroundings(env, item):
+    variables = ("CUDA_VISIBLE_DEVICES", "DISPLAY", "OMP_NUM_THREADS")
+    return (*map(os.environ.get, variables), "torch" in sys.modules)
+
+
+def write_reach_demos(path, episodes=6, **env_options):
+    """Scripted demonstrations that head straight for the goal."""
+    from pyrl.data.demo_files.writing import Episode, write_demos
+    from pyrl.sim.make import make_env
+
+    env = make_env(dict(env_name="Reach-v9", **env_options))
+    spec = env.spec
+
+    def play(seed):
+        observations, actions, steps = [env.reset(seed)], [], []
+        while not steps or not (steps[-1].terminated or steps[-1].truncated):
+            state = observations[-1]["state"]
+            actions.append(np.clip(4 * (state[2:4] - state[:2]), -1, 1))
+            steps.append(env.step(actions[-1]))
+            observations.append(steps[-1].obs)
+        obs = {key: np.stack([each[key] for each in observations]) for key in spec.obs}
+        dones = np.array([step.terminated for step in steps])
+        return Episode(
+            obs, np.stack(actions), np.array([step.reward for step in steps]), dones, dones, seed=seed
+        )
+
+    write_demos(Path(path), spec, map(play, range(episodes)))
+    return str(path)

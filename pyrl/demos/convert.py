@@ -18,6 +18,7 @@ from pyrl.demos.parts import Tally, demo_setup, parts_for, settings_hash
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
+from pyrl.sim.state_replay import is_maniskill2
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array
 
@@ -66,7 +67,7 @@ def convert(
     _mention_other_settings(file, setup.env_cfg)
     wanted = [entry for entry in entries if conversion.keep_failed or entry.success is not False]
     # No state can be restored beneath a wrapper, so there the actions alone are replayed.
-    sources = _sources(
+    sources = read_sources(
         file, wanted, conversion.keep_failed, with_states=not setup.env_cfg.get("extra_wrappers")
     )
     with parts_for(output, conversion_hash(file, setup, conversion)) as parts:
@@ -137,7 +138,7 @@ def _replay_as_recorded(env: Env, source: _Source) -> Episode:
     tape = _start(env, source)
     later_states = iter(() if source.states is None else source.states[1:])
     for action, label in zip(source.actions, source.labels, strict=True):
-        tape.step(action, label=label, then_restore=next(later_states, None))
+        tape.step(action, label=label, lands_in=next(later_states, None))
     episode = tape.episode()
     if source.has_every_state and source.success is not None:
         # The observations are of the recorded states, so the recorded verdict is the one that holds.
@@ -146,7 +147,7 @@ def _replay_as_recorded(env: Env, source: _Source) -> Episode:
 
 
 def _replay_converted(env: Env, source: _Source) -> Episode:
-    if not hasattr(env.native, "step_action"):
+    if not is_maniskill2(env):
         raise InputError(
             f"its control_mode is {source.control_mode!r}, but env_cfg.control_mode is "
             f"{env.spec.identity.get('control_mode')!r}, and pyrl converts controllers in ManiSkill2 only. "
@@ -168,7 +169,7 @@ def _replay_converted(env: Env, source: _Source) -> Episode:
     return tape.episode()
 
 
-def _sources(
+def read_sources(
     file: DemoFile, entries: list[EpisodeEntry], keep_failed: bool, with_states: bool
 ) -> Iterator[_Source]:
     for entry in entries:

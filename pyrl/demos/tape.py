@@ -8,6 +8,7 @@ import numpy as np
 from pyrl.data.demo_files.writing import Episode
 from pyrl.errors import InputError
 from pyrl.sim.env import Env, Step
+from pyrl.sim.state_replay import step_to
 from pyrl.spaces import Array, Obs
 
 
@@ -41,17 +42,13 @@ class Tape:
     def last(self) -> Step:
         return self._steps[-1]
 
-    def step(self, action: Array, *, label: Array | None = None, then_restore: Array | None = None) -> Step:
-        """With `then_restore`, the step gives the reward and that state gives the observation."""
+    def step(self, action: Array, *, label: Array | None = None, lands_in: Array | None = None) -> Step:
+        """`label` is stored in place of `action`. `lands_in` is the state that a recording reached."""
         action = np.asarray(action, self._action.dtype)
-        if then_restore is None:
-            step = self._env.step(action)
-            self._obs.append(_copied(step.obs))
-        else:
-            step = self._env.step(action, observe=False)
-            self._obs.append(_copied(self._env.set_state(then_restore)))
+        step = self._env.step(action) if lands_in is None else step_to(self._env, action, lands_in)
+        self._obs.append(_copied(step.obs))
         if self._states:
-            self._states.append(self._env.get_state() if then_restore is None else then_restore)
+            self._states.append(self._env.get_state() if lands_in is None else lands_in)
         self._executed.append(action)
         self._labels.append(action if label is None else np.asarray(label, self._action.dtype))
         self._steps.append(step._replace(obs={}))

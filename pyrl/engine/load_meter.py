@@ -23,10 +23,10 @@ class LoadMeter:
 
     def read(self) -> dict[str, float]:
         """Utilisation in percent since the last reading."""
-        (cpu_seconds, memory), now = self._usage(), time.perf_counter()
+        (cpu_seconds, memory, files), now = self._usage(), time.perf_counter()
         busy = max(0.0, cpu_seconds - self._cpu_seconds) / ((now - self._read_at) * self._cores)
         self._cpu_seconds, self._read_at = cpu_seconds, now
-        load = {"load/cpu_percent": 100 * busy, "load/memory_mb": memory / 1e6}
+        load = {"load/cpu_percent": 100 * busy, "load/memory_mb": memory / 1e6, "load/open_files": files}
         samples, self._gpu_samples = self._gpu_samples, []
         if samples:
             load["load/gpu_percent"] = statistics.fmean(percent for percent, _ in samples)
@@ -36,14 +36,15 @@ class LoadMeter:
     def close(self) -> None:
         self._closed.set()
 
-    def _usage(self) -> tuple[float, int]:
-        seconds, memory = 0.0, 0
+    def _usage(self) -> tuple[float, int, int]:
+        seconds, memory, files = 0.0, 0, 0
         for process in (self._process, *self._process.children()):
             with contextlib.suppress(psutil.Error):
                 # The first four count the process and the children that it has seen end.
                 seconds += sum(process.cpu_times()[:4])
                 memory += process.memory_info().rss
-        return seconds, memory
+                files += process.num_fds()
+        return seconds, memory, files
 
     def _sample_gpu(self, uuid: str) -> None:
         # NVML reports only the last fraction of a second, which at the end of an update is always busy.

@@ -77,7 +77,7 @@ class Reporter:
             "time/iteration": seconds,
             **{f"time/{phase}": value for phase, value in phases.items()},
             **means,
-            "load/memory_mb": sum(share["load/memory_mb"] for share in shares),
+            **{key: sum(share[key] for share in shares) for key in ("load/memory_mb", "load/open_files")},
         }
 
     def _show(self, row: Row, bar: Bar, prints: bool) -> None:

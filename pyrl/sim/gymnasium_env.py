@@ -58,7 +58,7 @@ class GymnasiumEnv(Env):
         self._env.close()
 
     def _describe(self) -> EnvSpec:
-        obs = describe_obs(self._reset(0, exact=False))
+        obs = describe_obs(self._reset(0, False, {}))
         actions, identity = self._action_space, {"env_name": self.settings.env_name}
         if isinstance(actions, spaces.Discrete):
             return EnvSpec(obs, num_choices=int(actions.n), horizon=self.horizon, identity=identity)

@@ -1,0 +1,141 @@
+import json
+import logging
+import math
+
+import pytest
+
+from pyrl.config.inheritance import shipped_folder
+from pyrl.config.load import load_config
+from pyrl.config.text import config_source, differences
+from pyrl.errors import InputError
+
+
+def write(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def test_bases_merge_and_delete(tmp_path):
+    write(tmp_path, "sub dir/base.py", "env_cfg = dict(a=1, b=dict(c=2, d=3), e=dict(f=4))")
+    child = "_base_ = [\n'sub dir/base.py',\n]\nenv_cfg = dict(b=dict(c=5), e=dict(_delete_=True, g=6), h=dict(_delete_=True))"
+    assert load_config(write(tmp_path, "child.py", child)) == {
+        "env_cfg": {"a": 1, "b": {"c": 5, "d": 3}, "e": {"g": 6}, "h": {}}
+    }
+
+
+def test_a_base_may_be_a_shipped_config(tmp_path):
+    cfg = load_config(
+        write(tmp_path, "mine.py", "_base_ = 'ppo_dapg'\nenv_cfg = dict(env_name='LiftCube-v0')")
+    )
+    assert (cfg["env_cfg"]["env_name"], cfg["env_cfg"]["n_points"]) == ("LiftCube-v0", 1200)
+
+
+def test_file_variables_and_base_values_refer_to_the_real_files(tmp_path):
+    write(tmp_path, "base.py", "env_cfg = dict(a=7)")
+    text = "_base_ = 'base.py'\nagent_cfg = dict(path='{{ fileDirname }}/x.h5', a={{_base_.env_cfg.a}})"
+    assert load_config(write(tmp_path, "c.py", text))["agent_cfg"] == {"path": f"{tmp_path}/x.h5", "a": 7}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.py", "# café\r\nimport os\r\nenv_cfg = dict(name=os.path.join('é', '机器'), n=3)\r\n"),
+        ("c.yaml", "env_cfg:\r\n  name: é/机器\r\n  n: 3\r\n"),
+        ("c.JSON", '{"env_cfg":\r\n {"name": "é/机器", "n": 3}}'),
+    ],
+)
+def test_files_as_editors_save_them(tmp_path, name, text, encoding):
+    write(tmp_path, name, text.encode(encoding))
+    child = write(tmp_path, "child.yml", f"_base_: {name}\nseed: 1\n")
+    assert load_config(child) == {"env_cfg": {"name": "é/机器", "n": 3}, "seed": 1}
+
+
+YAML_BOMB = "_a0: &a0 [x, x, x]\n" + "".join(
+    f"_a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(20)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("c.py", "_base_ = 'c.py'", "cycle"),
+        ("c.py", "_base_ = 'absent.py'", r"'absent.py', the _base_ of .*c\.py"),
+        ("c.py", "_base_ = 3", "must be a path"),
+        ("c.py", "\n\nenv_cfg = dict(", r"c\.py, line 3"),
+        ("c.py", "_base_ = [\n'quickstart']\n\nseed = 1 / 0", r"c\.py, line 4: ZeroDivisionError"),
+        ("c.py", "seed = 'é'".encode("latin-1"), "Save it as UTF-8"),
+        ("c.py", "trian_cfg = dict(a=1)", "Did you mean 'train_cfg'"),
+        ("c.py", "env_cfg = dict(type=dict)", "env_cfg.type is a type"),
+        ("c.py", "#" * 1_000_001, "larger than"),
+        ("c.txt", "", "must end in"),
+        ("c.json", '{"seed": 1, "seed": 2}', "given twice"),
+        ("c.json", "[" * 100_000, "nested"),
+        ("c.json", '{"env_cfg": ' + "[" * 40 + "]" * 40 + "}", "nested"),
+        ("c.yaml", "seed: 1\nseed: 2", "given twice"),
+        ("c.yaml", "seed: 010", "decimal"),
+        ("c.yaml", "seed: !!python/object/apply:os.getpid []", "cannot be read"),
+        ("c.yaml", "- 1", "mapping of sections"),
+        ("c.yaml", YAML_BOMB, "more than 100,000 values"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_files_get_one_clear_error(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        load_config(write(tmp_path, name, content))
+
+
+def test_helper_variables_are_dropped_and_unused_ones_reported(tmp_path, caplog):
+    text = "width = 3\nshared = dict(w=width)\nenv_cfg = dict(a=shared)\ntotal_steps = 5"
+    with caplog.at_level(logging.WARNING):
+        assert load_config(write(tmp_path, "c.py", text)) == {"env_cfg": {"a": {"w": 3}}}
+    assert "total_steps" in caplog.text and "width" not in caplog.text
+
+
+def test_a_misspelt_shipped_name_gets_the_nearest():
+    with pytest.raises(InputError, match="Did you mean 'quickstart'"):
+        load_config("quikstart")
+
+
+def test_custom_imports_remember_the_folder_that_holds_them(tmp_path):
+    write(tmp_path, "my_module.py", "")
+    cfg = load_config(write(tmp_path, "c.py", "custom_imports = dict(imports=['my_module'])"))
+    assert cfg["custom_imports"]["paths"] == [str(tmp_path)]
+
+
+def test_a_saved_config_loads_as_the_same(tmp_path):
+    awkward = {"a\\b(.*?)": None, "class": (1,), "inf": math.inf, "text": "{{ fileDirname }}'\"\né", "e": {}}
+    for cfg in ({"env_cfg": awkward}, load_config("ppo_dapg")):
+        assert load_config(write(tmp_path, "saved.py", config_source(cfg))) == cfg
+    assert json.dumps(cfg)
+
+
+def test_the_full_recipe_has_the_values_of_the_five_gpu_config(golden):
+    changed = differences(load_config(golden / "five_gpu_config.py"), load_config("ppo_dapg"))
+    demos = "agent_cfg.demo_replay_cfg"
+    assert set(changed) == {
+        *(f"{demos}.{key}" for key in ("buffer_filenames", "record.num", "dynamic_loading")),
+        *(
+            f"env_cfg.{key}"
+            for key in ("control_mode", "reward_mode", "obs_frame", "n_points", "n_goal_points")
+        ),
+        *("rollout_cfg.multi_thread", "eval_cfg.use_hidden_state", "eval_cfg.log_every_step"),
+    }
+
+
+SHIPPED = sorted(path for path in shipped_folder().rglob("*.py") if "_base_" not in path.parts)
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: str(path.relative_to(shipped_folder())))
+def test_shipped_configs_are_valid_and_plan(path):
+    from pyrl.engine.recipe import check_for_training, read_recipe
+    from pyrl.launch.plan import check_sizes_fit, make_plan
+    from pyrl.launch.seating import Seat
+
+    recipe = read_recipe(load_config(path))
+    check_for_training(recipe)
+    plan = make_plan(recipe, [Seat(cores=2)])
+    check_sizes_fit(recipe, plan)
+    assert plan.totals.total_steps == recipe.train.total_steps

@@ -1,0 +1,171 @@
+"""Overrides, placeholders, sizes and typed values: known answers, and fuzzing."""
+
+import contextlib
+from typing import Literal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pyrl.config.arguments import construct
+from pyrl.config.load import load_config
+from pyrl.config.overrides import parse_value
+from pyrl.config.placeholders import evaluate, resolve_placeholders
+from pyrl.config.values import Fraction, PositiveCount, check_value, parse_bytes
+from pyrl.errors import InputError
+from pyrl.spaces import ArraySpec, EnvSpec
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("2e4", 20000.0),
+        ("int(2e4)", 20000),
+        ("-3", -3),
+        ("20_000", 20000),
+        ("007", "007"),
+        ('"7"', "7"),
+        ("TRUE", True),
+        ("None", None),
+        ("eval", "eval"),
+        ("PickCube-v0", "PickCube-v0"),
+        ("my dir/it's.h5", "my dir/it's.h5"),
+        ("a.h5,b.h5", ["a.h5", "b.h5"]),
+        ("[a.h5]", ["a.h5"]),
+        ("['a,b', 512 + agent_shape]", ["a,b", "512 + agent_shape"]),
+        ("[(1,2),[3],()]", [(1, 2), [3], ()]),
+        ("dict(num=5, x={'y': [1]})", {"num": 5, "x": {"y": [1]}}),
+        ("__import__('os').getpid()", "__import__('os').getpid()"),
+        ("(a)(b)", "(a)(b)"),
+        ("", ""),
+    ],
+)
+def test_override_values(text, value):
+    parsed = parse_value(text, "key")
+    assert parsed == value and type(parsed) is type(value)
+
+
+def test_an_existing_path_is_never_split(tmp_path):
+    (path := tmp_path / "a,b [1].h5").touch()
+    assert parse_value(str(path), "key") == str(path)
+
+
+def test_overrides_index_lists_merge_dicts_and_the_last_wins():
+    cfg = {"env_cfg": {"sizes": [1, 2], "none": None, "d": {"a": 1}}}
+    options = ["env_cfg.sizes.1=5", "env_cfg.none.a=1", "env_cfg.d=dict(b=2)", "seed=1", "seed=2"]
+    assert load_config(cfg, options) == {
+        "env_cfg": {"sizes": [1, 5], "none": {"a": 1}, "d": {"a": 1, "b": 2}},
+        "seed": 2,
+    }
+    assert cfg["env_cfg"]["sizes"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["seed", "=1", "a..b=1", "env_cfg.sizes.9=1", "env_cfg.sizes.0.a=1", "seed=" + "[" * 99 + "]" * 99],
+)
+def test_bad_overrides(option):
+    with pytest.raises(InputError, match="--cfg-options"):
+        load_config({"env_cfg": {"sizes": [1]}}, [option])
+
+
+_words = st.text(
+    st.characters(whitelist_categories=["L", "N"], whitelist_characters=" ,.[]()=:-"), max_size=8
+)
+_scalars = st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.floats(-1e30, 1e30) | _words
+_values = st.recursive(
+    _scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("ab"), inner)
+)
+
+
+@given(_values)
+def test_python_literals_read_back(value):
+    assert parse_value(repr(value), "key") == value
+
+
+_pieces = [
+    *"[](){},:='\" .-+*/%0179e_\\\n\0é",
+    "dict(",
+    "int(",
+    "None",
+    "agent_shape",
+    "image_size",
+    "GB",
+    "iB",
+    "**",
+]
+
+
+@settings(max_examples=600)
+@given(st.lists(st.sampled_from(_pieces), max_size=14).map("".join))
+def test_any_text_gives_a_value_or_an_input_error(text):
+    with contextlib.suppress(InputError):
+        assert "env_cfg" in load_config({}, [f"env_cfg.x={text}"])
+    with contextlib.suppress(InputError):
+        assert isinstance(evaluate(text, {"agent_shape": 3, "image_size": [4, 5]}, "key"), (int, float, list))
+    with contextlib.suppress(InputError):
+        assert parse_bytes(text, "key") > 0
+
+
+CLOUD = EnvSpec(
+    {
+        "xyz": ArraySpec((9, 3), "float32"),
+        "rgb": ArraySpec((9, 3), "uint8"),
+        "state": ArraySpec((30,), "float32"),
+    },
+    (-1.0,) * 7,
+    (1.0,) * 7,
+)
+
+
+def test_placeholders():
+    section = {
+        "spec": ["512 + agent_shape", "action_shape * 2", "(pcd_all_channel + 2) / 2"],
+        "type": "obs_shape",
+    }
+    assert resolve_placeholders(section, CLOUD, "cfg") == {"spec": [542, 14, 4], "type": "obs_shape"}
+
+
+@pytest.mark.parametrize("text", ["obs_shape", "agent_shape ** 9", "print(agent_shape)", "agent_shape / 0"])
+def test_bad_placeholders_name_their_key(text):
+    with pytest.raises(InputError, match=r"cfg\.spec\.0"):
+        resolve_placeholders({"spec": [text]}, CLOUD, "cfg")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GB", 2 * 10**9), ("1.5 MiB", 3 * 2**19), ("10b", 10), (2e3, 2000)]
+)
+def test_sizes(text, size):
+    assert parse_bytes(text, "key") == size
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        (2.5, int),
+        (True, int),
+        ("3", int),
+        (0, PositiveCount),
+        (1.1, Fraction),
+        (float("nan"), float),
+        (2, bool),
+        (1e30, int),
+    ],
+)
+def test_wrong_values(value, kind):
+    with pytest.raises(InputError, match="key is .*, but must be"):
+        check_value(value, kind, "key")
+
+
+def test_whole_floats_and_yaml_exponents_are_counts():
+    assert [check_value(value, PositiveCount, "key") for value in (2e4, "2e4")] == [20000, 20000]
+
+
+def test_every_mistake_of_a_section_is_reported_at_once():
+    def factory(needed: int, gamma: Fraction = 0.9, mode: Literal["a", "b"] = "a"):
+        raise AssertionError("must not be built")
+
+    with pytest.raises(InputError) as caught:
+        construct(factory, {"gama": 0.5, "mode": "c"}, "agent_cfg")
+    for part in ("3 problems", "Did you mean 'gamma'", "'a' or 'b'", "agent_cfg.needed is missing"):
+        assert part in str(caught.value)

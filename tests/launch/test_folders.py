@@ -1,0 +1,93 @@
+"""Nothing is lost: what a run refuses, and what the flags that delete leave alone."""
+
+import errno
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pyrl
+from pyrl.engine.run_folder import RunFolder
+from pyrl.files import atomic_path
+from tests.runs import EVALUATION, checkpoint, toy_config
+
+CFG = toy_config({"train_cfg.total_steps": 40, "eval_cfg": EVALUATION})
+
+
+@pytest.fixture(scope="module")
+def finished_once(tmp_path_factory):
+    return pyrl.run(CFG, work_dir=tmp_path_factory.mktemp("run"), seed=0).work_dir
+
+
+@pytest.fixture
+def finished(finished_once, tmp_path):
+    return shutil.copytree(finished_once, tmp_path / "run")
+
+
+def contents(folder):
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({}, "already holds checkpoints"),
+        ({"clean_up": True, "resume_from": "models/model_final.ckpt"}, "overwrite the checkpoints beside"),
+        ({"evaluation": True, "test_name": "models"}, "--test-name"),
+        ({"evaluation": True, "test_name": "../run"}, "--test-name"),
+    ],
+)
+def test_a_start_that_would_lose_something_is_refused(finished, monkeypatch, flags, message):
+    monkeypatch.chdir(finished)
+    before = contents(finished)
+    with pytest.raises(pyrl.InputError, match=message):
+        pyrl.run(CFG, work_dir=finished, **flags)
+    assert contents(finished) == before
+
+
+def test_a_live_folder_is_refused(finished):
+    with RunFolder(finished).locked(), pytest.raises(pyrl.InputError, match="Another run is using"):
+        pyrl.run(CFG, work_dir=finished, auto_resume=True)
+
+
+def test_clean_up_deletes_only_what_pyrl_wrote(finished):
+    theirs = [finished / name for name in ("notes.log", "models/keep.ckpt", "eval_40/plot.png")]
+    for path in theirs:
+        path.write_text("mine")
+    pyrl.run(toy_config({"train_cfg.total_steps": 80}), work_dir=finished, clean_up=True)
+    assert all(path.read_text() == "mine" for path in theirs)
+    assert not (finished / "models" / "model_best.ckpt").exists()
+    assert checkpoint(finished)["progress"]["step"] == 80
+
+
+def test_a_users_own_config_py_is_not_overwritten(tmp_path):
+    (tmp_path / "config.py").write_text("mine")
+    with pytest.raises(pyrl.InputError, match="which pyrl did not write"):
+        pyrl.run(CFG, work_dir=tmp_path, clean_up=True)
+    assert (tmp_path / "config.py").read_text() == "mine"
+
+
+def test_the_same_command_works_twice_and_evaluation_takes_the_newest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (pyrl.run(toy_config({"train_cfg.total_steps": 40})).work_dir for _ in range(2))
+    assert first != second and first.parent == tmp_path / "work_dirs" / "config"
+    assert pyrl.run(CFG, evaluation=True).work_dir == second
+    assert (second / "test" / "summary.json").exists()
+
+
+def test_a_full_disk_is_explained_and_the_old_file_stays(tmp_path):
+    (path := tmp_path / "model.ckpt").write_text("old")
+    with pytest.raises(pyrl.RunError, match="the disk is full") as caught, atomic_path(path) as partial:
+        partial.symlink_to("/dev/full")
+        partial.write_bytes(b"new")
+    assert caught.value.__cause__.errno == errno.ENOSPC
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_a_run_folder_of_format_1_opens_and_continues(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run_v1", tmp_path / "run")
+    assert pyrl.load_policy(folder / "models" / "model_final.ckpt").act([[0, 0, 1, 1, 0]]).shape == (1, 2)
+    assert pyrl.run(toy_config(), work_dir=folder, auto_resume=True).step == 120
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 3
