@@ -1,19 +1,15 @@
-.PHONY: quickstart test test-ms3 lint benchmarks setup setup-ms3
+.PHONY: quickstart test lint benchmarks setup
 
 # sapien 2.2.2, which ManiSkill2 needs, has wheels for these Pythons only.
 PYTHON ?= $(shell tools/find_python.sh 3.11 3.10)
 VENV ?= .venv
-VENV_MS3 ?= .venv-ms3
 TESTS ?= not slow
 
 quickstart: setup
 	$(VENV)/bin/python tools/run_rl.py configs/quickstart.py $(ARGS)
 
 test: setup
-	$(VENV)/bin/python -m pytest -m "($(TESTS)) and not maniskill3" $(ARGS)
-
-test-ms3: setup-ms3
-	$(VENV_MS3)/bin/python -m pytest -m maniskill3 $(ARGS)
+	$(VENV)/bin/python -m pytest -m "$(TESTS)" $(ARGS)
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -22,16 +18,11 @@ lint: setup
 	$(VENV)/bin/lint-imports
 
 benchmarks: setup
-	$(VENV)/bin/pip install --quiet -c constraints.txt -e ".[benchmarks]"
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 setup: $(VENV)/installed
-setup-ms3: $(VENV_MS3)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	tools/make_venv.sh "$(PYTHON)" "$(VENV)" constraints.txt maniskill2,export,dev
-	touch $@
-
-$(VENV_MS3)/installed: pyproject.toml constraints-ms3.txt
-	tools/make_venv.sh "$(PYTHON)" "$(VENV_MS3)" constraints-ms3.txt maniskill3,test
 	touch $@
