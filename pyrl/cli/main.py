@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from pyrl.cli import demos, export, run
+from pyrl.cli import demos, doctor, export, report, run
 from pyrl.errors import PyrlError, Stopped
 from pyrl.version import __version__
 
@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"pyrl {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, demos, export):
+    for command in (run, demos, doctor, report, export):
         command.add_parser(subparsers)
     return parser
 

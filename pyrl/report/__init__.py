@@ -1,0 +1,1 @@
+"""`pyrl report`: run folders as one HTML page. It only reads them, runs no config, and needs no torch."""
