@@ -52,7 +52,7 @@ def look_up(registry: Registry, cfg: Any, key: str) -> tuple[Callable[..., Any],
     if not isinstance(name, str) or name not in known:
         advice = (
             _NOT_PROVIDED
-            if registry is NETWORKS and _REFERENCE_ONLY.match(str(name))
+            if registry is NETWORKS and _REFERENCE_ONLY.search(str(name))
             else suggest(name, known)
         )
         raise InputError(

@@ -42,7 +42,7 @@ def check_arguments(
     """Check keys, types and ranges against the signature of `factory`, without calling it.
 
     A class may list keys of ManiSkill2-Learn that it does not take: `IGNORED_KEYS` are dropped with
-    a line in the log, and `REFUSED_KEYS` are errors. Both map a key to the explanation.
+    a line in the log, and `REFUSED_KEYS` are errors unless None. Both map a key to the explanation.
     """
     where = key_path(key)
     check_value(cfg, dict, where)
@@ -56,7 +56,8 @@ def check_arguments(
         if name in ignored:
             logger.info("%s.%s has no effect: %s.", where, name, ignored[name])
         elif name in refused:
-            problems.add(f"{where}.{name} is not supported: {refused[name]}.")
+            if value is not None:
+                problems.add(f"{where}.{name} is not supported: {refused[name]}.")
         elif name in parameters:
             with problems.gather():
                 arguments[name] = check_value(value, parameters[name].annotation, f"{where}.{name}")

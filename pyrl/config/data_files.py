@@ -1,6 +1,7 @@
 """YAML and JSON configs, read strictly: no Python objects, and no key given twice."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,20 @@ class _StrictLoader(yaml.SafeLoader):
             raise ValueError(f"YAML would not read {node.value} as a decimal number; quote or rewrite it")
         return self.construct_yaml_int(node)
 
+    def construct_decimal(self, node: yaml.ScalarNode) -> float:
+        if ":" in node.value:
+            raise ValueError(f"YAML would read {node.value} in base 60; quote or rewrite it")
+        return self.construct_yaml_float(node)
 
+
+# To PyYAML, 3e-4 and None are text. Here they mean what they do in a Python config or an override.
+_StrictLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][+-]?[0-9]+$|[+-]\.[0-9]+$"),
+    None,
+)
+_StrictLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), None)
+_StrictLoader.add_constructor("tag:yaml.org,2002:float", _StrictLoader.construct_decimal)
 _StrictLoader.add_constructor("tag:yaml.org,2002:int", _StrictLoader.construct_integer)
 _StrictLoader.add_constructor("tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_sequence)
 
@@ -43,7 +57,11 @@ def parse_data_config(text: str, path: Path) -> dict[str, Any]:
             content = yaml.load(text, _StrictLoader)
     except RecursionError:
         raise InputError(f"{path} is nested more than {MAX_NESTING} levels deep. Flatten it.") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise InputError(f"{path}{line} cannot be read: {error.problem}. Mend the file.") from error
+    except (ValueError, TypeError, LookupError, AttributeError, yaml.YAMLError) as error:
+        # PyYAML's constructors raise all of these on a value that does not suit its tag.
         raise InputError(f"{path} cannot be read: {' '.join(str(error).split())}. Mend the file.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a mapping of sections, such as agent_cfg and env_cfg.")

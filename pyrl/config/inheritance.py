@@ -23,13 +23,19 @@ from pyrl.errors import InputError, suggest
 BASE_KEY = "_base_"
 _SUFFIXES = (".py", *data_files.SUFFIXES)
 _FILE_VARIABLE = re.compile(r"\{\{\s*(fileDirname|fileBasename|fileBasenameNoExtension|fileExtname)\s*\}\}")
+_MARKED_VARIABLE = re.compile(r"__pyrl_(file[A-Za-z]+)__")
+_BASE_VALUE = re.compile(r"\b_base_\.(\w+)")
+_YAML_ANCHOR = re.compile(r"^([\w-]+)\s*:\s*&", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class MergedFiles:
     names: dict[str, Any]
-    # The text of every file that took part.
-    sources: dict[Path, str]
+    paths: list[Path]
+    # Top-level names that some file reads, to build its sections from.
+    helpers: set[str]
+    # Top-level names of YAML and JSON files, which have no variables to leave lying about.
+    data_names: set[str]
 
 
 def shipped_folder() -> Path:
@@ -61,14 +67,19 @@ def merge_files(path: Path) -> MergedFiles:
             merged = Config.fromfile(str(copy), import_custom_modules=False, lazy_import=False)
         except (Exception, SystemExit) as error:
             raise InputError(copies.explain(error, path)) from error
-    return MergedFiles(dict(merged.items()), copies.sources)
+    return MergedFiles(dict(merged.items()), copies.paths, copies.helpers, copies.data_names)
 
 
 class _Copies:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._originals: dict[str, Path] = {}
-        self.sources: dict[Path, str] = {}
+        self.helpers: set[str] = set()
+        self.data_names: set[str] = set()
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._originals.values())
 
     def add(self, path: Path, children: tuple[Path, ...]) -> Path:
         if path in children:
@@ -79,7 +90,8 @@ class _Copies:
         is_python = path.suffix.lower() == ".py"
         copy = self._folder / f"config_{len(self._originals)}{'.py' if is_python else '.json'}"
         self._originals[str(copy)] = path
-        text = self.sources[path] = _read(path)
+        text = _read(path)
+        self.helpers.update(_BASE_VALUE.findall(text))
         rewrite = self._rewrite_python if is_python else self._rewrite_data
         copy.write_text(rewrite(text, (*children, path)), encoding="utf-8")
         return copy
@@ -90,20 +102,28 @@ class _Copies:
         return f"{place}: {type(error).__name__}: {error}. Mend the config."
 
     def _rewrite_data(self, text: str, chain: tuple[Path, ...]) -> str:
-        content = data_files.parse_data_config(text, chain[-1])
+        path = chain[-1]
+        # Filled in after parsing, since a folder's name may hold what YAML takes for syntax.
+        marked = json.dumps(data_files.parse_data_config(_FILE_VARIABLE.sub(r"__pyrl_\1__", text), path))
+        content = json.loads(_MARKED_VARIABLE.sub(lambda match: _file_variable(match[1], path), marked))
+        self.helpers.update(_YAML_ANCHOR.findall(text))
+        self.data_names.update(content)
         if BASE_KEY in content:
             content[BASE_KEY] = self._add_bases(content[BASE_KEY], chain)
         return json.dumps(content)
 
     def _rewrite_python(self, text: str, chain: tuple[Path, ...]) -> str:
         path = chain[-1]
+        text = _FILE_VARIABLE.sub(lambda match: _file_variable(match[1], path), text)
         try:
-            statements = ast.parse(text).body
+            tree = ast.parse(text, str(path))
         except SyntaxError as error:
             raise InputError(f"{path}, line {error.lineno}: {error.msg}. Mend the config.") from error
         except (ValueError, RecursionError, MemoryError) as error:
             raise InputError(f"{path} is not Python, or is nested too deeply ({error}).") from error
-        for statement in statements:
+        names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+        self.helpers.update(node.id for node in names if isinstance(node.ctx, ast.Load))
+        for statement in tree.body:
             match statement:
                 case ast.Assign(targets=[ast.Name(id=name)], value=value) if name == BASE_KEY:
                     try:
@@ -145,10 +165,16 @@ def _read(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _file_variable(name: str, path: Path) -> str:
+    """Escaped for a string of Python or JSON, so that a file's name never becomes code."""
     variables = {
         "fileDirname": str(path.parent),
         "fileBasename": path.name,
         "fileBasenameNoExtension": path.stem,
         "fileExtname": path.suffix,
     }
-    return _FILE_VARIABLE.sub(lambda match: variables[match[1]], re.sub(r"\r\n?", "\n", text))
+    unsafe = r"""['"\\{}\x00-\x1f\ud800-\udfff]"""
+    return re.sub(unsafe, lambda match: f"\\u{ord(match[0]):04x}", variables.get(name, name))

@@ -30,6 +30,8 @@ def to_plain(value: Any, where: str) -> Any:
         if isinstance(item, (np.ndarray, np.generic)):
             item = item.tolist()
         if isinstance(item, Mapping):
+            if odd := [key for key in item if not isinstance(key, (str, int)) or isinstance(key, bool)]:
+                raise InputError(f"{where}: the key {f'{path}.{odd[0]}'[1:]:.200} is not text. Quote it.")
             return {key: copy(entry, f"{path}.{key}", depth + 1) for key, entry in item.items()}
         if isinstance(item, (list, tuple, range)):
             entries = [copy(entry, f"{path}.{index}", depth + 1) for index, entry in enumerate(item)]

@@ -3,7 +3,6 @@
 import difflib
 import logging
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +33,7 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> dict[str, An
     if isinstance(config, (str, os.PathLike)):
         path = find_config(os.fspath(config), Path.cwd())
         merged = merge_files(path)
-        names, where, folders = _without_helpers(merged), str(path), [file.parent for file in merged.sources]
+        names, where, folders = _without_helpers(merged), str(path), [file.parent for file in merged.paths]
     else:
         names, where, folders = dict(config.items()), "The config", []
     cfg = without_delete_marks(to_plain(names, where))
@@ -44,7 +43,7 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> dict[str, An
     problems = Problems()
     for name in cfg:
         if name not in SECTIONS:
-            problems.add(f"{name} is not a section of a config. {suggest(name, SECTIONS)}")
+            problems.add(f"{name!r:.200} is not a section of a config. {suggest(name, SECTIONS)}")
     problems.raise_if_any()
     if cfg.get("custom_imports") is not None:
         cfg["custom_imports"] = asdict(custom_imports(cfg).found_in([*folders, Path.cwd()]))
@@ -68,18 +67,16 @@ def config_name(config: ConfigSource) -> str:
 
 def _without_helpers(merged: MergedFiles) -> dict[str, Any]:
     """Drop the variables that a file uses to build its sections; keep what looks like a misspelt one."""
-    text = "\n".join(merged.sources.values())
     kept = {}
     for name, value in merged.names.items():
-        mentions = len(re.findall(rf"(?<!\w){re.escape(name)}(?!\w)", text))
-        if name in SECTIONS:
-            kept[name] = value
-        elif name.startswith("_") or callable(value):
+        if name.startswith("_") or callable(value):
             continue
-        elif difflib.get_close_matches(name, SECTIONS, cutoff=0.85) or (
-            mentions < 2 and isinstance(value, dict)
-        ):
+        if name in SECTIONS or difflib.get_close_matches(name, SECTIONS, cutoff=0.85):
             kept[name] = value
-        elif mentions < 2:
+        elif name in merged.helpers:
+            continue
+        elif name in merged.data_names or isinstance(value, dict):
+            kept[name] = value
+        else:
             logger.warning("The config sets %s, which has no effect: it is in no section.", name)
     return kept

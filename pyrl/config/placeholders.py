@@ -4,6 +4,7 @@ import ast
 import math
 import operator
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -81,14 +82,18 @@ def evaluate(expression: str, values: Mapping[str, Any], where: str) -> Any:
     if len(expression) > MAX_EXPRESSION_LENGTH:
         raise InputError(f"{where} is longer than {MAX_EXPRESSION_LENGTH} characters. Shorten it.")
     try:
-        result = _evaluate_node(ast.parse(expression.strip(), mode="eval").body, values)
+        with warnings.catch_warnings():
+            # Python only warns of text such as "1if", and then raises a SyntaxError in its place.
+            warnings.simplefilter("error")
+            tree = ast.parse(expression.strip(), mode="eval")
+        result = _evaluate_node(tree.body, values)
     except KeyError as missing:
         name = missing.args[0]
         remedy = f"It offers: {', '.join(sorted(values))}." if name in NAMES else suggest(name, values)
         raise InputError(
             f"{where} is {expression!r}, but this env's observation has no {name!r}. {remedy}"
         ) from None
-    except (SyntaxError, ValueError, TypeError, IndexError, ArithmeticError):
+    except (SyntaxError, ValueError, TypeError, IndexError, ArithmeticError, MemoryError):
         raise InputError(
             f"{where} is {expression!r}, which cannot be worked out. "
             "Use numbers, placeholders, brackets and + - * / // %."
