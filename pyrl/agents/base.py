@@ -74,5 +74,8 @@ class Agent(ABC):
         """Restore everything, or raise an InputError that names what differs."""
 
     @abstractmethod
-    def load_reference_state(self, state: Mapping[str, Any]) -> None:
-        """The same for the `state_dict` of a ManiSkill2-Learn checkpoint."""
+    def load_reference_state(self, state: Mapping[str, Any], partial: bool = False) -> None:
+        """The same for the `state_dict` of a ManiSkill2-Learn checkpoint.
+
+        With `partial`, the user has dropped entries on purpose, and what is absent starts afresh.
+        """

@@ -18,7 +18,7 @@ from pyrl.config.values import Cfg
 from pyrl.data.batches import Sampler, TensorObs
 from pyrl.errors import InputError
 from pyrl.networks.policy import build_policy
-from pyrl.networks.reference_names import load_reference_policy, load_reference_weights
+from pyrl.networks.reference_names import load_reference_policy, load_reference_weights, without_wrapper
 from pyrl.networks.weights import load_weights
 
 logger = logging.getLogger(__name__)
@@ -162,15 +162,15 @@ class Learner(Agent):
                 f"The checkpoint lacks {missing}, which {type(self).__name__} needs. Give one of this agent."
             ) from None
 
-    def load_reference_state(self, state: Mapping[str, Any]) -> None:
-        state = {re.sub(r"^(\w+\.)??module\.", r"\1", str(key)): value for key, value in state.items()}
-        load_reference_policy(self.policy, state)
-        if self.networks and not any(key.startswith("critic.") for key in state):
+    def load_reference_state(self, state: Mapping[str, Any], partial: bool = False) -> None:
+        state = without_wrapper(state)
+        load_reference_policy(self.policy, state, partial)
+        if self.networks and not partial and not any(key.startswith("critic.") for key in state):
             return self._start_from_policy()
         self._refuse_others({key.split(".")[0] for key in state if "." in key} - {"actor", "obs_rms"})
         state = self._load_reference_progress(state)
         for name, network in self.networks.items():
-            load_reference_weights(network, state, name)
+            load_reference_weights(network, state, name, partial)
         for name, optimizer in self.optimizers.items():
             load_reference_moments(optimizer, state, name)
 

@@ -240,8 +240,10 @@ class PPO(Learner):
     def _load_reference_progress(self, state: dict[str, Any]) -> dict[str, Any]:
         self.dapg_lambda = float(state.get("dapg_lambda", self.dapg_lambda))
         # It stores no count, but moments show that the critic warm-up is behind it.
-        self.updates = int(bool(state.get("critic_optim", {}).get("state")))
-        self.cloning_steps_left = 0
+        has_critic = any(key.startswith("critic.") for key in state)
+        self.updates = int(has_critic and bool(state.get("critic_optim", {}).get("state")))
+        if any(key.startswith("actor.head.") for key in state):
+            self.cloning_steps_left = 0
         return state
 
     def _start_from_policy(self) -> None:

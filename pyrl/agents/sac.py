@@ -1,7 +1,7 @@
 """Soft actor-critic, optionally with demonstrations mixed into each batch."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -224,6 +224,11 @@ class SAC(Learner):
 
     def _load_reference_progress(self, state: dict[str, Any]) -> dict[str, Any]:
         return {"alpha.log_alpha" if key == "log_alpha" else key: value for key, value in state.items()}
+
+    def load_reference_state(self, state: Mapping[str, Any], partial: bool = False) -> None:
+        super().load_reference_state(state, partial)
+        if partial and not any(key.startswith("target_critic.") for key in state):
+            self.target_critic.load_state_dict(self.critic.state_dict())
 
 
 @contextmanager

@@ -42,7 +42,13 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     start = parser.add_argument_group("checkpoints")
     start.add_argument("--auto-resume", action="store_true", help="continue the run from its newest one")
     start.add_argument("--resume-from", nargs="+", metavar="F", help="start a new count from this one")
-    start.add_argument("--resume-keys-map", nargs="+", default=(), metavar="PAT=NEW", help="rename its keys")
+    start.add_argument(
+        "--resume-keys-map",
+        nargs="+",
+        default=(),
+        metavar="PAT=NEW",
+        help="rename its keys; PAT=None drops them",
+    )
     start.add_argument("--evaluation", "--eval", action="store_true", help="score one instead of training")
     start.add_argument("--test-name", default="test", metavar="N", help="the folder for that score")
     start.add_argument("--reg-loss", action="store_true", help="also report its loss on the demonstrations")

@@ -1,16 +1,22 @@
 """A policy from a checkpoint, for use outside a run."""
 
+import logging
 import os
 from pathlib import Path
 
 from pyrl.config.load import ConfigSource, custom_imports, load_config, required_section
 from pyrl.engine.checkpoints import Checkpoint, read_checkpoint
 from pyrl.engine.restoring import restore_policy
-from pyrl.errors import InputError
+from pyrl.errors import InputError, PyrlError
+from pyrl.networks.deferred_policy import DeferredPolicy
 from pyrl.networks.policy import Policy, build_policy
+from pyrl.networks.reference_names import without_wrapper
 from pyrl.sim.imports import import_user_modules
 from pyrl.sim.jobs import describe_env
 from pyrl.sim.worker import WorkerSetup
+from pyrl.spaces import EnvSpec
+
+logger = logging.getLogger(__name__)
 
 
 def load_policy(checkpoint: str | os.PathLike[str], config: ConfigSource | None = None) -> Policy:
@@ -27,8 +33,24 @@ def load_policy(checkpoint: str | os.PathLike[str], config: ConfigSource | None 
             f"{path} is a ManiSkill2-Learn checkpoint, which does not describe its network. "
             "Give its config too: a path, or a dict with agent_cfg and env_cfg."
         )
+    agent_cfg = required_section(cfg, "agent_cfg")
+
+    def restored(spec: EnvSpec) -> Policy:
+        return restore_policy(build_policy(agent_cfg, spec), stored, path)
+
     if isinstance(stored, Checkpoint):
-        spec = stored.spec
-    else:
+        return restored(stored.spec)
+    try:
         spec = describe_env(WorkerSetup(required_section(cfg, "env_cfg"), custom_imports(cfg)))
-    return restore_policy(build_policy(required_section(cfg, "agent_cfg"), spec), stored, path)
+    except PyrlError as error:
+        # Only shapes are needed from the env, and a robot's computer may have no simulator.
+        state = without_wrapper(stored.state)
+        if "actor.head.lb" not in state or "actor.head.ub" not in state:
+            raise
+        logger.warning(
+            "The policy takes its shapes from the first observation, for want of an env: %s", error
+        )
+        return DeferredPolicy(
+            restored, state["actor.head.lb"].tolist(), state["actor.head.ub"].tolist(), error
+        )
+    return restored(spec)

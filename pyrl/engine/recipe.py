@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 Regime = Literal["on_policy", "off_policy", "offline"]
 _DEMO_KEY = "agent_cfg.demo_replay_cfg"
+_RECENT_KEY = "recent_traj_replay_cfg"
+_OFF_POLICY_BUFFERS = ("replay_cfg", _RECENT_KEY)
 _DEFAULT_BATCH_SIZE = 256
 
 
@@ -42,7 +45,10 @@ class Recipe:
 
     def build_agent(self, context: AgentContext, batch_size: int) -> Agent:
         agent_cfg = resolve_placeholders(_agent_cfg(self.cfg), context.spec, "agent_cfg")
-        return build(AGENTS, {**agent_cfg, "batch_size": batch_size}, "agent_cfg", context=context)
+        agent = build(AGENTS, {**agent_cfg, "batch_size": batch_size}, "agent_cfg", context=context)
+        if self.demos and self.regime == "off_policy" and not (agent.needs_demos or self.train.curriculum):
+            logger.warning("%s has no effect while agent_cfg.demo_ratio is 0. Raise that.", self.demo_key)
+        return agent
 
 
 def read_recipe(cfg: Cfg) -> Recipe:
@@ -95,7 +101,43 @@ def check_for_training(recipe: Recipe) -> None:
         logger.warning("train_cfg.n_eval is set, but there is no eval_cfg, so nothing is evaluated.")
     if recipe.log.wandb is not False and importlib.util.find_spec("wandb") is None:
         problems.add("log_cfg.wandb is set, but wandb is not installed. Install pyrl's wandb extra.")
+    for key in _OFF_POLICY_BUFFERS if regime == "off_policy" else ():
+        sampling = _optional(_optional(recipe.cfg, key), "sampling_cfg")
+        if sampling.get("no_random") or sampling.get("with_replacement") is False:
+            problems.add(
+                f"{key}.sampling_cfg is not supported with no_random=True or with_replacement=False: "
+                f"{agent}, draws each row at random from the whole buffer. Remove those keys."
+            )
     problems.raise_if_any()
+    for key, reason in _idle_keys(recipe):
+        logger.info("%s has no effect: %s.", key, reason)
+
+
+def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Keys that are valid in their section, but that this kind of run never reads."""
+    cfg, regime = recipe.cfg, recipe.regime
+    train = _optional(cfg, "train_cfg")
+    for key in ("use_policy_to_warm_up", "save_replay"):
+        if train.get(key) and regime != "off_policy":
+            yield f"train_cfg.{key}", "only an off-policy agent fills a replay buffer"
+    for key in ("n_steps", "ep_stats_cfg"):
+        if train.get(key) and regime == "offline":
+            yield f"train_cfg.{key}", "an offline agent collects no steps"
+    if regime == "offline" and recipe.rollout is not None:
+        yield "rollout_cfg", "an offline agent collects no steps; only its limits apply, to evaluation"
+    if regime == "offline" and recipe.replay is not None and recipe.demo_key != "replay_cfg":
+        yield "replay_cfg", "it names no demonstrations, and an offline agent collects no steps"
+    sampling = recipe.replay.sampling if recipe.replay and regime == "on_policy" else None
+    if sampling and (sampling.with_replacement or sampling.no_random):
+        yield "replay_cfg.sampling_cfg", "as in ManiSkill2-Learn, an epoch is a permutation of the rollout"
+    for name in _OFF_POLICY_BUFFERS:
+        section = _optional(cfg, name)
+        if name == _RECENT_KEY or not _names_demos(section):
+            for key in sorted(
+                section.keys() - {"type", "capacity", "sampling_cfg", *ReplayMemory.IGNORED_KEYS}
+            ):
+                if section[key] is not None:
+                    yield f"{name}.{key}", "this buffer reads no files"
 
 
 def _optional(cfg: Cfg, name: str) -> Any:
@@ -106,9 +148,11 @@ def _agent_cfg(cfg: Cfg) -> dict[str, Any]:
     """What the agent itself receives: demonstrations are the engine's business."""
     agent_cfg = dict(required_section(cfg, "agent_cfg"))
     agent_cfg.pop("demo_replay_cfg", None)
-    if cfg.get("recent_traj_replay_cfg") is not None:
-        recent = build(BUFFERS, cfg["recent_traj_replay_cfg"], "recent_traj_replay_cfg")
-        agent_cfg["recent_capacity"] = recent.capacity
+    if cfg.get(_RECENT_KEY) is not None:
+        if "recent_capacity" not in config_parameters(look_up(AGENTS, agent_cfg, "agent_cfg")[0])[0]:
+            raise InputError(f"{_RECENT_KEY} feeds GAIL's discriminator, which this agent lacks. Remove it.")
+        capacity = build(BUFFERS, cfg[_RECENT_KEY], _RECENT_KEY).capacity
+        agent_cfg["recent_capacity"] = check_value(capacity, PositiveCount, f"{_RECENT_KEY}.capacity")
     return agent_cfg
 
 
@@ -129,15 +173,16 @@ def _check_agent_keys(agent_class: Any, options: dict[str, Any]) -> int | list[i
     return batch_size
 
 
+def _names_demos(section: Any) -> bool:
+    return isinstance(section, dict) and bool(section.get("buffer_filenames") or section.get("record"))
+
+
 def _demo_sections(cfg: Cfg, regime: Regime | None) -> dict[str, Any]:
     """ManiSkill2-Learn has a different place for each algorithm's demonstrations. All of them work."""
     agent_cfg, replay_cfg = cfg.get("agent_cfg"), cfg.get("replay_cfg")
-    replay_has_demos = isinstance(replay_cfg, dict) and (
-        replay_cfg.get("buffer_filenames") or replay_cfg.get("record")
-    )
     sections = {
         _DEMO_KEY: agent_cfg.get("demo_replay_cfg") if isinstance(agent_cfg, dict) else None,
         "expert_replay_cfg": cfg.get("expert_replay_cfg"),
-        "replay_cfg": replay_cfg if regime == "offline" and replay_has_demos else None,
+        "replay_cfg": replay_cfg if regime == "offline" and _names_demos(replay_cfg) else None,
     }
     return {key: section for key, section in sections.items() if section is not None}

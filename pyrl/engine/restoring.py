@@ -12,12 +12,18 @@ from pyrl.networks.reference_names import load_reference_policy
 from pyrl.networks.weights import load_weights
 
 
+class PartialCheckpoint(ReferenceCheckpoint):
+    """What is left after `--resume-keys-map` dropped entries. Training starts the rest afresh."""
+
+
 def restore_agent(agent: Agent, start: Start) -> None:
     with _naming(start.source):
         if isinstance(start.checkpoint, Checkpoint):
             agent.load_state_dict(start.checkpoint.agent)
         elif start.checkpoint is not None:
-            agent.load_reference_state(start.checkpoint.state)
+            agent.load_reference_state(
+                start.checkpoint.state, isinstance(start.checkpoint, PartialCheckpoint)
+            )
 
 
 def restore_policy(policy: Policy, checkpoint: Checkpoint | ReferenceCheckpoint, source: object) -> Policy:

@@ -56,11 +56,16 @@ class TrainSettings:
     curriculum_cfg: Cfg | None = None
 
     def __post_init__(self) -> None:
-        if self.warm_up_training or self.warm_up_train_q_only > 0:
+        if self.warm_up_training:
             raise invalid(
                 "warm_up_training",
-                "and warm_up_train_q_only are not supported (nor by any agent of ManiSkill2-Learn). "
-                "Remove them; PPO has agent_cfg.critic_warmup_epoch.",
+                "is not supported: n_updates follow the first collection after warm_steps anyway. Remove it.",
+            )
+        if self.warm_up_train_q_only > 0:
+            raise invalid(
+                "warm_up_train_q_only",
+                "is not supported, nor by any agent of ManiSkill2-Learn. Remove it; PPO has "
+                "agent_cfg.critic_warmup_epoch.",
             )
         # Parsed now, so that a mistake is reported under its full key.
         _ = self.info_modes, self.curriculum

@@ -9,21 +9,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from pyrl.config.text import differences
 from pyrl.config.values import Cfg, Count, check_value
 from pyrl.engine.checkpoints import (
+    FORMAT,
     Checkpoint,
     DamagedCheckpointError,
     ReferenceCheckpoint,
     RunProgress,
     read_checkpoint,
+    read_tensors,
 )
 from pyrl.engine.job import Start
+from pyrl.engine.restoring import PartialCheckpoint
 from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError
 from pyrl.launch.options import RunOptions
+from pyrl.networks.reference_names import without_wrapper
 
 logger = logging.getLogger(__name__)
+
+_OWN_CHECKPOINT_WINS = "--resume-from (or resume_from) has no effect: the run's own checkpoint is used."
+_DROP = "None"
 
 
 def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int) -> Start:
@@ -33,10 +42,15 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int
     if seed is not None:
         check_value(seed, Count, "--seed")
     named = options.resume_from or check_value(cfg.get("resume_from"), str | list[str] | None, "resume_from")
+    _report_idle_flags(options)
+    if options.resume_keys_map and not named:
+        raise InputError("--resume-keys-map renames the keys of a checkpoint. Name one with --resume-from.")
     if options.evaluation:
         # What a config trains from is not what its run should be scored on.
         is_trained = bool(folder.checkpoints_newest_first())
-        named = None if is_trained and (options.auto_resume or not options.resume_from) else named
+        if named and is_trained and (options.auto_resume or not options.resume_from):
+            logger.info(_OWN_CHECKPOINT_WINS)
+            named = None
         found = _read_named(named, options.resume_keys_map) if named else _read_newest(folder)
         if found is None:
             raise InputError(
@@ -47,12 +61,19 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int
     fresh = RunProgress(secrets.randbelow(2**31) if seed is None else seed)
     if options.auto_resume:
         if found := _read_newest(folder):
+            if named:
+                logger.info(_OWN_CHECKPOINT_WINS)
             return _continued(*found, fresh, seed, cfg)
         logger.warning("--auto-resume found no checkpoint in %s, so the run starts afresh.", folder.models)
-    if options.resume_keys_map and not named:
-        raise InputError("--resume-keys-map renames the keys of a checkpoint. Name one with --resume-from.")
     fresh = replace(fresh, step=first_step, reported_step=first_step)
     return Start(fresh, *_read_named(named, options.resume_keys_map)) if named else Start(fresh)
+
+
+def _report_idle_flags(options: RunOptions) -> None:
+    if options.clean_up and (options.evaluation or options.auto_resume):
+        logger.info("--clean-up has no effect with --evaluation or --auto-resume, as in ManiSkill2-Learn.")
+    if options.test_name != RunOptions.test_name and not options.evaluation:
+        logger.info("--test-name has no effect without --evaluation. Name a training run with --work-dir.")
 
 
 def _continued(
@@ -99,31 +120,62 @@ def _read_named(named: Any, keys_map: Sequence[str]) -> tuple[Checkpoint | Refer
     paths = [
         Path(name).expanduser() for name in ([named] if isinstance(named, (str, os.PathLike)) else named)
     ]
-    checkpoints = [read_checkpoint(path) for path in paths]
     if len(paths) == 1 and not keys_map:
-        return checkpoints[0], paths[0]
-    merged: dict[str, Any] = {}
-    for path, checkpoint in zip(paths, checkpoints, strict=True):
-        if isinstance(checkpoint, Checkpoint):
+        return read_checkpoint(paths[0]), paths[0]
+    rules = _read_rules(keys_map)
+    files = [_entries(path) for path in paths]
+    for pattern, new in rules:
+        if not any(pattern.match(key) for entries in files for key in entries) and new != _DROP:
             raise InputError(
-                f"{path} is a pyrl checkpoint, which loads whole. Several --resume-from files and "
-                "--resume-keys-map are for those of ManiSkill2-Learn. Give this one alone."
+                f"--resume-keys-map {pattern.pattern!r} matches the start of no key in the checkpoint. "
+                f"Its keys look like {next(iter(files[0]))!r}."
             )
-        merged |= _renamed(checkpoint.state, keys_map)
-    return ReferenceCheckpoint(merged), paths[-1]
+    merged = {key: value for entries in files for key, value in _renamed(entries, rules).items()}
+    if not any(isinstance(value, Tensor) and "." in key for key, value in merged.items()):
+        raise InputError("--resume-keys-map drops every weight. Keep some, or remove --resume-from.")
+    is_partial = any(new == _DROP for _, new in rules)
+    return (PartialCheckpoint if is_partial else ReferenceCheckpoint)(merged), paths[-1]
 
 
-def _renamed(state: Mapping[str, Any], keys_map: Sequence[str]) -> dict[str, Any]:
-    """The first pattern that matches the start of a key decides; "None" drops the key."""
-    try:
-        rules = [(re.compile(pattern), new) for pattern, new in (rule.split("=", 1) for rule in keys_map)]
-        renamed = {}
-        for key, value in state.items():
-            pattern, new = next(((p, new) for p, new in rules if p.match(key)), (None, key))
-            if new != "None":
-                renamed[key if pattern is None else pattern.sub(new, key, count=1)] = value
-    except (ValueError, re.error) as error:
-        raise InputError(
-            f"--resume-keys-map takes PATTERN=NEW, with a regular expression ({error})."
-        ) from error
+def _entries(path: Path) -> dict[str, Any]:
+    """A file's entries under ManiSkill2-Learn's top-level names. It may hold only part of an agent."""
+    content = read_tensors(path)
+    if isinstance(content, Mapping) and content.get("format") == FORMAT:
+        checkpoint = read_checkpoint(path)
+        assert isinstance(checkpoint, Checkpoint)
+        policy, networks = checkpoint.agent["policy"], checkpoint.agent.get("networks", {})
+        return {re.sub(r"^normalizer\.stats\.", "obs_rms.", key): value for key, value in policy.items()} | {
+            f"{name}.{key}": value for name, weights in networks.items() for key, value in weights.items()
+        }
+    state = content.get("state_dict", content) if isinstance(content, Mapping) else None
+    if not isinstance(state, Mapping) or not any(isinstance(value, Tensor) for value in state.values()):
+        raise InputError(f"{path} is a torch file, but holds no named weights. Check the path.")
+    return without_wrapper(state)
+
+
+def _read_rules(keys_map: Sequence[str]) -> list[tuple[re.Pattern[str], str]]:
+    rules = []
+    for rule in keys_map:
+        try:
+            text, new = rule.split("=", 1)
+            rules.append((re.compile(text), new))
+            # Checks the replacement's references to groups.
+            rules[-1][0].sub(new, "")
+        except (ValueError, IndexError, re.error) as error:
+            raise InputError(
+                f"--resume-keys-map {rule!r} is not PATTERN=NEW, with a regular expression ({error})."
+            ) from error
+    return rules
+
+
+def _renamed(entries: Mapping[str, Any], rules: list[tuple[re.Pattern[str], str]]) -> dict[str, Any]:
+    """The first pattern that matches the start of a key decides."""
+    renamed: dict[str, Any] = {}
+    for key, value in entries.items():
+        pattern, new = next(((p, new) for p, new in rules if p.match(key)), (None, key))
+        if pattern is None:
+            # A key that is renamed onto this one is meant to replace it.
+            renamed.setdefault(key, value)
+        elif new != _DROP:
+            renamed[pattern.sub(new, key, count=1)] = value
     return renamed

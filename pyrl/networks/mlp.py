@@ -22,7 +22,7 @@ SMALL_OUTPUT_GAIN = 0.01
 class LinearMLP(nn.Module):
     """Linear, norm and activation layers over the last axis. An observation is flattened first."""
 
-    REFUSED_KEYS = {"pretrained": "load trained weights with --resume-from"}
+    REFUSED_KEYS = {"pretrained": "load trained weights with --resume-from and --resume-keys-map"}
 
     def __init__(
         self,

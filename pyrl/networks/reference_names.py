@@ -1,5 +1,6 @@
 """Translates the weights of a ManiSkill2-Learn checkpoint to our names and shapes."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 
 from pyrl.errors import InputError
 from pyrl.networks.policy import Policy
-from pyrl.networks.weights import load_weights
+from pyrl.networks.weights import load_weights, name_some
+
+logger = logging.getLogger(__name__)
 
 # Applied in order, to names that start with a dot.
 _RENAMES = [
@@ -31,7 +34,7 @@ _RENAMES = [
         (r"^\.n$", ".count"),
     ]
 ]
-_ACTOR_ENCODER = "actor.backbone.visual_nn."
+_ENCODER = "backbone.visual_nn."
 
 
 def own_name(reference_name: str) -> str:
@@ -42,38 +45,50 @@ def own_name(reference_name: str) -> str:
     return name[1:]
 
 
-def load_reference_weights(module: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
-    """Load the entries under `prefix`, such as "actor", "target_critic" or "rew_rms", strictly."""
-    state = _without_wrapper(state_dict)
+def load_reference_weights(
+    module: nn.Module, state_dict: Mapping[str, Any], prefix: str, partial: bool = False
+) -> None:
+    """Load the entries under `prefix`, such as "actor", "target_critic" or "rew_rms", strictly.
+
+    With `partial`, tensors that have no entry keep their values.
+    """
+    state = without_wrapper(state_dict)
     entries = _under(state, f"{prefix}.")
     if getattr(module, "shares_encoder", False):
         # A shared encoder is stored once for each user, and the actor's copy is the one that counts.
-        for name in entries:
-            _, in_encoder, rest = name.partition("backbone.visual_nn.")
-            if in_encoder:
-                entries[name] = state.get(_ACTOR_ENCODER + rest, entries[name])
+        for name in list(entries):
+            _, in_encoder, rest = name.partition(_ENCODER)
+            if in_encoder and partial:
+                del entries[name]
+            elif in_encoder:
+                entries[name] = state.get(f"actor.{_ENCODER}{rest}", entries[name])
     own = module.state_dict()
     translated = {}
     for name, value in entries.items():
         # A user's own network has the same names on both sides.
         name = name if name in own else own_name(name)
         translated[name] = _as_shape_of(value, own.get(name))
+    if partial:
+        shared = getattr(module, "shares_encoder", False)
+        if fresh := [name for name in own if name not in translated and not (shared and _ENCODER in name)]:
+            logger.warning("These tensors of the %s start afresh: %s.", prefix, name_some(fresh))
+        translated = own | translated
     load_weights(module, translated, f"the {prefix}")
 
 
-def load_reference_policy(policy: Policy, state_dict: Mapping[str, Any]) -> None:
-    normalized = bool(_under(_without_wrapper(state_dict), "obs_rms."))
-    if normalized != (policy.normalizer is not None):
+def load_reference_policy(policy: Policy, state_dict: Mapping[str, Any], partial: bool = False) -> None:
+    normalized = bool(_under(without_wrapper(state_dict), "obs_rms."))
+    if normalized != (policy.normalizer is not None) and (normalized or not partial):
         raise InputError(
             f"The checkpoint was trained {'with' if normalized else 'without'} observation normalisation. "
             f"Set agent_cfg.obs_norm={normalized}."
         )
-    load_reference_weights(policy.actor, state_dict, "actor")
+    load_reference_weights(policy.actor, state_dict, "actor", partial)
     if policy.normalizer is not None:
-        load_reference_weights(policy.normalizer.stats, state_dict, "obs_rms")
+        load_reference_weights(policy.normalizer.stats, state_dict, "obs_rms", partial)
 
 
-def _without_wrapper(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+def without_wrapper(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Drop the "module." that DistributedDataParallel puts before the agent or one of its networks."""
     return {re.sub(r"^(\w+\.)??module\.", r"\1", str(name)): value for name, value in state_dict.items()}
 

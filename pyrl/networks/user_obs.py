@@ -19,7 +19,7 @@ def per_point_keys(inputs: Mapping[str, ArraySpec]) -> list[str]:
 
 def checked_obs(obs: Array | Mapping[str, Any], inputs: Mapping[str, ArraySpec]) -> Obs:
     """The entries of `inputs`, taken from a batch of observations."""
-    given = dict(_flatten(obs)) if isinstance(obs, Mapping) else {STATE: obs}
+    given = _entries(obs)
     if missing := [key for key in inputs if key not in given]:
         raise InputError(
             f"The observation lacks {', '.join(missing)}. This policy needs a dict with: {', '.join(inputs)}."
@@ -31,6 +31,18 @@ def checked_obs(obs: Array | Mapping[str, Any], inputs: Mapping[str, ArraySpec])
     return arrays
 
 
+def describe_batch(obs: Array | Mapping[str, Any]) -> dict[str, ArraySpec]:
+    """The entries of a batch of observations, as an env that gave them would describe them."""
+    return {
+        key: ArraySpec(_as_array(key, value).shape[1:], "uint8" if key == "rgb" else "float32")
+        for key, value in _entries(obs).items()
+    }
+
+
+def _entries(obs: Array | Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_flatten(obs)) if isinstance(obs, Mapping) else {STATE: obs}
+
+
 def _flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in nested.items():
         if isinstance(value, Mapping):
@@ -39,11 +51,15 @@ def _flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def _checked_array(key: str, value: Any, spec: ArraySpec, per_point: bool) -> Array:
+def _as_array(key: str, value: Any) -> Array:
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The observation's {key} is not an array of numbers: {error}") from error
+
+
+def _checked_array(key: str, value: Any, spec: ArraySpec, per_point: bool) -> Array:
+    array = _as_array(key, value)
     fixed = spec.shape[1:] if per_point else spec.shape
     free = ["batch", "points"] if per_point else ["batch"]
     if (

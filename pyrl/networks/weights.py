@@ -26,13 +26,15 @@ def load_weights(module: nn.Module, state: Mapping[str, Any], what: str) -> None
             if name in state and _shape(state[name]) != _shape(own[name])
         ],
     }
-    if found := [f"{label} {_some(names)}" for label, names in differences.items() if names]:
+    if found := [f"{label} {name_some(names)}" for label, names in differences.items() if names]:
         raise InputError(
             f"The checkpoint does not fit {what}: {'; '.join(found)}. "
             "Use the config and the env that it was trained with."
         )
     if broken := [name for name, value in state.items() if isinstance(value, Tensor) and value.isnan().any()]:
-        raise InputError(f"The checkpoint holds NaN in {_some(broken)} of {what}. Use an earlier checkpoint.")
+        raise InputError(
+            f"The checkpoint holds NaN in {name_some(broken)} of {what}. Use an earlier checkpoint."
+        )
     module.load_state_dict(state)
 
 
@@ -40,6 +42,6 @@ def _shape(value: Any) -> str:
     return str(tuple(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-def _some(names: list[str]) -> str:
+def name_some(names: list[str]) -> str:
     rest = len(names) - _NAMED_AT_MOST
     return ", ".join(names[:_NAMED_AT_MOST]) + (f" and {rest} more" if rest > 0 else "")
