@@ -132,6 +132,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
     from pyrl.demos import preview
+    from pyrl.demos.outputs import check_writable
 
     if not 0 <= args.episode < len(file.episodes):
         raise InputError(f"--episode is {args.episode}, but {file.path} has 0 to {len(file.episodes) - 1}.")
@@ -141,6 +142,8 @@ def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
     ):
         if path and (path.suffix not in suffixes or path.is_dir()):
             raise InputError(f"--{flag} is {path}, but must be a file that ends in {' or '.join(suffixes)}.")
+        if path:
+            check_writable(path)
     episode = file.episodes[args.episode]
 
     def frames(steps: Any) -> Any:

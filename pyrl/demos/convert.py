@@ -76,7 +76,8 @@ def convert(
         for _ in parts.make(description, own_seeds, replay, sources, total=total, num_procs=num_procs):
             pass
         _report(file, len(parts.kept), parts.dropped, len(entries) - len(wanted))
-        tally = parts.join(f"{CONVERTED} {file.path.name} ({file.identity.get('control_mode')})")
+        source = (file.path.name, file.identity.get("control_mode"), file.origin)
+        tally = parts.join(f"{CONVERTED} {', '.join(str(part) for part in source if part)}")
     return replace(tally, dropped=len(entries) - tally.kept)
 
 
@@ -97,7 +98,7 @@ def check_convertible(file: DemoFile, wanted: Mapping[str, Any]) -> None:
             f"{file.path} records no episode_seed for {unseeded[0]}, so its scene cannot be built again. "
             "Restore the .json that was recorded with it."
         )
-    if "control_mode" not in file.identity:
+    if "control_mode" not in file.identity and wanted.get("control_mode"):
         raise InputError(f"{file.path} does not record its control_mode. Add that to the .json's env_kwargs.")
 
 
@@ -180,7 +181,7 @@ def read_sources(
             source = _Source(
                 where=f"{file.path}: {entry.group}",
                 entry=entry,
-                control_mode=file.identity["control_mode"],
+                control_mode=file.identity.get("control_mode"),
                 actions=reader.rows("executed_actions", "float32") if noisy else labels,
                 labels=labels,
                 states=reader.states() if with_states else None,

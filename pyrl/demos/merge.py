@@ -8,7 +8,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from pyrl.config.values import format_bytes
@@ -17,11 +16,11 @@ from pyrl.data.demo_files.contents import DemoFile, Layout
 from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.sidecar import read_sidecar, sidecar_path
-from pyrl.data.demo_files.writing import write_header
+from pyrl.data.demo_files.writing import create_hdf5, write_header
 from pyrl.demos.outputs import check_output
 from pyrl.demos.parts import Tally
 from pyrl.errors import InputError, Problems, RunError
-from pyrl.files import atomic_path, write_text
+from pyrl.files import write_text
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +43,14 @@ def merge(
     episodes = [(file, episode) for file in files for episode in file.episodes]
     if shuffle_seed is not None:
         episodes = [episodes[i] for i in np.random.default_rng(shuffle_seed).permutation(len(episodes))]
-    with atomic_path(output) as partial:
-        with h5py.File(partial, "w") as joined:
-            write_header(joined, first.spec, origin)
-            for path, numbered in groupby(enumerate(episodes), key=lambda item: item[1][0].path):
-                with open_hdf5(path) as source:
-                    for number, (_, episode) in numbered:
-                        joined.copy(source[episode.group], f"traj_{number}")
-                    if "meta" in source and "meta" not in joined:
-                        joined.copy(source["meta"], "meta")
+    with create_hdf5(output) as joined:
+        write_header(joined, first.spec, origin)
+        for path, numbered in groupby(enumerate(episodes), key=lambda item: item[1][0].path):
+            with open_hdf5(path) as source:
+                for number, (_, episode) in numbered:
+                    joined.copy(source[episode.group], f"traj_{number}")
+                if "meta" in source and "meta" not in joined:
+                    joined.copy(source["meta"], "meta")
         if companion:
             order = [(file.path, episode.group) for file, episode in episodes]
             write_text(companion, json.dumps(_joined_sidecar(files, order), indent=2))

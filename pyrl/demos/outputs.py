@@ -22,6 +22,10 @@ def check_output(
         raise InputError(
             f"{existing[0]} exists, and this command did not make it. Choose another name, or add --force."
         )
+    check_writable(output)
+
+
+def check_writable(output: Path) -> None:
     folder = next(parent for parent in output.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(

@@ -13,24 +13,22 @@ from typing import Any, NamedTuple
 import h5py
 from filelock import FileLock, Timeout
 
-import pyrl
 from pyrl.config.values import format_bytes
 from pyrl.data.demo_files.contents import FORMAT_VERSION
-from pyrl.data.demo_files.writing import Episode, write_episode, write_header
+from pyrl.data.demo_files.writing import Episode, create_hdf5, write_episode, write_header
 from pyrl.errors import InputError, RunError
-from pyrl.files import atomic_path, write_text
+from pyrl.files import PARTIAL_PREFIX, write_text
 from pyrl.progress import progress_bar
 from pyrl.sim.env import Env
 from pyrl.sim.jobs import run_jobs
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import EnvSpec
+from pyrl.version import __version__
 
 logger = logging.getLogger(__name__)
 
 _EPISODES_FOR_AN_ESTIMATE = 3
 _SPARE_ROOM = 1.1
-# Making a whole episode takes longer than the single step that a worker's deadline is meant for.
-_EPISODE_SECONDS = 1800.0
 
 # Makes the episode for an item, or gives None for one that is dropped. It runs in a simulator process.
 Maker = Callable[[Env, Any], Episode | None]
@@ -54,12 +52,12 @@ class _Job(NamedTuple):
 def demo_setup(setup: WorkerSetup, **overrides: Any) -> WorkerSetup:
     """The same env, but one that reports terminations, since files keep them."""
     env_cfg = {**setup.env_cfg, "ignore_dones": False, **overrides}
-    return replace(setup, env_cfg=env_cfg, timeout=max(setup.timeout, _EPISODE_SECONDS))
+    return replace(setup, env_cfg=env_cfg)
 
 
 def settings_hash(setup: WorkerSetup, *more: Any) -> str:
     """Changes with anything that changes the episodes."""
-    settings = [pyrl.__version__, FORMAT_VERSION, demo_setup(setup).env_cfg, *more]
+    settings = [__version__, FORMAT_VERSION, demo_setup(setup).env_cfg, *more]
     text = json.dumps(settings, sort_keys=True, default=repr)
     return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
@@ -71,6 +69,8 @@ class Parts:
         self._folder = folder
         self._output = output
         self._bytes = 0
+        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+            leftover.unlink()
         self._parts_at_start = len(list(folder.glob("[0-9]*")))
         if self._parts_at_start:
             logger.info("Carrying on with %s: %d episodes are done.", output, self._parts_at_start)
@@ -92,6 +92,8 @@ class Parts:
         results = run_jobs(setup, _run, jobs, min(num_procs, total))
         with closing(results), progress_bar(description, total) as bar:
             for part in results:
+                if isinstance(part, RunError):
+                    raise part
                 if part is None:
                     self.dropped += 1
                 else:
@@ -108,14 +110,19 @@ class Parts:
     def join(self, origin: str, raw: bool = False) -> Tally:
         """Move the kept parts into the output, uncompressing nothing."""
         steps = 0
-        with atomic_path(self._output) as partial, h5py.File(partial, "w") as joined:
+        # Where there is room, the parts stay to the end, so that an interruption here loses none.
+        cramped = shutil.disk_usage(self._folder).free < self._bytes * _SPARE_ROOM
+        # Among the parts, so that what a killed process leaves is cleared with them.
+        staged = self._folder / "joined.h5"
+        with create_hdf5(staged, shown_as=self._output) as joined:
             write_header(joined, None if raw else self.spec, origin)
             for number, path in enumerate(self.kept):
                 with h5py.File(path, "r") as part:
                     joined.copy(part["episode"], f"traj_{number}")
                     steps += len(part["episode/actions"])
-                # At once, so that the disk never has to hold the set twice.
-                path.unlink()
+                if cramped:
+                    path.unlink()
+        staged.replace(self._output)
         return Tally(len(self.kept), self.dropped, steps)
 
     @property
@@ -163,15 +170,23 @@ def parts_for(output: Path, fingerprint: str) -> Iterator[Parts]:
         shutil.rmtree(root, ignore_errors=True)
 
 
-def _run(env: Env, job: _Job) -> Path | None:
+def _run(env: Env, job: _Job) -> Path | RunError | None:
+    """A full disk is handed back, not raised: replacing the simulator would not cure it."""
     marker = job.part.with_suffix(".dropped")
     if not job.part.exists() and not marker.exists():
         spec = env.spec
         episode = job.make(env, job.item)
-        if episode is None:
-            write_text(marker, "")
-        else:
-            with atomic_path(job.part) as partial, h5py.File(partial, "w") as part:
-                write_header(part, spec, origin="")
-                job.write(part.create_group("episode"), episode)
+        try:
+            if episode is None:
+                write_text(marker, "")
+            else:
+                _write_part(job, spec, episode)
+        except RunError as error:
+            return error
     return job.part if job.part.exists() else None
+
+
+def _write_part(job: _Job, spec: EnvSpec, episode: Episode) -> None:
+    with create_hdf5(job.part) as part:
+        write_header(part, spec, origin="")
+        job.write(part.create_group("episode"), episode)

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -65,9 +65,9 @@ def prepare_demos(
     return paths
 
 
-def spec_from_demos(files: Sequence[Path]) -> EnvSpec:
+def spec_from_demos(files: Sequence[Path], keys_map: Mapping[str, str] | None = None) -> EnvSpec:
     """The spec of an environment that is not at hand, from the observations and actions of its files."""
-    return _spec_of([scan(path) for path in files])
+    return _spec_of([scan(path, keys_map) for path in files])
 
 
 def read_start_states(files: Sequence[Path]) -> list[StartStates]:
@@ -168,7 +168,8 @@ def _from_files(
             path, partial(convert, file, setup=setup, conversion=conversion, num_procs=num_procs)
         )
         check_agreement(memory.scan(path), spec, fields)
-    return [ready[file.path] for file in files if file.path in ready]
+    # A folder that holds the cache names both a raw file and its conversion.
+    return list({ready[f.path].resolve(): ready[f.path] for f in files if f.path in ready}.values())
 
 
 def _mention_gaps(file: DemoFile, fields: tuple[str, ...]) -> None:

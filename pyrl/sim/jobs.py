@@ -1,11 +1,13 @@
 """Runs independent pieces of work, such as converting an episode, in supervised simulator processes."""
 
+import os
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from pyrl.sim.env import Env
-from pyrl.sim.worker import Worker, WorkerFailure, WorkerSetup, started_workers, wait_for_any
+from pyrl.sim.worker import Worker, WorkerFailure, WorkerSetup, close_workers, wait_for_any
 from pyrl.spaces import EnvSpec
 
 Item = TypeVar("Item")
@@ -16,16 +18,36 @@ _ITEMS_AHEAD_PER_WORKER = 4
 
 
 class _JobRunner:
-    def __init__(self, envs: list[Env]) -> None:
-        self._env = envs[0]
+    def __init__(self, pulse: int, envs: list[Env]) -> None:
+        self._env, self._pulse = envs[0], pulse
+        for name in ("reset", "step", "set_state"):
+            setattr(self._env, name, partial(self._with_pulse, getattr(self._env, name)))
 
     def run(self, function: Callable[[Env, Any], Any], item: Any) -> Any:
         return function(self._env, item)
 
+    def _with_pulse(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        os.eventfd_write(self._pulse, 1)
+        return method(*arguments, **options)
+
+
+class _JobWorker(Worker):
+    """Its deadline holds for each step of a job, so a long episode passes and a freeze is seen as soon."""
+
+    def __init__(self, setup: WorkerSetup, index: int, pulse: int) -> None:
+        self._pulse = pulse
+        super().__init__(setup, partial(_JobRunner, pulse), index, shared_fds=[pulse])
+
+    def _is_overdue(self, seconds_waited: float) -> bool:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._pulse)
+            self._waited = 0.0
+        return super()._is_overdue(seconds_waited)
+
 
 def describe_env(setup: WorkerSetup) -> EnvSpec:
     """Build the env once in a child, where a crash cannot take the caller down."""
-    with closing(Worker(setup, _JobRunner)) as worker:
+    with closing(Worker(setup, list)) as worker:
         return worker.spec
 
 
@@ -37,7 +59,13 @@ def run_jobs(
     busy: dict[Worker, tuple[int, Item]] = {}
     finished: dict[int, Result] = {}
     next_index = 0
-    with started_workers(setup, _JobRunner, num_procs) as workers:
+    workers: list[Worker] = []
+    with ExitStack() as stack:
+        stack.callback(close_workers, workers)
+        for index in range(num_procs):
+            pulse = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            stack.callback(os.close, pulse)
+            workers.append(_JobWorker(setup, index, pulse))
         idle = list(workers)
 
         def hand_out() -> None:

@@ -41,7 +41,8 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         with file:
             yield file
     except (OSError, RuntimeError, KeyError, UnicodeError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        # The block may be copying to a disk that is full, which is no fault of this file.
+        if any(f"errno = {number}," in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
             raise
         raise InputError(f"{path} is damaged: {error}. Download or record it again.") from error
 

@@ -155,28 +155,25 @@ def _entries(
     def read(name: str) -> Array | None:
         return group[columns[name].path][()].ravel() if name in columns else None
 
-    actions = group[columns["actions"].path][()]
-    if not np.isfinite(actions).all():
-        raise InputError(
-            f"{path}: {listed.group} has NaN or infinite actions, first at step "
-            f"{np.argwhere(~np.isfinite(actions))[0, 0]}. Remove that episode, or record it again."
-        )
+    for name in ("actions", "executed_actions", "rewards"):
+        if name in columns and not (finite := np.isfinite(group[columns[name].path][()])).all():
+            raise InputError(
+                f"{path}: {listed.group} has NaN or infinite {name}, first at step "
+                f"{np.argwhere(~finite)[0, 0]}. Remove that episode, or record it again."
+            )
+    steps = columns["actions"].shape[0]
     paths = {name: array.path for name, array in columns.items()}
     if layout is Layout.MANISKILL2 and "success" in paths:
         paths.setdefault("dones", paths["success"])
     # Sharing one mapping keeps the index of a large set small.
     shared = previous if paths == previous else paths
-    whole = EpisodeEntry(
-        listed.group, len(actions), shared, 0, listed.success, listed.seed, listed.reset_options
-    )
+    whole = EpisodeEntry(listed.group, steps, shared, 0, listed.success, listed.seed, listed.reset_options)
     success = read("success")
     # ManiSkill2-Learn keeps success as `dones`, so an episode without one may have failed or just been cut.
     dones = read("dones") if success is None and layout is Layout.MANISKILL2_LEARN else None
-    ends = [len(actions)]
+    ends = [steps]
     if listed.group == "/":
-        ends = _episode_ends(
-            len(actions), read("episode_dones"), read("is_truncated"), read("worker_indices")
-        )
+        ends = _episode_ends(steps, read("episode_dones"), read("is_truncated"), read("worker_indices"))
     for start, stop in zip([0, *ends], ends, strict=False):
         entry = replace(whole, first_row=start, length=stop - start)
         if success is not None:

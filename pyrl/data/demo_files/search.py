@@ -6,10 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from pyrl.config.values import format_bytes
 from pyrl.errors import InputError, Problems
 
 MINARI_PREFIX = "minari:"
 _SUFFIXES = (".h5", ".hdf5")
+_MAX_LIST_BYTES = 10**7
 _RECORD_SUFFIXES = (".record", ".record_episode")
 
 
@@ -35,6 +37,8 @@ def _expand(name: str, where: str) -> list[Path]:
     # os.path, since Path raises on a name that is too long or has an unknown user's ~.
     expanded = os.path.expanduser(name)  # noqa: PTH111
     exists = os.path.exists(expanded)  # noqa: PTH110
+    if exists and expanded.endswith(".txt"):
+        return [path for line in _listed_in(Path(expanded), where) for path in _expand(line, expanded)]
     matches = [expanded] if exists else glob.glob(expanded, recursive=True)  # noqa: PTH207
     if not matches:
         raise InputError(
@@ -49,6 +53,21 @@ def _expand(name: str, where: str) -> list[Path]:
     if not files:
         raise InputError(f"{where} names {name}, where there is no .h5 or .hdf5 file. Check the path.")
     return files
+
+
+def _listed_in(path: Path, where: str) -> list[str]:
+    """A text file names a file, a folder or a pattern on each line."""
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_LIST_BYTES:
+            raise ValueError(f"it must be a regular file of at most {format_bytes(_MAX_LIST_BYTES)}")
+        names = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        if not names or any(name.endswith(".txt") for name in names):
+            raise ValueError("it is empty" if not names else "it names another list")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{where} names the list {path}, but {error}. Write one .h5 path a line, in UTF-8."
+        ) from None
+    return names
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -70,7 +89,9 @@ def _usable(path: Path, where: str) -> Path:
     if path.suffix in _RECORD_SUFFIXES:
         raise InputError(f"{where} names {path}, but pyrl does not read record files. Name the .h5 files.")
     if path.suffix == ".json":
-        raise InputError(f"{where} names {path}, which holds no steps. Name the .h5 recorded with it.")
+        steps = path.with_suffix(".h5")
+        remedy = f"Name {steps}" if steps.exists() else f"They belong in {steps}, which is missing: fetch it"
+        raise InputError(f"{where} names {path}, which holds no steps. {remedy}.")
     if not path.is_file():
         raise InputError(f"{where} names {path}, which is not a regular file. Name an .h5 file.")
     return path

@@ -1,7 +1,10 @@
 """Writes episodes in our own layout, and in that of ManiSkill's recorders."""
 
 import json
-from collections.abc import Iterable, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +13,9 @@ import h5py
 import numpy as np
 
 from pyrl.data.demo_files.contents import FORMAT_NAME, FORMAT_VERSION
-from pyrl.files import atomic_path
+from pyrl.files import atomic_path, explain_full_disk
 from pyrl.spaces import STATE, Array, EnvSpec, Obs
+from pyrl.version import __version__
 
 # Below this, the index of a compressed array takes more room than compression saves.
 _COMPRESS_FROM_BYTES = 16_384
@@ -34,9 +38,23 @@ class Episode:
     reset_options: Mapping[str, Any] = field(default_factory=dict)
 
 
+@contextmanager
+def create_hdf5(path: Path, shown_as: Path | None = None) -> Iterator[h5py.File]:
+    """A new file, which gets its name when the block succeeds. A full disk is reported as such."""
+    with atomic_path(path) as partial, explain_full_disk(shown_as or path):
+        try:
+            with h5py.File(partial, "w") as file:
+                yield file
+        except RuntimeError as error:
+            # For copies and for closing, h5py gives the system's error only as text.
+            if found := re.search(r"errno = (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+            raise
+
+
 def write_demos(path: Path, spec: EnvSpec, episodes: Iterable[Episode], origin: str = "") -> None:
     """Write a training-ready file, holding one episode at a time. `origin` says what made the episodes."""
-    with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+    with create_hdf5(path) as file:
         write_header(file, spec, origin)
         for number, episode in enumerate(episodes):
             write_episode(file.create_group(f"traj_{number}"), episode)
@@ -44,7 +62,7 @@ def write_demos(path: Path, spec: EnvSpec, episodes: Iterable[Episode], origin: 
 
 def write_header(file: h5py.File, spec: EnvSpec | None, origin: str) -> None:
     """Without a `spec`, the file is in another tool's layout and only says what made it."""
-    file.attrs["origin"] = origin
+    file.attrs.update(origin=origin, pyrl_version=__version__)
     if spec is not None:
         file.attrs.update(format=FORMAT_NAME, version=FORMAT_VERSION, spec=json.dumps(spec.to_dict()))
 

@@ -1,0 +1,202 @@
+"""Bad or unfitting demonstrations are refused before training, by file and cause."""
+
+import pickle
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+
+from pyrl.data.demo_files.scanning import scan
+from pyrl.errors import InputError
+from tests.data.demo_samples import (
+    TRANSITIONS,
+    counting_spec,
+    edit_sidecar,
+    in_order,
+    labels,
+    prepare,
+    write_arrays,
+    write_ours,
+    write_recording,
+)
+
+OBS = {"obs": np.zeros((4, 2))}
+
+
+def in_file(change):
+    def spoil(path):
+        with h5py.File(path, "r+") as file:
+            change(file)
+
+    return spoil
+
+
+def replaced(name, **dataset):
+    def change(file):
+        del file[name]
+        file.create_dataset(name, **dataset)
+
+    return in_file(change)
+
+
+def linked(link):
+    return in_file(lambda file: file.__setitem__("traj_0/more", link))
+
+
+def virtual(file):
+    layout = h5py.VirtualLayout((4,), "f4")
+    layout[:] = h5py.VirtualSource("other.h5", "x", (4,))
+    file.create_virtual_dataset("traj_0/more", layout)
+
+
+def in_episode(**values):
+    return lambda path: edit_sidecar(path, lambda document: document["episodes"][1].update(values))
+
+
+FAULTS = {
+    "empty": (lambda path: path.write_bytes(b""), "is empty"),
+    "truncated": (lambda path: path.write_bytes(path.read_bytes()[:3000]), "is truncated"),
+    "web page": (lambda path: path.write_text("<html>Quota exceeded</html>"), "not an HDF5 file"),
+    "foreign": (lambda path: write_arrays(path, {"weights/w": [1.0]}), "no demonstrations: it has weights"),
+    "no episodes": (lambda path: write_arrays(path, {}), "holds no episodes"),
+    "no sidecar": (lambda path: path.with_suffix(".json").unlink(), r"a\.json is missing"),
+    "cut sidecar": (lambda path: path.with_suffix(".json").write_text('{"env_'), "not valid JSON"),
+    "deep sidecar": (lambda path: path.with_suffix(".json").write_text("[" * 10**5), "not valid JSON"),
+    "foreign sidecar": (lambda path: path.with_suffix(".json").write_text("{}"), "env_info is missing"),
+    "other sidecar": (in_episode(elapsed_steps=9), "holds 3 actions, but the .json gives it 9"),
+    "absent episode": (in_episode(episode_id=7), "does not hold, the first being traj_7"),
+    "repeated episode": (in_episode(episode_id=0), "episode_id twice"),
+    "seed as text": (in_episode(episode_seed="1"), r"episodes\[1\].episode_seed is '1'"),
+    "two controllers": (in_episode(control_mode="slow"), "mixes the controllers 'fast' and 'slow'"),
+    "NaN": (
+        replaced("traj_1/actions", data=[[0], [np.nan], [0]]),
+        "traj_1 has NaN .* actions, first at step 1",
+    ),
+    "NaN reward": (in_file(lambda f: f.create_dataset("traj_1/rewards", data=[0, 0, np.inf])), "rewards"),
+    "no actions": (in_file(lambda file: file.pop("traj_1/actions")), "traj_1 has no actions"),
+    "short obs": (replaced("traj_1/obs", data=np.zeros((2, 2))), r"obs/state of shape \(2, 2\)"),
+    "no success": (lambda path: write_recording(path, more=OBS, success=False), "no successful episode"),
+    "many rows": (replaced("traj_0/actions", shape=(10**12, 1), dtype="f4", chunks=(8, 1)), "absurd shape"),
+    "wide rows": (replaced("traj_0/obs", shape=(4, 10**11), dtype="f4", chunks=(1, 8)), "absurd shape"),
+    "unwritten": (replaced("traj_0/obs", shape=(4, 10**7), dtype="f4", chunks=(1, 8)), "absurd shape"),
+    "external link": (linked(h5py.ExternalLink("other.h5", "/")), "traj_0/more is a link"),
+    "soft link": (linked(h5py.SoftLink("/traj_0")), "traj_0/more is a link"),
+    "virtual array": (in_file(virtual), "traj_0/more is a link"),
+    "external bytes": (replaced("traj_0/obs", shape=(4, 2), dtype="f4", external="other.bin"), "is a link"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, fault):
+    spoil, cause = FAULTS[fault]
+    spoil(write_recording(tmp_path / "a.h5", more=OBS))
+    with pytest.raises(InputError, match=cause) as refusal:
+        prepare(tmp_path / "a.h5")
+    assert str(tmp_path / "a.") in str(refusal.value)
+
+
+def test_all_bad_files_are_reported_together(tmp_path):
+    (tmp_path / "a.h5").touch()
+    (tmp_path / "b.h5").write_text("text")
+    with pytest.raises(InputError, match=r"(?s)2 problems.*a.h5 is empty.*b.h5 is not"):
+        prepare(tmp_path)
+
+
+def test_a_nan_observation_is_never_served(tmp_path):
+    path = write_recording(tmp_path / "a.h5", more={"obs": np.full((4, 2), np.nan)})
+    with pytest.raises(InputError, match="traj_0 has NaN or infinite values in obs/state"):
+        in_order(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_windows_sidecars_and_awkward_paths_just_work(tmp_path, encoding):
+    path = write_recording(tmp_path / "mes démos, v2" / "prise 1.état.h5", more=OBS)
+    sidecar = path.with_suffix(".json")
+    sidecar.write_bytes(sidecar.read_text().replace("\n", "\r\n").encode(encoding))
+    assert prepare(path) == [path] and [episode.seed for episode in scan(path).episodes] == [50, 51]
+
+
+def test_names_are_not_evaluated_and_scalars_are_not_unpickled(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return (tmp_path / "unpickled").touch, ()
+
+    name = "dict_int_open('evaluated', 'w')"
+    arrays = {"dict_str_actions": [[5.0]], f"dict_str_obs/{name}": [[1.0]]}
+    pickled = np.void(pickle.dumps(Marker()))
+    path = write_arrays(
+        tmp_path / "a.h5",
+        {"meta/x": pickled, "traj_0/x": pickled} | {f"traj_0/{k}": v for k, v in arrays.items()},
+    )
+    batch = in_order(path)
+    assert labels(batch) == [5] and list(batch.obs) == ["open('evaluated', 'w')"]
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_later_format_version_is_refused(tmp_path):
+    in_file(lambda file: file.attrs.update(version=2))(write_ours(tmp_path / "a.h5", [2]))
+    with pytest.raises(InputError, match="format version 2, and this pyrl reads version 1"):
+        prepare(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize(
+    ("key", "stored", "wanted"),
+    [
+        ("env_name", "Count-v0", "Other-v0"),
+        ("control_mode", "fast", "slow"),
+        ("obs_frame", "ee", "base"),
+        ("n_points", 1200, 600),
+        ("n_goal_points", 50, -1),
+        ("reward_mode", "dense", "sparse"),
+    ],
+)
+def test_a_mismatch_names_the_key_and_both_values(tmp_path, key, stored, wanted):
+    path = write_ours(tmp_path / "a.h5", [2], **{key: stored})
+    with pytest.raises(InputError, match=f"its {key} is {stored!r}, but env_cfg.{key} is {wanted!r}"):
+        prepare(path, counting_spec(**{key: wanted}), TRANSITIONS)
+
+
+def test_a_mismatch_of_shapes_names_both(tmp_path):
+    path = write_ours(tmp_path / "a.h5", [2])
+    with pytest.raises(InputError, match=r"obs/state has shape \(2,\), but the env's has \(3,\)"):
+        prepare(path, counting_spec(width=3))
+    with pytest.raises(InputError, match=r"actions have shape \(1,\), but the env's \(2,\)"):
+        prepare(path, replace(counting_spec(), action_low=(-1, -1), action_high=(1, 1)))
+
+
+def test_what_means_the_same_or_is_not_used_is_no_mismatch(tmp_path, caplog):
+    path = write_ours(tmp_path / "a.h5", [2], obs_frame="world")
+    assert prepare(path, counting_spec(obs_frame="base", reward_mode="sparse")) == [path]
+    assert not caplog.text
+
+
+def test_another_camera_or_package_version_only_warns(tmp_path, caplog):
+    path = write_ours(tmp_path / "a.h5", [2], camera_backend="vulkan", versions={"sapien": "2.2.1"})
+    assert prepare(path, counting_spec(camera_backend="embree", versions={"sapien": "2.2.2"})) == [path]
+    assert all(word in caplog.text for word in ("vulkan", "embree", "2.2.1", "2.2.2"))
+
+
+def test_a_file_with_no_record_says_what_could_not_be_checked(tmp_path, caplog):
+    arrays = {"traj_0/obs": np.zeros((1, 2)), "traj_0/actions": [[0.0]], "traj_0/dones": [[True]]}
+    path = write_arrays(tmp_path / "a.h5", arrays)
+    assert prepare(path, counting_spec()) == [path]
+    assert "could not check for env_name='Count-v0', control_mode='fast'" in caplog.text
+    with pytest.raises(InputError, match="it has no rewards, which the agent needs"):
+        prepare(path, counting_spec(), TRANSITIONS)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (dict(capacity=4, dynamic_loading=False), "holds 4 and has dynamic_loading=False"),
+        (dict(max_memory=10), "no room for two steps"),
+        (dict(max_memory="lots"), "max_memory"),
+        (dict(keys=["obs"]), "demos.keys leaves out actions"),
+        (dict(capacity=0), "capacity is 0"),
+        (dict(sampling_cfg=dict(horizon=4)), "single transitions"),
+    ],
+)
+def test_buffer_keys_that_cannot_work_are_refused(tmp_path, keys, cause):
+    with pytest.raises(InputError, match=cause):
+        prepare(write_ours(tmp_path / "a.h5", [9]), **keys)
