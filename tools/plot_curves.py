@@ -1,6 +1,7 @@
 """Draws the learning curves of labelled runs as one SVG file, as `pyrl report` draws them."""
 
 import argparse
+import os.path
 import sys
 from pathlib import Path
 
@@ -17,11 +18,11 @@ from pyrl.report.runs import read_runs
 
 
 def split_label(entry: str) -> tuple[str, Path]:
-    """Labels such as "lr=3e-4" and folders such as "seed=1" both hold "=", so the folder that exists decides."""
+    """A label ("lr=3e-4") and a folder ("seed=1") may both hold "=", so the folder that exists decides."""
     splits = [(entry[:at], user_path(entry[at + 1 :])) for at in range(1, len(entry) - 1) if entry[at] == "="]
     if not splits:
         raise InputError(f"{entry!r} must be LABEL=RUN, as in PPO=work_dirs/ppo_state.")
-    return next((split for split in splits if split[1].is_dir()), splits[-1])
+    return next((split for split in splits if os.path.isdir(split[1])), splits[-1])  # noqa: PTH112
 
 
 def plot(args: argparse.Namespace) -> None:

@@ -1,18 +1,21 @@
 """`pyrl export`."""
 
 import argparse
-from pathlib import Path
 
+from pyrl.cli.demo_options import user_path
 from pyrl.cli.options import add_cfg_options
 from pyrl.errors import InputError
+from pyrl.report.output import check_writable
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "write a checkpoint's policy as a file that runs without pyrl"
-    parser = subparsers.add_parser("export", help=summary, description=summary)
+    parser = subparsers.add_parser("export", help=summary, description=f"W{summary[1:]}.")
     parser.set_defaults(handler=_export)
-    parser.add_argument("checkpoint", metavar="CKPT")
-    parser.add_argument("output", metavar="OUT", type=Path, help="NAME.onnx, or NAME.pt2 for torch.export")
+    parser.add_argument("checkpoint", metavar="CKPT", type=user_path)
+    parser.add_argument(
+        "output", metavar="OUT", type=user_path, help="NAME.onnx, or NAME.pt2 for torch.export"
+    )
     parser.add_argument("--config", help="for a ManiSkill2-Learn checkpoint, or networks of your own")
     add_cfg_options(parser)
     parser.add_argument("--debug", action="store_true", help="show tracebacks")
@@ -25,7 +28,10 @@ def _export(args: argparse.Namespace) -> None:
 
     if args.cfg_options and args.config is None:
         raise InputError("--cfg-options changes a config. Name one with --config.")
+    check_writable(args.output)
     check_export_path(args.output)
+    if args.output.resolve() == args.checkpoint.resolve():
+        raise InputError(f"Writing {args.output} would replace the checkpoint. Choose another name.")
     policy = load_policy(args.checkpoint, args.config and load_config(args.config, args.cfg_options))
     description = export_policy(policy, policy.spec, args.output)
     print(f"Wrote {args.output}. {description} describes its inputs.")

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,10 +13,11 @@ from pyrl.config.values import Cfg
 from pyrl.engine.checkpoints import RunProgress
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.settings import LogSettings
+from pyrl.errors import InputError
 from pyrl.files import explain_full_disk, write_text
-from pyrl.seeds import derive_seed
 
 Row = dict[str, float]
+_WANDB_ID = ".pyrl-wandb-id"
 
 
 class MetricsLog:
@@ -25,9 +27,11 @@ class MetricsLog:
         kept = _complete_lines(self._path)[: progress.rows]
         write_text(self._path, "".join(kept))
         progress.rows = len(kept)
-        self._cleanup = ExitStack()
-        self._tensorboard = self._open_tensorboard(folder, progress) if settings.tensorboard else None
-        self._wandb = None if settings.wandb is False else self._open_wandb(folder, settings, progress, cfg)
+        with ExitStack() as self._cleanup:
+            self._tensorboard = self._open_tensorboard(folder, progress) if settings.tensorboard else None
+            uses_wandb = settings.wandb is not False
+            self._wandb = self._open_wandb(folder, settings, progress, cfg) if uses_wandb else None
+            self._cleanup = self._cleanup.pop_all()
 
     def write(self, row: Row, chart: bool = True) -> None:
         line = json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()})
@@ -42,7 +46,8 @@ class MetricsLog:
                 for key, value in values.items():
                     self._tensorboard.add_scalar(key, value, int(row["step"]))
         if chart and self._wandb is not None:
-            self._wandb.log(values, step=int(row["step"]))
+            # Left uncommitted, a row would show only when the next one comes.
+            self._wandb.log(values, step=int(row["step"]), commit=True)
 
     def close(self) -> None:
         with explain_full_disk(self._path.parent):
@@ -65,20 +70,29 @@ class MetricsLog:
     def _open_wandb(self, folder: RunFolder, settings: LogSettings, progress: RunProgress, cfg: Cfg) -> Any:
         import wandb
 
-        # The same id after a resume continues the same W&B run.
-        identity = f"{derive_seed(progress.seed, str(folder.path)):08x}"
-        defaults = {"project": "pyrl", "name": folder.path.name, "id": identity, "resume": "allow"}
+        # A resumed run goes on under its id. A new one in the same folder must not, since W&B drops
+        # every step below the highest that an id has seen.
+        id_file = folder.path / _WANDB_ID
+        if not (progress.rows and id_file.is_file()):
+            write_text(folder.claim(id_file), secrets.token_hex(8))
         options: dict[str, Any] = {
-            **defaults,
+            "project": "pyrl",
+            "name": f"{folder.path.parent.name}/{folder.path.name}",
+            "id": id_file.read_text(encoding="utf-8").strip(),
+            "resume": "allow",
+            "dir": folder.path,
+            "config": {**cfg, "seed": progress.seed},
             **(settings.wandb if isinstance(settings.wandb, Mapping) else {}),
         }
-        run = wandb.init(**{"dir": folder.path, "config": dict(cfg), **options})
+        try:
+            run = wandb.init(**options)
+        except (TypeError, ValueError, wandb.Error) as error:
+            raise InputError(
+                f"W&B could not start: {str(error).rstrip('.')}. log_cfg.wandb holds the arguments of "
+                "wandb.init. Mend them, run `wandb login`, or set WANDB_MODE=offline."
+            ) from error
         self._cleanup.callback(run.finish)
         return run
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in _complete_lines(path)]
 
 
 def _complete_lines(path: Path) -> list[str]:

@@ -183,12 +183,14 @@ Success is the share of episodes that succeeded at any step.</p>
 <figure><video controls loop muted playsinline src="data:video/mp4;base64,{{ content | base64 }}"></video>
 <figcaption>
 {% if film.succeeded is not none %}
-<b class="{{ 'success' if film.succeeded else 'failure' }}">{{ "Success" if film.succeeded else "Failure" }}</b>
+{% set outcome = "success" if film.succeeded else "failure" %}
+<b class="{{ outcome }}">{{ outcome | capitalize }}</b>
 {% else %}
 Played
 {% endif %}
 at step {{ evaluation.step | count }}<br>
-{{ evaluation.folder.name }}, episode {{ film.episode }}, reward {{ "%.1f" % film.reward }}</figcaption></figure>
+{{ evaluation.folder.name }}, episode {{ film.episode }}, reward {{ "%.1f" % film.reward }}
+</figcaption></figure>
 {% endfor %}
 </div>
 {% endfor %}

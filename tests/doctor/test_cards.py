@@ -1,0 +1,163 @@
+"""The doctor on machines that are made up: their cards, torch and Vulkan answer as each test says."""
+
+import json
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from pyrl.cli.main import main
+from pyrl.doctor import examine, gpus, host, probes, simulator
+from pyrl.launch.devices import Card
+from pyrl.sim import vulkan
+from pyrl.sim.vulkan import VulkanReport
+
+CARDS = [Card(f"GPU-{letter * 4}", "Made-up card", 80 * 10**9) for letter in "abcd"]
+NO_DRIVER = VulkanReport(False, problem="no Vulkan driver is installed", remedy="Install one.")
+
+
+@pytest.fixture
+def machine(monkeypatch, capsys):
+    machine = SimpleNamespace(
+        cards=CARDS,
+        torch_build=dict(version="2.9.0", cuda="12.8", nccl=True, numpy="2.0.0"),
+        card_computes=dict(free=79e9, total=80e9),
+        simulator_steps=dict(points=1200),
+        vulkan=VulkanReport(True, hardware=True, lit=True, device="Made-up card"),
+        broken={},
+        touched=[],
+    )
+
+    def run_probe(probe, gpu):
+        machine.touched.append((probe.__name__, gpu))
+        if (probe.__name__, gpu) in machine.broken:
+            raise probes.ProbeFailure(machine.broken[probe.__name__, gpu])
+        return getattr(machine, probe.__name__)
+
+    def probe_vulkan(gpu):
+        machine.touched.append(("vulkan", gpu))
+        return machine.vulkan
+
+    def examined():
+        status = main(["doctor", "--json"])
+        result = json.loads(capsys.readouterr().out)
+        assert status == (0 if result["ok"] else 1)
+        assert result["ok"] == all(check["status"] != "fault" for check in result["checks"])
+        assert all(bool(check["remedy"]) == (check["status"] != "ok") for check in result["checks"])
+        return {check["check"]: SimpleNamespace(**check) for check in result["checks"]}
+
+    machine.examined = examined
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(examine, "installed_cards", lambda: machine.cards)
+    monkeypatch.setattr(examine, "maniskill2_version", lambda: "0.5.3")
+    monkeypatch.setattr(host, "usable_cores", lambda: 16)
+    monkeypatch.setattr(gpus, "_driver_version", lambda: "570.1")
+    for module in (gpus, simulator):
+        monkeypatch.setattr(module, "run_probe", run_probe)
+    for module in (gpus, vulkan):
+        monkeypatch.setattr(module, "probe_vulkan", probe_vulkan)
+    for name in ("_may_have_hardware", "_has_nvidia_card"):
+        monkeypatch.setattr(vulkan, name, lambda: bool(machine.cards))
+    return machine
+
+
+def faults(checks):
+    return [name for name, check in checks.items() if check.status == "fault"]
+
+
+def test_every_card_of_a_healthy_machine_computes_and_draws(machine):
+    checks = machine.examined()
+    assert faults(checks) == []
+    for gpu_id, card in enumerate(CARDS):
+        assert checks[f"GPU {gpu_id}"].status == "ok" and card.token in checks[f"GPU {gpu_id}"].detail
+        assert "Cameras use Vulkan" in checks[f"Vulkan, GPU {gpu_id}"].detail
+
+
+@pytest.mark.parametrize(
+    ("mask", "visible", "status"),
+    [
+        ("2,3", [2, 3], "ok"),
+        ("GPU-dd,0", [3, 0], "ok"),
+        ("1,9,2", [1], "warning"),
+        ("all", [], "warning"),
+        ("1,1", [1], "fault"),
+        ("", [], "note"),
+        ("-1", [], "note"),
+    ],
+)
+def test_only_visible_cards_are_touched(machine, monkeypatch, mask, visible, status):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    checks = machine.examined()
+    assert checks["GPUs"].status == status
+    tokens = [CARDS[index].token for index in visible]
+    assert set(machine.touched) == {
+        ("torch_build", None),
+        ("simulator_steps", None),
+        *((probe, token) for probe in ("card_computes", "vulkan") for token in tokens),
+    }
+    assert all(token in checks[f"GPU {gpu_id}"].detail for gpu_id, token in enumerate(tokens))
+
+
+def test_no_gpu_and_no_vulkan_is_no_fault(machine):
+    machine.cards, machine.vulkan, machine.torch_build["cuda"] = [], NO_DRIVER, None
+    checks = machine.examined()
+    assert faults(checks) == []
+    assert checks["GPUs"].status == checks["Vulkan"].status == "note"
+    assert "Embree" in checks["Vulkan"].detail
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        NO_DRIVER,
+        VulkanReport(True, hardware=True, problem="it drops directional lights", remedy="Use another."),
+        VulkanReport(True, lit=True, device="llvmpipe"),
+    ],
+)
+def test_a_card_without_good_vulkan_is_a_warning(machine, report):
+    machine.vulkan = report
+    checks = machine.examined()
+    assert faults(checks) == []
+    assert checks["Vulkan, GPU 0"].status == "warning" and "Embree" in checks["Vulkan, GPU 0"].detail
+
+
+@pytest.mark.parametrize(("lacks", "said"), [("cuda", "without CUDA"), ("nccl", "NCCL")])
+def test_a_torch_that_cannot_use_the_cards_is_a_fault(machine, lacks, said):
+    machine.torch_build[lacks] = None
+    checks = machine.examined()
+    assert faults(checks) == ["torch"] and said in checks["torch"].detail
+
+
+@pytest.mark.parametrize(
+    ("said", "remedy"),
+    [
+        ("RuntimeError: The NVIDIA driver on your system is too old", "Update the NVIDIA driver"),
+        ("CUDA error: no kernel image is available", "no code for this card"),
+        ("CUDA error: out of memory", "Other processes"),
+        ("its process was killed by SIGSEGV", "nvidia-smi"),
+    ],
+)
+def test_one_broken_card_gets_its_own_remedy(machine, said, remedy):
+    machine.broken["card_computes", CARDS[2].token] = said
+    checks = machine.examined()
+    assert faults(checks) == ["GPU 2"]
+    assert said in checks["GPU 2"].detail and remedy in checks["GPU 2"].remedy
+
+
+def test_a_card_in_use_and_a_broken_nvml_are_warnings(machine, monkeypatch):
+    def fail():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+    monkeypatch.setattr(gpus, "_driver_version", fail)
+    machine.card_computes["free"] = 3e9
+    checks = machine.examined()
+    assert checks["Driver"].status == checks["GPU 0"].status == "warning"
+    assert "3 GB of 80 GB" in checks["GPU 0"].detail
+
+
+def test_the_checks_go_on_after_a_fault_and_the_text_names_it(machine, capsys):
+    machine.broken = {("torch_build", None): "ImportError: libcudnn", ("simulator_steps", None): "no embreex"}
+    assert main(["doctor"]) == 1
+    text = capsys.readouterr().out
+    assert "libcudnn" in text and "no embreex" in text and "Remedy: Reinstall torch" in text
+    assert text.endswith("Faults in: torch, ManiSkill2.\n")
