@@ -52,6 +52,9 @@ class Evaluation:
         "enable_merge": "the results of all processes always form one set of files",
         "log_all": "the results of all processes always reach one log",
     }
+    REFUSED_KEYS: ClassVar[Mapping[str, str]] = {
+        "eval_levels": "it is a leftover of ManiSkill 1; --seed chooses the episodes"
+    }
 
     num: Annotated[int, Range(at_least=1, at_most=10**6)] = 1
     num_procs: PositiveCount | Literal["auto"] = 1
@@ -65,8 +68,6 @@ class Evaluation:
     only_save_success_traj: bool = False
     log_every_episode: bool = True
     log_every_step: bool = False
-    # A leftover of ManiSkill 1; --seed chooses the episodes.
-    eval_levels: None = None
     env_cfg: Cfg | None = None
 
     def output_files(self, directory: Path) -> list[Path]:
