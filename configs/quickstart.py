@@ -8,7 +8,7 @@ env_cfg = dict(n_points=224, n_goal_points=32)
 agent_cfg = dict(
     batch_size=200,
     clone_cfg=dict(steps=3000, batch_size=64, lr=1e-3),
-    demo_replay_cfg=dict(record=dict(num=400)),
+    demo_replay_cfg=dict(record=dict(num=300)),
     actor_cfg=dict(
         # Little noise and small steps, so that PPO refines the cloned policy instead of undoing it.
         head_cfg=dict(init_log_std=-2),
@@ -24,7 +24,7 @@ agent_cfg = dict(
     ),
 )
 
-train_cfg = dict(total_steps=12_000, n_steps=2000, n_eval=None, n_checkpoint=None)
+train_cfg = dict(total_steps=6000, n_steps=2000, n_eval=None, n_checkpoint=None)
 rollout_cfg = dict(num_procs="auto", envs_per_proc=2)
 replay_cfg = dict(capacity=-1)
 eval_cfg = dict(num_procs="auto")

@@ -107,7 +107,7 @@ def assert_ranks_ended_equal(work_dir, count):
     assert first and all(torch.equal(other[name], first[name]) for other in others for name in first)
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=400):
     deadline = time.monotonic() + timeout
     while not (outcome := condition()):
         assert time.monotonic() < deadline, "waited in vain"

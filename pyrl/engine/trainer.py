@@ -152,8 +152,9 @@ class Trainer:
         # The only iteration without steps is the cloning phase.
         after_cloning, is_last = step == before, step >= self._last_step
         if after_cloning or is_last or reaches_multiple(before, step, totals.n_eval):
-            agent_type = self._job.recipe.cfg["agent_cfg"]["type"]
-            title = "After cloning" if after_cloning else f"After {step:,} steps of {agent_type}"
+            agent = self._job.recipe.cfg["agent_cfg"]["type"]
+            agent = "DAPG+PPO" if agent == "PPO" and self._demos is not None else agent
+            title = "After cloning" if after_cloning else f"After {step:,} steps of {agent}"
             values |= self._evaluate(title)
         self._reporter.report(values, bar)
         with self._clock.phase("checkpoint"):

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import signal
-import tempfile
 import time
 import traceback
 from dataclasses import dataclass
@@ -36,7 +35,8 @@ class _Orders:
     # Pickled apart, since it may hold classes that only the user's imports define.
     job: bytes
     imports: CustomImports
-    store_path: str
+    # Files in memory, through which the ranks meet: one for the process group, one for the heartbeat.
+    store_fds: tuple[int, ...]
     log_path: Path
     console_level: int
     already_said: set[str]
@@ -46,15 +46,17 @@ class _Orders:
 def run_local_ranks(job: Job, log: RunLog, log_path: Path, debug: bool) -> RunResult:
     children: list[Child] = []
     outcomes: dict[int, _Outcome] = {}
-    # Ranks meet through a file, so two runs on one machine cannot collide on a port.
-    with tempfile.TemporaryDirectory(prefix="pyrl-ranks-") as meeting:
-        imports = custom_imports(job.recipe.cfg)
-        orders = _Orders(
-            pickle.dumps(job), imports, f"{meeting}/store", log_path, log.console_level, log.said, debug
-        )
+    # Unlike a port or a named file, these cannot collide with another run's, nor outlive a kill.
+    with (
+        open(os.memfd_create("pyrl-store"), "rb") as store,
+        open(os.memfd_create("pyrl-beats"), "rb") as beats,
+    ):
+        imports, stores = custom_imports(job.recipe.cfg), (store.fileno(), beats.fileno())
+        orders = _Orders(pickle.dumps(job), imports, stores, log_path, log.console_level, log.said, debug)
         environment = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
         try:
-            children.extend(Child(_rank_main, (rank,), environment) for rank in range(job.plan.world_size))
+            for rank in range(job.plan.world_size):
+                children.append(Child(_rank_main, (rank,), environment, stores))
             for child in children:
                 child.send(orders)
             while len(outcomes) < len(children) and all(isinstance(o, RunResult) for o in outcomes.values()):
@@ -106,7 +108,7 @@ def _rank_main(channel: Connection, rank: int) -> None:
             job: Job = pickle.loads(orders.job)
             group = Group(rank, job.plan.world_size)
             keep_to_own_cores(rank, group.size)
-            store, beats = (dist.FileStore(orders.store_path + suffix, -1) for suffix in ("", "-heartbeat"))
+            store, beats = (dist.FileStore(f"/proc/self/fd/{fd}", -1) for fd in orders.store_fds)
             with joined(store, beats, group, job.plan.ranks[rank].device, guard):
                 outcome = do_job(job, group, guard, orders.debug)
     except (PyrlError, Stopped) as error:

@@ -1,7 +1,9 @@
 """Nothing is lost: what a run refuses, and what the flags that delete leave alone."""
 
 import errno
+import resource
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import pyrl
 from pyrl.engine.run_folder import RunFolder
 from pyrl.files import atomic_path
-from tests.runs import EVALUATION, checkpoint, toy_config
+from tests.runs import EVALUATION, RUN_RL, checkpoint, toy_config, write_config
 
 CFG = toy_config({"train_cfg.total_steps": 40, "eval_cfg": EVALUATION})
 
@@ -84,6 +86,21 @@ def test_a_full_disk_is_explained_and_the_old_file_stays(tmp_path):
         partial.write_bytes(b"new")
     assert caught.value.__cause__.errno == errno.ENOSPC
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+@pytest.mark.slow
+def test_a_run_on_a_full_disk_says_so_and_keeps_its_checkpoint(finished):
+    before = (finished / "models" / "model_final.ckpt").read_bytes()
+    limit = len(before) // 2
+    done = subprocess.run(
+        [*RUN_RL, write_config(finished.parent), "--work-dir", finished, "--auto-resume"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "the disk is full" in done.stderr and "Traceback" not in done.stderr
+    assert (finished / "models" / "model_40.ckpt").read_bytes() == before
+    assert list(finished.rglob(".pyrl-partial-*")) == []
 
 
 def test_a_run_folder_of_format_1_opens_and_continues(tmp_path):

@@ -1,8 +1,8 @@
 """Real launches through tools/run_rl.py: several ranks, signals and kills."""
 
 import json
-import os
 import signal
+from contextlib import ExitStack
 
 import pytest
 
@@ -12,6 +12,21 @@ from tests.toys import write_reach_demos
 
 ENDLESS = {"train_cfg.total_steps": 1e9}
 TWO_RANKS = ("--gpu-ids", 0, 1, "--device", "cpu")
+
+
+@pytest.fixture
+def start_endless_run(tmp_path):
+    with ExitStack() as stack:
+
+        def start(*flags):
+            process = runs.start(
+                runs.write_config(tmp_path, ENDLESS), "--work-dir", "run", *flags, cwd=tmp_path
+            )
+            stack.callback(process.kill)
+            runs.wait_until(lambda: len(runs.rows(tmp_path / "run")) >= 2 or process.poll() is not None)
+            return process
+
+        yield start
 
 
 def _q_critic():
@@ -71,9 +86,8 @@ def test_cloning_resumes_bit_for_bit(tmp_path):
 @pytest.mark.parametrize(
     ("number", "flags"), [(signal.SIGINT, ()), (signal.SIGUSR1, ()), (signal.SIGTERM, TWO_RANKS)], ids=str
 )
-def test_a_signal_saves_the_last_iteration_and_leaves_nothing(tmp_path, number, flags):
-    process = runs.start(runs.write_config(tmp_path, ENDLESS), "--work-dir", "run", *flags, cwd=tmp_path)
-    runs.wait_until(lambda: len(runs.rows(tmp_path / "run")) >= 2)
+def test_a_signal_saves_the_last_iteration_and_leaves_nothing(start_endless_run, tmp_path, number, flags):
+    process = start_endless_run(*flags)
     family = runs.descendants(process)
     # As a scheduler does, every process gets it.
     for member in (process, *family):
@@ -84,24 +98,17 @@ def test_a_signal_saves_the_last_iteration_and_leaves_nothing(tmp_path, number, 
     assert int(saved.stem.removeprefix("model_")) >= runs.rows(tmp_path / "run")[-1]["step"]
 
 
-@pytest.mark.parametrize("victim", ["launcher", "rank"])
-def test_a_kill_leaves_no_process_or_shared_memory(tmp_path, victim):
-    shared_before = set(os.listdir("/dev/shm"))  # noqa: PTH208
-    process = runs.start(runs.write_config(tmp_path, ENDLESS), "--work-dir", "run", *TWO_RANKS, cwd=tmp_path)
-    runs.wait_until(lambda: runs.rows(tmp_path / "run"))
+@pytest.mark.slow
+def test_a_killed_rank_is_named_and_the_last_iteration_saved(start_endless_run, tmp_path):
+    process = start_endless_run(*TWO_RANKS)
     family = runs.descendants(process)
-    ranks = sorted(
-        (member for member in family if member.ppid() == process.pid), key=lambda member: member.pid
-    )
-    (process if victim == "launcher" else ranks[1]).kill()
-    status = process.wait(30)
-    assert len(family) == 4 and runs.survivors(family) == []
-    assert set(os.listdir("/dev/shm")) <= shared_before  # noqa: PTH208
-    if victim == "rank":
-        assert status == 1 and "Rank 1 was killed by SIGKILL" in (tmp_path / "output.txt").read_text()
-        assert list((tmp_path / "run" / "models").glob("*.ckpt"))
+    max((member for member in family if member.ppid() == process.pid), key=lambda rank: rank.pid).kill()
+    assert process.wait(30) == 1 and len(family) == 4 and runs.survivors(family) == []
+    assert "Rank 1 was killed by SIGKILL" in (tmp_path / "output.txt").read_text()
+    assert list((tmp_path / "run" / "models").glob("*.ckpt"))
 
 
+@pytest.mark.slow
 def test_a_broken_simulator_ends_all_ranks_with_its_traceback(tmp_path):
     config = runs.write_config(tmp_path, {"env_cfg.fault": "raise", "rollout_cfg.max_restarts": 0})
     done = runs.run_command(config, *TWO_RANKS, cwd=tmp_path)

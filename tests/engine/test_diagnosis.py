@@ -1,0 +1,65 @@
+"""Runs that are made slow on purpose say where, and their phases account for their time."""
+
+import time
+
+import pytest
+
+import pyrl
+from pyrl.agents.gradients import GradientStep
+from pyrl.engine.diagnosis import diagnose
+from pyrl.engine.phases import PHASES
+from pyrl.engine.sizes import RankPlan
+from tests.runs import rows, toy_config
+from tests.toys import write_reach_demos
+
+
+def slow_down(monkeypatch, owner, name, seconds):
+    original = getattr(owner, name)
+
+    def slowly(*arguments, **options):
+        time.sleep(seconds)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, slowly)
+
+
+@pytest.mark.parametrize(
+    ("slow", "verdict", "setting"),
+    [
+        ("simulator", "the simulators", "rollout_cfg.num_procs"),
+        ("files", "reading demonstrations", "max_memory"),
+        ("learner", "the learner", "--gpu-ids"),
+    ],
+)
+def test_the_slow_part_is_named(tmp_path, monkeypatch, capfd, slow, verdict, setting):
+    import h5py
+
+    demos = dict(type="ReplayMemory", buffer_filenames=write_reach_demos(tmp_path / "d.h5", 40), capacity=20)
+    changes = {"agent_cfg.demo_replay_cfg": demos, "env_cfg.delay": 0.04 if slow == "simulator" else 0}
+    if slow == "files":
+        slow_down(monkeypatch, h5py.Dataset, "__getitem__", 0.05)
+    if slow == "learner":
+        slow_down(monkeypatch, GradientStep, "apply", 0.35)
+    folder = pyrl.run(toy_config(changes), work_dir=tmp_path / "run", seed=0).work_dir
+
+    early, last = (line for line in capfd.readouterr().err.splitlines() if "Bottleneck" in line)
+    assert verdict in early and verdict in last and setting in last
+    logged = rows(folder)
+    phases = sum(row[f"time/{phase}"] for row in logged for phase in PHASES)
+    assert phases == pytest.approx(logged[-1]["time"], rel=0.05)
+    assert all(row["load/memory_mb"] > 100 and row["load/cpu_percent"] >= 0 for row in logged)
+
+
+@pytest.mark.parametrize(
+    ("phase", "num_procs", "advice"),
+    [
+        ("physics", 2, "Only 2 of a rank's 8 cores simulate"),
+        ("physics", 8, "More GPUs will not help"),
+        ("camera", 8, "--sim-gpu-ids"),
+        ("update", 8, "add GPUs"),
+        ("all_reduce", 8, "agent_cfg.batch_size"),
+    ],
+)
+def test_advice_on_a_gpu(phase, num_procs, advice):
+    rank = RankPlan("cuda:0", num_procs, 8000, 256, 0, 8, "GPU-a", ("GPU-a",))
+    assert advice in diagnose({**dict.fromkeys(PHASES, 1.0), phase: 50.0}, rank)
