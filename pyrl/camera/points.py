@@ -15,7 +15,7 @@ from pyrl.camera.tracing import Hits
 from pyrl.camera.world import View, World
 from pyrl.spaces import Array
 
-_TICKETS = 2**32
+_TICKETS = 2**16
 # The share of rays that gave a point, until a first cloud tells better.
 _FIRST_YIELD = 0.4
 
@@ -37,26 +37,30 @@ class PointSampler:
     def sample(self, world: World, views: Sequence[View], rng: np.random.Generator) -> Points:
         """`count` of the points above the floor, in random order; or all, in pixel order, if no more exist."""
         tracer = world.tracer(views)
-        body, pixel = tracer.spans(self._bodies_that_matter(world, views), world.outlines).expand()
-        all_tickets = rng.bit_generator.random_raw((tracer.rig.size + 1) // 2).view(np.uint32)
-        tickets = all_tickets.take(pixel)
+        rays = tracer.spans(world.outlines, self._bodies_that_matter(world, views)).expand()
+        all_tickets = rng.bit_generator.random_raw((tracer.rig.size + 3) // 4).view(np.uint16)
+        tickets = all_tickets.take(rays.pixel)
 
         found: list[Hits] = []
-        total = low = 0
-        while total <= self._count and low < _TICKETS:
-            high = min(_TICKETS, low + self._tickets_for(self._count - total, len(pixel)))
+        low = 0
+        while True:
+            missing = self._count - sum(len(each.pixel) for each in found)
+            high = min(_TICKETS, low + self._tickets_for(missing, len(tickets)))
             # Unsigned subtraction wraps the tickets under `low` round to the top.
-            chosen = (tickets - np.uint32(low) <= np.uint32(high - low - 1)).nonzero()[0]
-            hits = tracer.nearest(body.take(chosen), pixel.take(chosen))
-            found.append(hits.take((tracer.locate(hits)[0][2] > self._floor).nonzero()[0]))
-            total, low = total + len(found[-1].pixel), high
-            self._yield = (total + 1) / (len(pixel) * high / _TICKETS + 1)
+            chosen = (tickets - np.uint16(low) <= np.uint16(high - low - 1)).nonzero()[0]
+            hits = Hits.join([*found, tracer.nearest(rays.take(chosen), all_tickets)])
+            position, ray = tracer.locate(hits)
+            above = position[2] > self._floor
+            if not above.all():
+                hits, position, ray = hits.take(above), position[:, above], ray[:, above]
+            self._yield = (len(hits.pixel) + 1) / (len(tickets) * high / _TICKETS + 1)
+            if len(hits.pixel) > self._count or high == _TICKETS:
+                break
+            found, low = [hits], high
 
-        hits = Hits.join(found)
-        order = all_tickets.take(hits.pixel) if total > self._count else hits.pixel
-        hits = hits.take(order.argsort()[: self._count])
-        position, ray = tracer.locate(hits)
-        return Points(position.T, *world.shade(hits, position, ray))
+        kept = slice(self._count) if len(hits.pixel) > self._count else hits.pixel.argsort()
+        position = position[:, kept]
+        return Points(position.T, *world.shade(hits.take(kept), position, ray[:, kept]))
 
     def _tickets_for(self, missing: int, rays: int) -> int:
         """Enough for a second round to be rare: it costs about as much as 300 more points."""
@@ -66,6 +70,5 @@ class PointSampler:
     def _bodies_that_matter(self, world: World, views: Sequence[View]) -> Array:
         """From above the floor, what lies wholly under it can hide no point that is kept."""
         if any(view.pose[2, 3] <= self._floor for view in views):
-            return np.arange(len(world.poses))
-        tops = (world.poses[:, 2:3] @ world.outlines).max(axis=2)[:, 0]
-        return (tops > self._floor).nonzero()[0]
+            return np.ones(len(world.poses), bool)
+        return (world.poses[:, 2:3] @ world.outlines).max(axis=2)[:, 0] > self._floor

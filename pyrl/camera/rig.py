@@ -7,32 +7,42 @@ from typing import NamedTuple
 import numpy as np
 
 from pyrl.camera.scene import Lens
-from pyrl.camera.solids import BOX_EDGES, BOXES_PER_BODY
 from pyrl.spaces import Array
 
-_EDGE_STARTS, _EDGE_ENDS = np.concatenate([BOX_EDGES + 8 * box for box in range(BOXES_PER_BODY)]).T
 # A body's image is bounded by an octagon, whose sides are normal to these (column, row) directions.
-_SIDES = np.array([(1, 0), (0, 1), (1, 1), (1, -1), (-1, 0), (0, -1), (-1, -1), (-1, 1)], np.float32)
+_SIDES = [(1, 0), (0, 1), (1, 1), (1, -1), (-1, 0), (0, -1), (-1, -1), (-1, 1)]
+# A third coordinate of 1 puts a point far inside every side.
+_REACH = np.array([(*side, -1e9) for side in _SIDES], np.float32).T.copy()
 # In pixels, for rounding.
-_MARGIN = 0.02
-_FAR_OUTSIDE = np.float32(1e9)
+_MARGIN = np.float32(0.02)
+
+
+class Rays(NamedTuple):
+    """Body i is to be tested at `pixel[bounds[i] : bounds[i + 1]]`."""
+
+    pixel: Array
+    bounds: Array
+
+    def take(self, rows: Array) -> "Rays":
+        """`rows` must ascend."""
+        return Rays(self.pixel.take(rows), rows.searchsorted(self.bounds))
 
 
 class Spans(NamedTuple):
-    """Runs of pixels within one image row, ordered by body."""
+    """Runs of pixels within one image row. `bounds` divides them among the bodies, as in `Rays`."""
 
-    body: Array
     first: Array
     length: Array
+    bounds: Array
 
     def within(self, start: int, stop: int) -> "Spans":
         """Those that begin in a range of pixels."""
-        chosen = (self.first >= start) & (self.first < stop)
-        return Spans(self.body[chosen], self.first[chosen], self.length[chosen])
+        rows = ((self.first >= start) & (self.first < stop)).nonzero()[0]
+        return Spans(self.first.take(rows), self.length.take(rows), rows.searchsorted(self.bounds))
 
-    def expand(self) -> tuple[Array, Array]:
-        """Every (body, pixel) pair."""
-        return self.body.repeat(self.length), _runs(self.first, self.length)
+    def expand(self) -> Rays:
+        pixel, bounds = _runs(self.first, self.length)
+        return Rays(pixel, bounds.take(self.bounds))
 
 
 class Rig:
@@ -44,7 +54,6 @@ class Rig:
         self.size = int(self.starts[-1])
         self.near = np.array([lens.near for lens in lenses], np.float32)
         self.far = np.array([lens.far for lens in lenses], np.float32)
-        self.camera = np.arange(len(lenses), dtype=np.uint8).repeat(np.diff(self.starts))
         # A pixel's ray (x, y, 1) in the three columns of its camera, and zeros elsewhere. One matrix product
         # then moves rays of all cameras to another frame.
         self.rays = np.zeros((self.size, 3 * len(lenses)), np.float32)
@@ -52,42 +61,48 @@ class Rig:
             rows, columns = np.mgrid[0.5 : lens.height, 0.5 : lens.width].reshape(2, -1)
             rays = self.rays[self.starts[index] : self.starts[index + 1], 3 * index : 3 * index + 3]
             rays[:, 0], rays[:, 1], rays[:, 2] = (columns - lens.cx) / lens.fx, (rows - lens.cy) / lens.fy, 1
-        self._widths = np.array([lens.width for lens in lenses])
         self._last_rows = np.array([lens.height - 1 for lens in lenses], np.float32)
-        # To pixel coordinates in which pixel centres are whole numbers.
-        self._intrinsics = np.array(
-            [[(lens.fx, 0, lens.cx - 0.5), (0, lens.fy, lens.cy - 0.5), (0, 0, 1)] for lens in lenses],
-            np.float32,
-        )
+        self._layouts = np.array([[lens.width for lens in lenses], self.starts[:-1]]).T
+        # To homogeneous pixel coordinates, in which pixel centres are whole numbers and the near plane is at 1.
+        intrinsics = [
+            [(lens.fx, 0, lens.cx - 0.5), (0, lens.fy, lens.cy - 0.5), (0, 0, 1)] for lens in lenses
+        ]
+        self._intrinsics = np.array(intrinsics, np.float32) / self.near[:, None, None]
 
-    def spans(self, to_cameras: Array, outlines: Array) -> Spans:
-        """`to_cameras` is (bodies, cameras, 4, 4), and `outlines` (bodies, 1, 4, corners)."""
-        limits = self._octagons(self._intrinsics @ to_cameras[:, :, :3] @ outlines)
+    def spans(self, to_cameras: Array, outlines: Array, wanted: Array) -> Spans:
+        """`to_cameras` is (bodies, cameras, 3, 4), `outlines` (bodies, 4, ends), and `wanted` masks bodies."""
+        bodies, cameras = to_cameras.shape[:2]
+        ends = (self._intrinsics @ to_cameras).reshape(bodies, 3 * cameras, 4) @ outlines
+        limits = _octagons(ends.reshape(bodies * cameras, 3, outlines.shape[2])).reshape(bodies, cameras, 8)
         top = np.ceil(np.maximum(-limits[..., 5], 0))
-        bottom = np.minimum(limits[..., 1], self._last_rows)
-        heights = np.maximum(np.floor(bottom) - top + 1, 0).astype(np.intp).ravel()
-        rows = _runs(top.astype(np.intp).ravel(), heights)
-        body, camera = np.divmod(np.arange(len(heights)).repeat(heights), len(self.lenses))
-        right, _, right_low, right_high, left, _, left_high, left_low = limits.reshape(-1, 8).T.repeat(
-            heights, 1
-        )
-        width, row = self._widths[camera], rows.astype(np.float32)
-        last = np.minimum(np.minimum(right, width - 1), np.minimum(right_low - row, right_high + row))
-        first = np.ceil(-np.minimum(np.minimum(left, 0), np.minimum(left_high + row, left_low - row)))
-        length = np.maximum(np.floor(last) - first + 1, 0).astype(np.intp)
-        return Spans(body, self.starts[camera] + rows * width + first.astype(np.intp), length)
+        bottom = np.floor(np.minimum(limits[..., 1], self._last_rows))
+        heights = (np.maximum(bottom - top + 1, 0) * wanted[:, None]).astype(np.intp).ravel()
+        rows, bounds = _runs(np.minimum(top, self._last_rows).astype(np.intp).ravel(), heights)
 
-    def _octagons(self, corners: Array) -> Array:
-        """How far each body reaches along each of `_SIDES`, once what is before the near plane is cut off."""
-        near = self.near[:, None, None]
-        starts, ends = corners.take(_EDGE_STARTS, -1), corners.take(_EDGE_ENDS, -1)
-        before, after = starts[:, :, 2:] - near, ends[:, :, 2:] - near
-        crosses = before * after < 0
-        crossings = starts + (ends - starts) * (before / np.where(crosses, before - after, np.float32(1)))
-        points = np.concatenate([corners, crossings], axis=-1)
-        seen = np.concatenate([corners[:, :, 2:] >= near, crosses], axis=-1)
-        reach = _SIDES @ (points[:, :, :2] / np.maximum(points[:, :, 2:], near))
-        return reach.max(axis=-1, where=seen, initial=-_FAR_OUTSIDE) + np.float32(_MARGIN)
+        right, _, right_low, right_high, left, _, left_high, left_low = (
+            limits.reshape(-1, 8).repeat(heights, 0).T
+        )
+        width, start = self._layouts[None].repeat(bodies, 0).reshape(-1, 2).repeat(heights, 0).T
+        row = rows.astype(np.float32)
+        last = np.floor(np.minimum(right, np.minimum(right_low - row, right_high + row))).astype(np.intp)
+        first = np.ceil(-np.minimum(left, np.minimum(left_high + row, left_low - row))).astype(np.intp)
+        first = np.maximum(first, 0)
+        length = np.maximum(np.minimum(last + 1, width) - first, 0)
+        return Spans(start + rows * width + first, length, bounds[::cameras])
+
+
+def _octagons(ends: Array) -> Array:
+    """How far outlines (N, 3, ends) reach along each of `_SIDES`, with what is before the near plane cut off."""
+    count, _, length = ends.shape
+    # NumPy is quick only along the last axis, so that is made long.
+    points = np.ascontiguousarray(ends.transpose(1, 2, 0)).reshape(3, 2, length // 2 * count)
+    to_other_end = points[:, ::-1] - points
+    depth = points[2]
+    share = np.maximum(1 - depth, 0) / np.maximum(to_other_end[2], 1e-9)
+    points += to_other_end * np.minimum(share, 1)
+    points[:2] /= np.maximum(depth, 1)
+    depth[:] = share > 1
+    return points.reshape(3, -1).T.dot(_REACH).reshape(length, 8 * count).max(axis=0) + _MARGIN
 
 
 @lru_cache(maxsize=8)
@@ -95,9 +110,10 @@ def rig_of(lenses: tuple[Lens, ...]) -> Rig:
     return Rig(lenses)
 
 
-def _runs(firsts: Array, lengths: Array) -> Array:
-    """The ranges [first, first + length), joined."""
-    ends = lengths.cumsum()
-    numbers = (firsts + lengths - ends).repeat(lengths)
+def _runs(firsts: Array, lengths: Array) -> tuple[Array, Array]:
+    """The ranges [first, first + length) joined, and where each begins, followed by the total."""
+    bounds = np.zeros(len(lengths) + 1, np.intp)
+    lengths.cumsum(out=bounds[1:])
+    numbers = (firsts - bounds[:-1]).repeat(lengths)
     numbers += np.arange(len(numbers))
-    return numbers
+    return numbers, bounds

@@ -23,11 +23,13 @@ class Mesh:
 
 @dataclass(frozen=True, eq=False)
 class Texture:
-    """An image that repeats in both directions, and is filtered bilinearly."""
+    """An image that repeats in both directions."""
 
     # (H, W, 3) bytes, and the linear value of each of the 256.
     texels: Array
     levels: Array
+    # Whether the four nearest texels are blended, or the nearest is taken.
+    bilinear: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 from embreex import mesh_construction, rtcore, rtcore_scene
 
+from pyrl.camera.outlines import outline_of
 from pyrl.camera.primitives import face_normals, unit
 from pyrl.camera.scene import Body, Mesh
 from pyrl.spaces import Array
 
-BOXES_PER_BODY = 3
-# Corner i of a box takes the upper bound on axis k where bit k of i is set.
-_CORNER_BITS = (np.arange(8)[:, None] >> np.arange(3) & 1).astype(bool)
-BOX_EDGES = np.array([(i, i | bit) for i in range(8) for bit in (1, 2, 4) if not i & bit])
 _TWIN_GAP = 1e-5
 
 
@@ -31,8 +28,7 @@ class Solid:
         # (triangles, 3, 3): the normal at each corner.
         self.normals = np.concatenate(normals)
         self.triangle_counts = [len(each) for each in corners]
-        # (BOXES_PER_BODY * 8, 4): homogeneous corners of boxes that together hold every triangle.
-        self.outline = _outline(triangles)
+        self.outline = outline_of(triangles.reshape(-1, 3))
         self._scene = rtcore_scene.EmbreeScene(_device(), robust=True)
         mesh_construction.TriangleMesh(self._scene, triangles)
 
@@ -61,15 +57,3 @@ def _with_twins_apart(triangles: Array) -> Array:
     twins = sizes[group] > 1
     triangles[twins] += _TWIN_GAP * unit(face_normals(triangles[twins]))[:, None]
     return triangles
-
-
-def _outline(triangles: Array) -> Array:
-    lows, highs = triangles.min(axis=1), triangles.max(axis=1)
-    axis = np.argmax(highs.max(axis=0) - lows.min(axis=0))
-    along = lows[:, axis] + highs[:, axis]
-    slab = np.digitize(along, np.linspace(along.min(), along.max(), BOXES_PER_BODY + 1)[1:-1])
-    boxes = [
-        np.where(_CORNER_BITS, highs[slab == index].max(axis=0), lows[slab == index].min(axis=0))
-        for index in np.resize(np.unique(slab), BOXES_PER_BODY)
-    ]
-    return np.pad(np.concatenate(boxes), ((0, 0), (0, 1)), constant_values=1)

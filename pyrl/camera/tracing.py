@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyrl.camera.rig import Rig, Spans
+from pyrl.camera.rig import Rays, Rig, Spans
 from pyrl.camera.solids import Solid
 from pyrl.spaces import Array
 
@@ -25,8 +25,8 @@ class Hits(NamedTuple):
     u: Array
     v: Array
 
-    def take(self, rows: Array) -> "Hits":
-        return Hits(*[column.take(rows) for column in self])
+    def take(self, rows: Array | slice) -> "Hits":
+        return Hits(*[column[rows] for column in self])
 
     @staticmethod
     def join(parts: Sequence["Hits"]) -> "Hits":
@@ -34,6 +34,7 @@ class Hits(NamedTuple):
 
 
 _NO_HITS = Hits(*[np.empty(0, np.intp)] * 3, *[np.empty(0, np.float32)] * 3)
+_ANSWERS = ("primID", "tfar", "u", "v", "Ng")
 
 
 class Tracer:
@@ -42,61 +43,75 @@ class Tracer:
     def __init__(self, solids: Sequence[Solid], body_poses: Array, rig: Rig, camera_poses: Array) -> None:
         self.rig = rig
         self._solids = solids
-        self._body_poses = body_poses
-        self._camera_poses = camera_poses
-        self._to_bodies = self._ray_matrices(_inverses(body_poses)[:, None] @ camera_poses)
-        self._to_world = self._ray_matrices(camera_poses)
+        self._to_cameras = _inverses(camera_poses)[:, :3] @ body_poses[:, None]
+        # What takes `Rig.rays` to an origin and a direction in the world.
+        self._to_world = np.zeros((len(camera_poses), 3, 6), np.float32)
+        self._to_world[:, 2, :3] = camera_poses[:, :3, 3]
+        self._to_world[..., 3:] = camera_poses[:, :3, :3].swapaxes(1, 2)
 
-    def spans(self, bodies: Array, outlines: Array) -> Spans:
-        """The pixels that each of `bodies` may cover. `outlines` are those of all bodies."""
-        to_cameras = _inverses(self._camera_poses) @ self._body_poses[bodies, None]
-        spans = self.rig.spans(to_cameras, outlines[bodies, None])
-        return spans._replace(body=bodies[spans.body])
+    def spans(self, outlines: Array, wanted: Array) -> Spans:
+        """The pixels that each body may cover, and none where `wanted` is false."""
+        return self.rig.spans(self._to_cameras, outlines, wanted)
 
-    def nearest(self, body: Array, pixel: Array) -> Hits:
-        """Of the (body, pixel) pairs, which are ordered by body, the nearest hit for each pixel."""
-        start, found = self.rig.near.take(self.rig.camera.take(pixel)), [_NO_HITS]
+    def nearest(self, rays: Rays, ranks: Array | None = None) -> Hits:
+        """The nearest hit for each pixel that has one. `ranks`, one for each pixel of the rig, orders them."""
+        if not len(rays.pixel):
+            return _NO_HITS
+        in_cameras, moved = self.rig.rays.take(rays.pixel, axis=0), np.empty((len(rays.pixel), 8), np.float32)
+        for matrix, part in zip(self._to_bodies(), _parts(rays), strict=True):
+            in_cameras[part].dot(matrix, out=moved[part])
+        triangle, distance, u, v, is_back = self._cast(rays, moved)
+        depth = distance + moved[:, 6]
+
         for _ in range(_MAX_BACK_FACES):
-            if not len(pixel):
-                break
-            hits, is_back = self._cast(body, pixel, start)
-            found.append(hits.take((~is_back).nonzero()[0]))
             again = is_back.nonzero()[0]
-            body, pixel, start = hits.body[again], hits.pixel[again], hits.depth[again] + _STEP_PAST
-        hits = Hits.join(found[1:] or found)
-        winners = _nearest_per_pixel(hits.pixel, hits.depth)
-        far = self.rig.far.take(self.rig.camera.take(hits.pixel.take(winners)))
-        return hits.take(winners[hits.depth.take(winners) <= far])
+            if not len(again):
+                break
+            start, restarted = depth[again] + _STEP_PAST, moved[again]
+            restarted[:, :3] += restarted[:, 3:6] * (start - restarted[:, 6])[:, None]
+            triangle[again], distance, u[again], v[again], is_back[again] = self._cast(
+                rays.take(again), restarted
+            )
+            depth[again] = distance + start
+
+        rows = ((triangle >= 0) & ~is_back & (depth <= moved[:, 7])).nonzero()[0]
+        winners = rows.take(_nearest_per_pixel(rays.pixel.take(rows), depth.take(rows)))
+        if ranks is not None:
+            winners = winners.take(ranks.take(rays.pixel.take(winners)).argsort(kind="stable"))
+        body = np.arange(len(self._solids)).repeat(rays.bounds[1:] - rays.bounds[:-1])
+        return Hits(rays.pixel, body, triangle, depth, u, v).take(winners)
 
     def locate(self, hits: Hits) -> tuple[Array, Array]:
         """World positions, and the directions of the rays, both (3, N)."""
-        rays = self._to_world.T @ self.rig.rays.take(hits.pixel, axis=0).T
+        rays = self._to_world.reshape(-1, 6).T.dot(self.rig.rays.take(hits.pixel, axis=0).T)
         return rays[:3] + rays[3:] * hits.depth, rays[3:]
 
-    def _cast(self, body: Array, pixel: Array, start: Array) -> tuple[Hits, Array]:
-        in_cameras = self.rig.rays.take(pixel, axis=0).T
-        bounds = body.searchsorted(np.arange(len(self._solids) + 1)).tolist()
-        groups = [(i, slice(a, b)) for i, (a, b) in enumerate(zip(bounds, bounds[1:], strict=False)) if a < b]
-        rays = np.concatenate([self._to_bodies[i].T @ in_cameras[:, part] for i, part in groups], axis=1)
-        rays[:3] += rays[3:] * start
-        origins, directions = rays[:3].T, rays[3:].T
-        results = [self._solids[i].cast(origins[part], directions[part]) for i, part in groups]
-        triangle, distance, u, v, normal = (
-            np.concatenate([result[key] for result in results]) for key in ("primID", "tfar", "u", "v", "Ng")
-        )
-        rows = (triangle >= 0).nonzero()[0]
-        facing = normal.take(rows, axis=0).T * rays[3:].take(rows, axis=1)
-        hits = Hits(pixel, body, triangle, distance, u, v).take(rows)
-        np.add(hits.depth, start.take(rows), out=hits.depth)
-        return hits, facing[0] + facing[1] + facing[2] > 0
+    def _to_bodies(self) -> Array:
+        """What takes `Rig.rays` to 8 columns: a start on the near plane, a direction, and near and far."""
+        rig, rotations, shifts = self.rig, self._to_cameras[..., :3], self._to_cameras[..., 3:]
+        matrices = np.zeros((*rotations.shape[:3], 8), np.float32)
+        matrices[..., :3], matrices[..., 3:6] = rotations * rig.near[:, None, None], rotations
+        matrices[:, :, 2, :3] -= (rotations * shifts).sum(axis=2)
+        matrices[:, :, 2, 6], matrices[:, :, 2, 7] = rig.near, rig.far
+        return matrices.reshape(len(matrices), -1, 8)
 
-    @staticmethod
-    def _ray_matrices(poses: Array) -> Array:
-        """From (..., cameras, 4, 4) camera poses, what takes `Rig.rays` to an origin and a direction."""
-        matrices = np.zeros((*poses.shape[:-2], 3, 6), np.float32)
-        matrices[..., 2, :3] = poses[..., :3, 3]
-        matrices[..., 3:] = poses[..., :3, :3].swapaxes(-1, -2)
-        return matrices.reshape(*poses.shape[:-3], 3 * poses.shape[-3], 6)
+    def _cast(self, rays: Rays, moved: Array) -> tuple[Array, Array, Array, Array, Array]:
+        origins, directions = moved[:, :3], moved[:, 3:6]
+        answers = [
+            solid.cast(origins[part], directions[part])
+            for solid, part in zip(self._solids, _parts(rays), strict=True)
+            if part.start < part.stop
+        ]
+        triangle, distance, u, v, normal = (
+            np.concatenate([each[key] for each in answers]) for key in _ANSWERS
+        )
+        facing = np.einsum("ij,ij->i", normal, directions)
+        return triangle, distance, u, v, (facing > 0) & (triangle >= 0)
+
+
+def _parts(rays: Rays) -> list[slice]:
+    bounds = rays.bounds.tolist()
+    return list(map(slice, bounds, bounds[1:]))
 
 
 def _inverses(poses: Array) -> Array:
@@ -108,13 +123,15 @@ def _inverses(poses: Array) -> Array:
 
 def _nearest_per_pixel(pixel: Array, depth: Array) -> Array:
     """The row with the least depth for each pixel. Few hits share a pixel, so this beats sorting."""
-    rows = contenders = np.arange(len(pixel))
-    if not len(rows):
-        return rows
-    slot = pixel - pixel.min()
-    holder = np.empty(slot.max() + 1, np.intp)
-    while len(contenders):
-        slots = slot.take(contenders)
-        holder[slots] = contenders
-        contenders = contenders[depth.take(contenders) < depth.take(holder.take(slots))]
-    return (holder.take(slot) == rows).nonzero()[0]
+    if not len(pixel):
+        return pixel
+    # Positive floats order as their bits do. The row breaks ties.
+    keys = depth.view(np.int32).astype(np.int64) << 32 | np.arange(len(pixel))
+    slots = pixel - pixel.min()
+    least = np.empty(slots.max() + 1, np.int64)
+    open_slots, open_keys = slots, keys
+    while len(open_slots):
+        least[open_slots] = open_keys
+        better = (open_keys < least.take(open_slots)).nonzero()[0]
+        open_slots, open_keys = open_slots.take(better), open_keys.take(better)
+    return (least.take(slots) == keys).nonzero()[0]

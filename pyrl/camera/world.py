@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pyrl.camera.outlines import EDGES
 from pyrl.camera.rig import Rig, rig_of
 from pyrl.camera.scene import Body, Lens, Lights
 from pyrl.camera.shading import Shader, Surface, material_column, sample_texture, textures_of
-from pyrl.camera.solids import BOXES_PER_BODY, solid_of
+from pyrl.camera.solids import solid_of
 from pyrl.camera.tracing import Hits, Tracer
 from pyrl.spaces import Array
 
@@ -36,8 +37,9 @@ class World:
     def __init__(self, bodies: Sequence[Body], lights: Lights) -> None:
         self.poses: Array = np.tile(np.eye(4, dtype=np.float32), (len(bodies), 1, 1))
         self._solids = [solid_of(body) for body in bodies]
-        outlines = np.array([solid.outline.T for solid in self._solids], np.float32)
-        self.outlines = outlines.reshape(-1, 4, 8 * BOXES_PER_BODY)
+        self.outlines = np.array([solid.outline for solid in self._solids], np.float32).reshape(
+            -1, 4, 2 * EDGES
+        )
         self._shader = Shader(lights)
 
         # Triangles are numbered through all bodies, so that one look-up serves every hit.
@@ -48,7 +50,7 @@ class World:
         self._body_starts = np.cumsum([0] + [len(solid.normals) for solid in self._solids])
         self._normals = np.concatenate([np.empty((0, 3, 3), np.float32), *(s.normals for s in self._solids)])
         materials = [material_column(shape.material) for shape in self._shapes]
-        self._materials = np.array(materials, np.float32).reshape(-1, 9).T.copy()
+        self._materials = np.array(materials, np.float32).reshape(-1, 9)
         self._labels = np.array([shape.labels for shape in self._shapes], np.int32).reshape(-1, 2)
         self._textured = [index for index, shape in enumerate(self._shapes) if textures_of(shape.material)]
 
@@ -59,11 +61,11 @@ class World:
     def photograph(self, views: Sequence[View]) -> list[Picture]:
         tracer = self.tracer(views)
         rig = tracer.rig
-        spans = tracer.spans(np.arange(len(self._solids)), self.outlines)
+        spans = tracer.spans(self.outlines, np.ones(len(self._solids), bool))
         rgb, depth = np.zeros((rig.size, 3), np.uint8), np.zeros(rig.size, np.float32)
         labels = np.zeros((rig.size, 2), np.int32)
         for start, stop in _bands(rig):
-            hits = tracer.nearest(*spans.within(start, stop).expand())
+            hits = tracer.nearest(spans.within(start, stop).expand())
             colours, hit_labels = self.shade(hits, *tracer.locate(hits))
             depth[hits.pixel] = hits.depth
             _rows(rgb)[hits.pixel], _rows(labels)[hits.pixel] = _rows(colours), _rows(hit_labels)
@@ -82,9 +84,9 @@ class World:
         triangle = self._body_starts.take(hits.body) + hits.triangle
         shape = self._shape_of.take(triangle)
         x, y, z = _blend(self._normals.take(triangle, axis=0), hits.u, hits.v)
-        rotations = self.poses[:, :3, :3].T.astype(np.float32).take(hits.body, axis=2)
+        rotations = _columns(self.poses[:, :3, :3].astype(np.float32), hits.body).swapaxes(0, 1)
         normal = rotations[0] * x + rotations[1] * y + rotations[2] * z
-        materials = self._materials.take(shape, axis=1)
+        materials = _columns(self._materials, shape)
         for index in self._textured:
             rows = (shape == index).nonzero()[0]
             if len(rows):
@@ -98,6 +100,12 @@ class World:
         uv = _blend(shape.mesh.uvs[shape.mesh.faces[triangle - self._shape_starts[index]]], hits.u, hits.v)
         for channels, texture in textures_of(shape.material):
             materials[channels, rows] = sample_texture(texture, uv)[: channels.stop - channels.start]
+
+
+def _columns(table: Array, rows: Array) -> Array:
+    """Rows of a table, along the last axis. Gathering whole rows first is several times faster."""
+    gathered = table.take(rows, axis=0)
+    return np.ascontiguousarray(gathered.transpose(*range(1, table.ndim), 0))
 
 
 def _blend(corners: Array, u: Array, v: Array) -> Array:

@@ -6,6 +6,10 @@ from typing import Any, ClassVar, Literal
 
 from pyrl.config.arguments import construct
 from pyrl.config.values import Cfg, Count, CountOrAll, Positive, PositiveCount, check_value
+from pyrl.errors import InputError
+
+MAX_POINTS = 1_000_000
+MAX_PIXELS_A_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,18 @@ class EnvSettings:
     extra_wrappers: Cfg | list[Cfg] | None = None
     # Every other key of env_cfg (obs_mode, control_mode, ...). The adapter checks these.
     simulator_options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        sizes = [
+            ("n_points", self.n_points, MAX_POINTS),
+            ("n_goal_points", self.n_goal_points, MAX_POINTS),
+            ("img_size", max(self.img_size or [0]), MAX_PIXELS_A_SIDE),
+        ]
+        for key, size, limit in sizes:
+            if size > limit:
+                raise InputError(
+                    f"env_cfg.{key} is {getattr(self, key)}, but the limit is {limit:,}. Lower it."
+                )
 
     @classmethod
     def own_keys(cls) -> set[str]:

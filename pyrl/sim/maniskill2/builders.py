@@ -245,5 +245,5 @@ class UrdfLoader(Forwarding):
 def _load_file(path: Path) -> Sequence[Shape]:
     try:
         return mesh_files.load_shapes(path)
-    except mesh_files.UndrawableMaterial as feature:
-        raise undrawable(f"{feature}, which {path} has") from None
+    except mesh_files.Undrawable as feature:
+        raise undrawable(f"{feature} ({path})") from None

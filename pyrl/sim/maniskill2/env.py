@@ -133,7 +133,7 @@ def _build(settings: EnvSettings, plan: TaskPlan, vulkan: bool) -> Any:
                 settings, "control_mode", arguments["control_mode"], task._agent_cfg.controllers
             )
         for key in ("camera_cfgs", "render_camera_cfgs"):
-            options.check_camera_names(arguments.get(key), getattr(task, f"_{key}"), f"env_cfg.{key}")
+            options.check_cameras(arguments.get(key), getattr(task, f"_{key}"), f"env_cfg.{key}")
 
     try:
         return make_task(plan.task, arguments, vulkan=vulkan, check=check)
@@ -141,4 +141,11 @@ def _build(settings: EnvSettings, plan: TaskPlan, vulkan: bool) -> Any:
         raise InputError(
             f"{settings.env_name} needs files that are not here: {error} "
             "ManiSkill2 looks for assets under $MS2_ASSET_DIR, or else ./data."
+        ) from error
+    except RuntimeError as error:
+        if not str(error).startswith("Mount actor"):
+            raise
+        raise InputError(
+            f"{error}. In env_cfg.camera_cfgs, actor_uid must name a link for a camera of the robot, "
+            "and an actor of the scene for any other."
         ) from error

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,10 +11,9 @@ from pyrl.config.values import Positive, PositiveCount, check_value
 from pyrl.errors import InputError, Problems, suggest
 from pyrl.sim.maniskill2.simulator import SOFT_BODY_TASKS, import_soft_body_tasks, registration, sapien_env
 from pyrl.sim.maniskill2.visuals import undrawable
-from pyrl.sim.settings import EnvSettings
+from pyrl.sim.settings import MAX_PIXELS_A_SIDE, EnvSettings
 
 _VISUAL_MODES = ("pointcloud", "rgbd", "pointcloud_robot_seg", "rgbd_robot_seg")
-_MAX_PIXELS_A_SIDE = 4096
 _CAMERA_KEYS: dict[str, Any] = {
     "width": PositiveCount,
     "height": PositiveCount,
@@ -75,7 +75,7 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
     spec = _registered(settings.env_name)
     options = dict(copy.deepcopy(settings.simulator_options))
     problems = Problems()
-    known = _argument_names(spec.cls) | {"enable_segmentation"}
+    known = _parameters(spec.cls).keys() | {"enable_segmentation"}
     for key, value in options.items():
         with problems.gather():
             if key not in known:
@@ -99,6 +99,7 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
             if arguments.get(key) is not None:
                 arguments[key] = _checked_cameras(arguments[key], f"env_cfg.{key}")
     problems.raise_if_any()
+    _check_frequencies(spec.cls, arguments)
 
     if arguments.pop("enable_segmentation", False) or obs_mode.endswith("robot_seg"):
         arguments["camera_cfgs"] = {**(arguments.get("camera_cfgs") or {}), "add_segmentation": True}
@@ -115,10 +116,33 @@ def check_choice(settings: EnvSettings, key: str, value: Any, valid: Collection[
         )
 
 
-def check_camera_names(cfgs: Mapping[str, Any] | None, names: Collection[str], where: str) -> None:
-    for name, value in (cfgs or {}).items():
-        if isinstance(value, Mapping) and name not in names:
-            raise InputError(f"{where}.{name} is not a camera of this task. {suggest(name, names)}")
+def check_cameras(changes: Mapping[str, Any] | None, cameras: Mapping[str, Any], where: str) -> None:
+    """`cameras` are the task's own `CameraConfig`s, to which ManiSkill2 is about to apply `changes`."""
+    changes = changes or {}
+    for name, value in changes.items():
+        if isinstance(value, Mapping) and name not in cameras:
+            raise InputError(f"{where}.{name} is not a camera of this task. {suggest(name, cameras)}")
+    for name, camera in cameras.items():
+        final = {**vars(camera), **changes, **changes.get(name, {})}
+        if final["near"] >= final["far"]:
+            raise InputError(
+                f"{where} leaves {name} with near={final['near']} and far={final['far']}. Make near the smaller."
+            )
+        if final["hide_link"] and final["actor_uid"] is None:
+            raise InputError(
+                f"{where} sets hide_link for {name}, which is mounted on nothing. "
+                "Set it under the name of a mounted camera."
+            )
+
+
+def _check_frequencies(task: type, arguments: Mapping[str, Any]) -> None:
+    final = {name: each.default for name, each in _parameters(task).items()} | dict(arguments)
+    simulation, control = final.get("sim_freq"), final.get("control_freq")
+    if isinstance(simulation, int) and isinstance(control, int) and simulation < control:
+        raise InputError(
+            f"env_cfg.sim_freq ({simulation}) is below control_freq ({control}), so nothing would move. "
+            "Make it a multiple of control_freq."
+        )
 
 
 def _registered(name: str) -> Any:
@@ -131,18 +155,18 @@ def _registered(name: str) -> Any:
     return registration.REGISTERED_ENVS[name]
 
 
-def _argument_names(task: type) -> set[str]:
+def _parameters(task: type) -> dict[str, inspect.Parameter]:
     """Tasks pass the arguments that they do not take on to their base class."""
-    names = set()
+    found: dict[str, inspect.Parameter] = {}
     for base in task.__mro__[: task.__mro__.index(sapien_env.BaseEnv) + 1]:
         if "__init__" in vars(base):
             parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-            names |= {
-                each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-            }
+            for each in parameters:
+                if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                    found.setdefault(each.name, each)
             if all(each.kind is not each.VAR_KEYWORD for each in parameters):
                 break
-    return names
+    return found
 
 
 def _checked_cameras(cfgs: Any, where: str, for_all_cameras: bool = True) -> dict[str, Any]:
@@ -155,12 +179,14 @@ def _checked_cameras(cfgs: Any, where: str, for_all_cameras: bool = True) -> dic
             checked[key] = check_value(plain, _CAMERA_KEYS[key], f"{where}.{key}")
         else:
             raise InputError(f"{where}.{key} is not a known key. {suggest(key, _CAMERA_KEYS.keys() - {key})}")
-    if max(checked.get("width", 0), checked.get("height", 0)) > _MAX_PIXELS_A_SIDE:
+    if max(checked.get("width", 0), checked.get("height", 0)) > MAX_PIXELS_A_SIDE:
         raise InputError(
-            f"{where} asks for too large an image. The limit is {_MAX_PIXELS_A_SIDE} pixels a side."
+            f"{where} asks for too large an image. The limit is {MAX_PIXELS_A_SIDE} pixels a side."
         )
     if checked.get("fov", 1) >= 3.14:
         raise InputError(f"{where}.fov is {checked['fov']}, but must be in radians, and below pi.")
+    if "q" in checked and abs(math.hypot(*checked["q"]) - 1) > 1e-2:
+        raise InputError(f"{where}.q is {checked['q']}, but must be a quaternion (w, x, y, z) of length 1.")
     if "texture_names" in checked:
         checked["texture_names"] = tuple(checked["texture_names"])
         if not {"Color", "Position"} <= set(checked["texture_names"]):

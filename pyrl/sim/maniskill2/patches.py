@@ -14,7 +14,7 @@ from typing import Any
 from pyrl.sim.maniskill2.builders import Forwarding
 from pyrl.sim.maniskill2.simulator import agents, base_controller, controllers, sapien, sapien_env
 from pyrl.sim.maniskill2.stage import Stage
-from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial
+from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedTexture
 
 _BaseEnv = sapien_env.BaseEnv
 # By the id of the real scene, which a stage keeps alive.
@@ -111,11 +111,8 @@ class _Renderer:
     def create_material(self) -> RecordedMaterial:
         return RecordedMaterial(self._edits)
 
-    def create_texture_from_file(self, filename: str, *_: Any, **__: Any) -> str:
-        return filename
-
-    def create_texture_from_array(self, array: Any, *_: Any, **__: Any) -> Any:
-        return array.copy()
+    create_texture_from_file = RecordedTexture
+    create_texture_from_array = RecordedTexture.from_array
 
     def create_mesh(self, vertices: Any, indices: Any) -> SimpleNamespace:
         mesh = SimpleNamespace(vertices=vertices, indices=indices, normals=None, uvs=None)

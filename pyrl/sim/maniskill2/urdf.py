@@ -10,7 +10,7 @@ from trimesh.transformations import euler_matrix
 
 from pyrl.spaces import Array
 
-# SAPIEN draws a cylinder as a capsule, whose axis is x where the URDF's is z.
+# SAPIEN draws a cylinder as a capsule of the same length, whose axis is x where the URDF's is z.
 _X_TO_Z = euler_matrix(0, np.pi / 2, 0)
 
 
@@ -32,6 +32,9 @@ def read_visuals(source: Path | str, scale: float, package_dir: str) -> dict[str
 
 @lru_cache(maxsize=16)
 def _parse(xml: bytes, folder: Path, scale: float, package_dir: str) -> dict[str, list[UrdfVisual]]:
+    robot = ElementTree.fromstring(xml)
+    palette = {material.get("name"): material.find("color") for material in robot.findall("material")}
+
     def visual(element: ElementTree.Element, geometry: ElementTree.Element) -> UrdfVisual:
         placed = element.find("origin")
         origin = euler_matrix(*_numbers(placed, "rpy", "0 0 0"))
@@ -39,8 +42,11 @@ def _parse(xml: bytes, folder: Path, scale: float, package_dir: str) -> dict[str
         method, sizes = _geometry(geometry, folder, scale, package_dir)
         if method == "add_capsule_visual":
             origin = origin @ _X_TO_Z
-        tint = element.find("material/color")
-        colour = None if tint is None else tuple(_numbers(tint, "rgba", "1 1 1 1"))
+        material, tint = element.find("material"), element.find("material/color")
+        if material is not None and tint is None:
+            tint = palette.get(material.get("name"))
+        # SAPIEN leaves a mesh the colours of its own file.
+        colour = None if tint is None or geometry.tag == "mesh" else tuple(_numbers(tint, "rgba", "1 1 1 1"))
         return UrdfVisual(method, sizes, origin, element.get("name", ""), colour)
 
     return {
@@ -49,7 +55,7 @@ def _parse(xml: bytes, folder: Path, scale: float, package_dir: str) -> dict[str
             for element in link.findall("visual")
             for geometry in element.findall("geometry/*")[:1]
         ]
-        for link in ElementTree.fromstring(xml).findall("link")
+        for link in robot.findall("link")
     }
 
 
@@ -67,10 +73,8 @@ def _geometry(
     radius = float(element.get("radius", 0)) * scale
     if element.tag == "sphere":
         return "add_sphere_visual", {"radius": radius}
-    return "add_capsule_visual", {
-        "radius": radius,
-        "half_length": float(element.get("length", 0)) * scale / 2,
-    }
+    half_length = max(0.0, float(element.get("length", 0)) * scale / 2 - radius)
+    return "add_capsule_visual", {"radius": radius, "half_length": half_length}
 
 
 def _numbers(element: ElementTree.Element | None, key: str, default: str) -> Array:

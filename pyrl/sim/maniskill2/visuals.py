@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pyrl.camera import mesh_files, primitives
-from pyrl.camera.scene import Material, Mesh, Shape, placement
+from pyrl.camera.scene import Material, Mesh, Shape, Texture, placement
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
@@ -86,11 +86,39 @@ class RecordedMaterial:
             ours: float(changes[name]) for name, ours in _VALUES.items() if name in changes
         }
         values |= {ours: changes[name][:3] for name, ours in _COLOURS.items() if name in changes}
-        for name, ours in _TEXTURES.items():
-            if name in changes:
-                source = changes[name]
-                values[ours] = None if source is None else mesh_files.load_texture(source)
+        try:
+            values |= {ours: _texture(changes[name]) for name, ours in _TEXTURES.items() if name in changes}
+        except mesh_files.Undrawable as feature:
+            raise undrawable(str(feature)) from None
         return replace(material, **values)
+
+
+@dataclass(frozen=True)
+class RecordedTexture:
+    """Takes the arguments of the renderer's `create_texture_from_file` and `create_texture_from_array`."""
+
+    filename: str = ""
+    mipmap_levels: int = 1
+    filter_mode: str = "linear"
+    address_mode: str = "repeat"
+    array: Array | None = None
+
+    @classmethod
+    def from_array(cls, array: Array, *args: Any, **kwargs: Any) -> "RecordedTexture":
+        return replace(cls("", *args, **kwargs), array=array.copy())
+
+
+def _texture(source: RecordedTexture | str | None) -> Texture | None:
+    if source is None:
+        return None
+    if isinstance(source, str):
+        # A material's own `set_*_texture_from_file` does not blend texels.
+        return replace(mesh_files.load_texture(source), bilinear=False)
+    if source.address_mode != "repeat":
+        raise undrawable(f"textures whose address_mode is {source.address_mode!r}")
+    from_array = source.array is not None
+    texture = mesh_files.load_texture(source.array if from_array else source.filename, srgb=from_array)
+    return replace(texture, bilinear=source.filter_mode == "linear")
 
 
 @dataclass

@@ -15,11 +15,14 @@ _CABINET = """<robot name="cabinet">
   <link name="body">
     <visual><origin xyz="0 0 0.05" rpy="0.1 0.2 0.3"/><geometry><box size="0.1 0.12 0.1"/></geometry>
       <material name="teal"/></visual>
-    <visual><origin xyz="0 0 0.16"/><geometry><mesh filename="ball.stl" scale="0.05 0.03 0.04"/></geometry></visual>
+    <visual><origin xyz="0 0 0.16"/><geometry><mesh filename="ball.stl" scale="0.05 0.03 0.04"/></geometry>
+      <material name="teal"/></visual>
     <collision><origin xyz="0 0 0.05"/><geometry><box size="0.1 0.1 0.1"/></geometry></collision>
   </link>
   <link name="door">
     <visual><origin xyz="0 0.06 0"/><geometry><mesh filename="ball.obj" scale="0.01 0.06 0.05"/></geometry></visual>
+    <visual><origin xyz="0 0.2 0.12"/><geometry><mesh filename="ball.obj" scale="0.04 0.04 0.04"/></geometry>
+      <material name="teal"/></visual>
     <visual name="handle"><origin xyz="0.03 0.1 0"/><geometry><cylinder radius="0.01" length="0.06"/></geometry>
       <material name="gold"><color rgba="0.9 0.6 0.1 1"/></material></visual>
     <collision><geometry><sphere radius="0.01"/></geometry></collision>
@@ -29,6 +32,44 @@ _CABINET = """<robot name="cabinet">
     <limit lower="-1" upper="1" effort="1" velocity="1"/>
   </joint>
 </robot>"""
+
+# In centimetres, with y up and a node that moves it.
+_COLLADA = """<COLLADA xmlns="http://www.collada.org/2005/11/COLLADASchema" version="1.4.1">
+<asset><unit name="centimeter" meter="0.01"/><up_axis>Y_UP</up_axis></asset>
+<library_images><image id="image"><init_from>tiles.png</init_from></image></library_images>
+<library_effects><effect id="effect"><profile_COMMON>
+  <newparam sid="surface"><surface type="2D"><init_from>image</init_from></surface></newparam>
+  <newparam sid="sampler"><sampler2D><source>surface</source></sampler2D></newparam>
+  <technique sid="common"><phong><diffuse><texture texture="sampler" texcoord="UV"/></diffuse>
+    <shininess><float>50</float></shininess></phong></technique>
+</profile_COMMON></effect></library_effects>
+<library_materials><material id="material"><instance_effect url="#effect"/></material></library_materials>
+<library_geometries><geometry id="tent"><mesh>
+  <source id="xyz"><float_array id="xyzs" count="15">90 0 0 0 120 0 -90 0 0 0 -120 0 0 0 150</float_array>
+    <technique_common><accessor source="#xyzs" count="5" stride="3">
+    <param name="X" type="float"/><param name="Y" type="float"/><param name="Z" type="float"/>
+    </accessor></technique_common></source>
+  <source id="uv"><float_array id="uvs" count="6">0 0 1 0 0.5 1</float_array>
+    <technique_common><accessor source="#uvs" count="3" stride="2">
+    <param name="S" type="float"/><param name="T" type="float"/></accessor></technique_common></source>
+  <vertices id="corners"><input semantic="POSITION" source="#xyz"/></vertices>
+  <polylist material="skin" count="4"><input semantic="VERTEX" source="#corners" offset="0"/>
+    <input semantic="TEXCOORD" source="#uv" offset="1" set="0"/><vcount>3 3 3 3</vcount>
+    <p>0 0 1 1 4 2 1 0 2 1 4 2 2 0 3 1 4 2 3 0 0 1 4 2</p></polylist>
+</mesh></geometry></library_geometries>
+<library_visual_scenes><visual_scene id="scene"><node id="node"><translate>20 0 0</translate>
+  <instance_geometry url="#tent"><bind_material><technique_common>
+  <instance_material symbol="skin" target="#material"/></technique_common></bind_material></instance_geometry>
+</node></visual_scene></library_visual_scenes>
+<scene><instance_visual_scene url="#scene"/></scene>
+</COLLADA>"""
+_PLACES = {
+    "ball.obj": [0, 0.2, 0.08],
+    "ball.glb": [-0.1, -0.2, 0.1],
+    "ball.ply": [0.15, 0.3, 0.1],
+    "tent.dae": [-0.05, -0.4, 0.01],
+    "plain.obj": [0.1, 0.48, 0.08],
+}
 
 
 def write_assets(folder):
@@ -50,10 +91,14 @@ def write_assets(folder):
     scene = trimesh.Scene()
     scene.add_geometry(ball, transform=trimesh.transformations.translation_matrix([0, 0, 1]))
     scene.export(folder / "ball.glb", include_normals=True)
+    (folder / "tent.dae").write_text(_COLLADA)
+    (folder / "plain.obj").write_text(
+        trimesh.creation.icosahedron().export(file_type="obj", include_normals=False)
+    )
     (folder / "cabinet.urdf").write_text(_CABINET)
 
 
-@registration.register_env("TexturedShelf-v0", max_episode_steps=50)
+@registration.register_env("TexturedShelf-v0", max_episode_steps=50, override=True)
 class TexturedShelf(_PickCube):
     """Its observations have two hands, a goal pose and a joint axis."""
 
@@ -70,8 +115,17 @@ class TexturedShelf(_PickCube):
         builder.add_box_visual(sapien.Pose([0.1, -0.25, 0.08], [0.8, 0.2, 0.4, 0.4]), [0.05] * 3, tiles)
         builder.add_sphere_visual(sapien.Pose([0.2, -0.1, 0.05]), 0.05, material=tiles)
         builder.add_capsule_visual(sapien.Pose([0.2, 0.1, 0.04]), 0.035, 0.05, material=tiles)
-        for name, place in (("obj", [0, 0.2, 0.08]), ("glb", [-0.1, -0.2, 0.1]), ("ply", [0.15, 0.3, 0.1])):
-            builder.add_visual_from_file(str(self.assets / f"ball.{name}"), sapien.Pose(place), [0.07] * 3)
+        for name, place in _PLACES.items():
+            builder.add_visual_from_file(str(self.assets / name), sapien.Pose(place), [0.07] * 3)
+        painted = self._renderer.create_material()
+        texels = np.random.default_rng(1).integers(0, 256, (4, 4, 4), dtype=np.uint8) | np.uint8(
+            [0, 0, 0, 255]
+        )
+        painted.set_diffuse_texture(self._renderer.create_texture_from_array(texels))
+        builder.add_box_visual(sapien.Pose([0.15, -0.45, 0.05]), [0.05] * 3, material=painted)
+        loaded = self._renderer.create_material()
+        loaded.set_diffuse_texture(self._renderer.create_texture_from_file(str(self.assets / "tiles.png")))
+        builder.add_box_visual(sapien.Pose([-0.3, -0.4, 0.07]), [0.07] * 3, material=loaded)
         builder.build_kinematic("ornaments")
 
     def _load_articulations(self):

@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from pyrl.camera import primitives, world
+from pyrl.camera.outlines import outline_of
+from pyrl.camera.scene import Lens, Lights, Texture
+from pyrl.camera.shading import sample_texture
+from pyrl.camera.world import World
+from tests.camera.scenes import WHITE, looking_down, plain_picture, random_scene, shape
+
+CENTRE = (12, 16)
+
+
+def photograph(*shapes, lights=WHITE, height=2.0):
+    return World([(each,) for each in shapes], lights).photograph([looking_down(height)])[0]
+
+
+def encoded(linear):
+    return int(255 * linear ** (1 / 2.2))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pictures_equal_those_of_a_plain_renderer(seed, monkeypatch):
+    monkeypatch.setattr(world, "_BAND_PIXELS", 200)
+    scene, bodies, views = random_scene(seed)
+    for picture, view in zip(scene.photograph(views), views, strict=True):
+        depth, label = plain_picture(bodies, scene.poses, view)
+        np.testing.assert_array_equal(picture.labels, np.stack([label, label // 2], -1))
+        np.testing.assert_allclose(picture.depth, depth, atol=1e-4)
+
+
+@settings(max_examples=40)
+@given(arrays(np.float32, st.tuples(st.integers(1, 40), st.just(3)), elements=st.floats(-4, 4, width=32)))
+def test_an_outline_holds_its_points_even_when_they_are_flat_or_in_line(points):
+    directions = primitives.unit(np.random.default_rng(0).normal(size=(300, 3)))
+    reach = (directions @ outline_of(points)[:3]).max(axis=1)
+    assert (reach >= (directions @ points.T).max(axis=1)).all()
+
+
+def test_a_ball_is_outlined_more_tightly_than_by_its_box():
+    assert np.linalg.norm(outline_of(primitives.sphere().vertices)[:3], axis=0).max() < 1.3
+
+
+def test_depth_is_along_the_axis_and_the_sky_is_zero():
+    picture = photograph(shape(primitives.square(), labels=(7, 3)))
+    # At 2 m, with a focal length of 12.5 pixels, the square reaches 6.25 pixels from the centre.
+    covered = np.zeros((25, 33), bool)
+    covered[6:19, 10:23] = True
+    np.testing.assert_allclose(picture.depth, 2 * covered, atol=1e-6)
+    assert (picture.labels[covered] == (7, 3)).all()
+    assert not picture.rgb[~covered].any() and not picture.labels[~covered].any()
+
+
+def test_an_empty_world_is_all_sky():
+    assert not any(image.any() for image in photograph())
+
+
+def test_a_camera_inside_a_body_sees_out():
+    picture = photograph(shape(primitives.cube(), (0, 0, 2), (0.3, 0.3, 0.3)), shape(primitives.square()))
+    assert picture.depth[CENTRE] == pytest.approx(2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_two_sided_surface_shows_its_front(order):
+    square = primitives.square()
+    faces = np.concatenate([square.faces, square.faces[:, ::-1]][::order])
+    assert photograph(shape(primitives.from_arrays(square.vertices, faces))).depth[CENTRE] == pytest.approx(
+        2, 1e-4
+    )
+
+
+def test_ambient_light_and_emission_add_before_gamma():
+    square = shape(primitives.square(), colour=(1, 0.5, 0), emission=(0, 0, 0.1))
+    rgb = photograph(square, lights=Lights((0.3, 0.3, 0.3))).rgb[CENTRE]
+    assert rgb.tolist() == [encoded(0.3), encoded(0.15), encoded(0.1)]
+
+
+def test_a_matt_surface_follows_the_cosine_of_a_directional_light():
+    sun = Lights(directional=[(np.array([3.0, 0, -4.0]), (1, 1, 1))])
+    assert photograph(shape(primitives.square()), lights=sun).rgb[CENTRE][0] == encoded(0.8 / np.pi)
+
+
+def test_a_point_light_falls_off_with_the_square_of_its_distance():
+    lamp = Lights(point=[(np.array([0, 0, 3.0]), (2, 2, 2))])
+    assert photograph(shape(primitives.square()), lights=lamp).rgb[CENTRE][0] == encoded(2 / 9 / np.pi)
+
+
+def test_a_metal_reflects_its_own_colour():
+    sun = Lights(directional=[(np.array([0, 0, -1.0]), (1, 1, 1))])
+    metal = shape(primitives.square(), colour=(0.8, 0.4, 0.2), metallic=1, roughness=0.8)
+    # Straight on, GGX gives reflectance / (4 pi roughness^4).
+    expected = [encoded(value / (4 * np.pi * 0.8**4)) for value in (0.8, 0.4, 0.2)]
+    np.testing.assert_allclose(photograph(metal, lights=sun).rgb[CENTRE], expected, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("bilinear", "expected"), [(True, [0, 60, 60, 0, 200]), (False, [0, 100, 0, 0, 200])]
+)
+def test_textures_are_filtered_and_repeat(bilinear, expected):
+    texels = np.array([[0, 100], [200, 200]], np.uint8)[..., None].repeat(3, -1)
+    texture = Texture(texels, np.arange(256, dtype=np.float32), bilinear)
+    uv = np.array([(0.25, 0.25), (0.55, 0.25), (0.25, 0.4), (-0.75, 1.25), (0.5, 0.75)], np.float32).T
+    np.testing.assert_allclose(sample_texture(texture, uv)[0], expected, atol=1e-3)
+
+
+def test_a_resized_lens_keeps_its_view():
+    assert Lens.from_fov(64, 32, 1.0, 0.1, 5).resized(128) == Lens.from_fov(256, 128, 1.0, 0.1, 5)
