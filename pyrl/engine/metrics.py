@@ -41,6 +41,8 @@ class MetricsLog:
             # A checkpoint that counts this row must not reach the disk before it.
             os.fsync(file.fileno())
         values = {key: value for key, value in row.items() if key != "step"}
+        # Thinning the charts must not cost them an evaluation.
+        chart = chart or any(key.startswith("test/") for key in row)
         if chart and self._tensorboard is not None:
             with explain_full_disk(self._path.parent):
                 for key, value in values.items():

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -45,7 +46,7 @@ def chart_svg(
         # The viewer's fonts draw the text, so it does not matter what Matplotlib's lack.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         width, height = _PANEL_INCHES
-        figure = Figure((width * len(axes), height), layout="constrained")
+        figure = Figure((width * len(axes), height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.1))
         for panel, axis in zip(figure.subplots(1, len(axes), squeeze=False)[0], axes, strict=True):
             _draw_panel(panel, groups, metric, axis)
         if title:
@@ -88,8 +89,8 @@ def _draw_group(panel: Axes, group: Group, curves: Sequence[Curve]) -> None:
         for curve in curves:
             draw(curve, linewidth=0.7, alpha=0.55, marker="o" if len(curve.x) == 1 else "")
     # Markers show measurements, so a mean between the runs' own points gets none.
-    is_measured = len(band.x) <= min(_MOST_MARKERS, *(len(curve.x) for curve in curves))
-    draw(Curve(band.x, band.mean), linewidth=1.9, marker="o" if is_measured else "")
+    is_marked = len(band.x) <= _MOST_MARKERS and all(set(band.x) <= set(curve.x) for curve in curves)
+    draw(Curve(band.x, band.mean), linewidth=1.9, marker="o" if is_marked else "")
 
 
 def _add_legend(figure: Figure, groups: Sequence[Group], metric: str, panels: int) -> None:

@@ -14,5 +14,5 @@ METRICS = {
     "test/mean_reward": Metric("Evaluation reward", stands_in_for="test/success_rate"),
     "env/success_mean": Metric("Training success"),
     "env/rewards_mean": Metric("Training reward", stands_in_for="env/success_mean"),
-    "bc/abs_err": Metric("Action error on the demonstrations"),
+    "bc/abs_err": Metric("Action error of BC"),
 }

@@ -44,6 +44,7 @@ th { vertical-align: bottom }
 td.n { white-space: nowrap }
 .name, td code { overflow-wrap: anywhere }
 .name, td:has(code) { min-width: 10em }
+#configs td:first-child { white-space: nowrap }
 .key { display: inline-block; width: 18px; margin-right: 6px; vertical-align: middle }
 .swatch { display: block; height: 6px; margin-top: 3px; border-radius: 2px }
 .legend { display: flex; flex-wrap: wrap; gap: 0 18px; margin: 0; padding: 0; list-style: none;
@@ -155,7 +156,7 @@ Success is the share of episodes that succeeded at any step.</p>
 <div class="scroll"><table>
 <tr><th>Key{% for group in configured %}<th class="name">{{ key(group) }}{{ group.label }}{% endfor %}
 
-{% for name, values in differences.items() %}
+{% for name, values in differences | dictsort %}
 <tr><td><code>{{ name }}</code>{% for value in values %}<td><code>{{ value | setting }}</code>{% endfor %}
 
 {% endfor %}
@@ -188,7 +189,7 @@ Success is the share of episodes that succeeded at any step.</p>
 {% else %}
 Played
 {% endif %}
-at step {{ evaluation.step | count }}<br>
+after {{ evaluation.step | count }} steps<br>
 {{ evaluation.folder.name }}, episode {{ film.episode }}, reward {{ "%.1f" % film.reward }}
 </figcaption></figure>
 {% endfor %}

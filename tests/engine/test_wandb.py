@@ -1,4 +1,4 @@
-"""The real W&B client, offline. Its server and its proxy are a socket of the test's, which nobody may call."""
+"""The real W&B client, offline. Its server and proxy are a socket of the test's, which nobody may call."""
 
 import json
 import select
@@ -90,6 +90,16 @@ def test_a_resumed_run_keeps_its_id_and_a_new_one_in_its_folder_does_not(tmp_pat
 
     first, resumed, again = id_after(0), id_after(1), id_after(0)
     assert first == resumed != again
+
+
+def test_a_row_between_two_chart_points_is_sent_only_with_an_evaluation(tmp_path):
+    log = MetricsLog(RunFolder(tmp_path), LogSettings(tensorboard=False, wandb=True), RunProgress(0), {})
+    log.write({"step": 40, "loss": 1.0}, chart=False)
+    log.write({"step": 80, "test/success_rate": 0.5}, chart=False)
+    log.close()
+    (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert [as_dict(record.item)["_step"] for record in records(path, "history")] == [80]
+    assert len(rows(tmp_path)) == 2
 
 
 @pytest.mark.parametrize(("arguments", "said"), [({"porject": "x"}, "porject"), ({"project": "a/b"}, "a/b")])

@@ -67,9 +67,9 @@ def test_runs_without_success_show_what_they_have():
     write_run(Path("pendulum"), [-900, -200], metric="env/rewards_mean")
     write_evaluation(Path("pendulum"), "test", 200, [None], b"\0\0\0\x20ftyp")
     page = report("bc", "pendulum")
-    assert page["curves"].endswith("Training reward pendulum Action error on the demonstrations bc")
+    assert page["curves"].endswith("Training reward pendulum Action error of BC bc")
     assert "pendulum test 200 1 – – – 1.50 ± 0.00" in page["evaluations"]
-    assert "Played at step 200" in page["videos"]
+    assert "Played after 200 steps" in page["videos"]
 
 
 def test_runs_that_have_logged_nothing():
