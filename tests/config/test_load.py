@@ -1,10 +1,14 @@
+import contextlib
 import json
 import logging
 import math
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from pyrl.config.inheritance import shipped_folder
+from pyrl.config.data_files import parse_data_config
 from pyrl.config.load import load_config
 from pyrl.config.text import config_source, differences
 from pyrl.errors import InputError
@@ -76,6 +80,10 @@ YAML_BOMB = "_a0: &a0 [x, x, x]\n" + "".join(
         ("c.json", '{"env_cfg": ' + "[" * 40 + "]" * 40 + "}", "nested"),
         ("c.yaml", "seed: 1\nseed: 2", "given twice"),
         ("c.yaml", "seed: 010", "decimal"),
+        ("c.yaml", "seed: 1:30.5", "base 60"),
+        ("c.yaml", "env_cfg:\n  on: 1", "key env_cfg.True is not text"),
+        ("c.yaml", "env_cfg:\n  2020-01-01: 1", "is not text"),
+        ("c.yaml", "env_cfg:\n  a: 1\n\tb: 2", r"c\.yaml, line 3"),
         ("c.yaml", "seed: !!python/object/apply:os.getpid []", "cannot be read"),
         ("c.yaml", "- 1", "mapping of sections"),
         ("c.yaml", YAML_BOMB, "more than 100,000 values"),
@@ -125,17 +133,46 @@ def test_the_full_recipe_has_the_values_of_the_five_gpu_config(golden):
     }
 
 
-SHIPPED = sorted(path for path in shipped_folder().rglob("*.py") if "_base_" not in path.parts)
+def test_yaml_scalars_mean_what_they_do_in_python(tmp_path):
+    text = "env_cfg: {a: 3e-4, b: -.5, c: 2.0E4, d: None, e: ~, f: '1e3', g: 1_000, h: 1e3x}"
+    assert load_config(write(tmp_path, "c.yaml", text))["env_cfg"] == dict(
+        a=0.0003, b=-0.5, c=20000, d=None, e=None, f="1e3", g=1000, h="1e3x"
+    )
 
 
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: str(path.relative_to(shipped_folder())))
-def test_shipped_configs_are_valid_and_plan(path):
-    from pyrl.engine.recipe import check_for_training, read_recipe
-    from pyrl.launch.plan import check_sizes_fit, make_plan
-    from pyrl.launch.seating import Seat
+def test_a_stray_key_is_noticed_though_a_section_has_one_of_its_name(tmp_path, caplog):
+    with pytest.raises(InputError, match="'n_steps' is not a section"):
+        load_config(write(tmp_path, "c.yaml", "_base_: ppo_dapg\ntrain_cfg:\n  n_updates: 1\nn_steps: 5"))
+    load_config(write(tmp_path, "c.py", "_base_ = 'ppo_dapg'\nn_steps = 5"))
+    assert "sets n_steps, which has no effect" in caplog.text
 
-    recipe = read_recipe(load_config(path))
-    check_for_training(recipe)
-    plan = make_plan(recipe, [Seat(cores=2)])
-    check_sizes_fit(recipe, plan)
-    assert plan.totals.total_steps == recipe.train.total_steps
+
+def test_yaml_anchors_are_helpers(tmp_path):
+    text = "sizes: &sizes {a: 1, b: 2}\nenv_cfg:\n  <<: *sizes\n  b: 3"
+    assert load_config(write(tmp_path, "c.yaml", text)) == {"env_cfg": {"a": 1, "b": 3}}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.py", "env_cfg = dict(path='{{ fileDirname }}/x.h5')"),
+        ("c.py", "env_cfg = dict(path=f\"{{fileDirname}}/{'x'}.h5\")"),
+        ("c.yaml", "env_cfg:\n  path: {{ fileDirname }}/x.h5"),
+        ("c.json", '{"env_cfg": {"path": "{{ fileDirname }}/x.h5"}}'),
+    ],
+)
+def test_a_folders_name_stays_text(tmp_path, name, text):
+    folder = tmp_path / """it's "é" + str(1) + '\\n' {2} #: 3"""
+    assert load_config(write(folder, name, text))["env_cfg"]["path"] == f"{folder}/x.h5"
+
+
+_YAML_PIECES = [*"[]{},:-?'\"#|>\n\t 10.e", "\n  ", "a: ", "&a ", "*a", "<<: ", "2001-13-01", "None"]
+_YAML_PIECES += [f"!!{tag} " for tag in ("int", "float", "bool", "set", "binary", "timestamp", "map", "omap")]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(_YAML_PIECES), max_size=8).map("".join), st.sampled_from([".yaml", ".json"]))
+def test_any_data_file_gives_plain_data_or_an_input_error(text, suffix):
+    whole = f"env_cfg: {text}" if suffix == ".yaml" else f'{{"env_cfg": {text}}}'
+    with contextlib.suppress(InputError):
+        assert json.dumps(parse_data_config(whole, Path(f"c{suffix}")))

@@ -1,6 +1,7 @@
 """Overrides, placeholders, sizes and typed values: known answers, and fuzzing."""
 
 import contextlib
+import warnings
 from typing import Literal
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from pyrl.config.arguments import construct
 from pyrl.config.load import load_config
 from pyrl.config.overrides import parse_value
-from pyrl.config.placeholders import evaluate, resolve_placeholders
+from pyrl.config.placeholders import evaluate, placeholder_values, resolve_placeholders
 from pyrl.config.values import Fraction, PositiveCount, check_value, parse_bytes
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec
@@ -101,10 +102,56 @@ _pieces = [
 def test_any_text_gives_a_value_or_an_input_error(text):
     with contextlib.suppress(InputError):
         assert "env_cfg" in load_config({}, [f"env_cfg.x={text}"])
-    with contextlib.suppress(InputError):
+    with warnings.catch_warnings(record=True) as emitted, contextlib.suppress(InputError):
+        warnings.simplefilter("always")
         assert isinstance(evaluate(text, {"agent_shape": 3, "image_size": [4, 5]}, "key"), (int, float, list))
+    assert not emitted
     with contextlib.suppress(InputError):
         assert parse_bytes(text, "key") > 0
+
+
+_operators = st.sampled_from(["+", "-", "*", "/", "//", "%"])
+_arithmetic = st.recursive(
+    st.sampled_from(["agent_shape", "image_size[1]", "2", "7", "0.5"]),
+    lambda inner: st.builds(
+        str.format, st.sampled_from(["{} {} {}", "({}{}{})", "-{} {} {}"]), inner, _operators, inner
+    ),
+    max_leaves=6,
+)
+
+
+@given(_arithmetic)
+def test_placeholder_arithmetic_is_pythons(text):
+    values = {"agent_shape": 3, "image_size": [4, 5]}
+    try:
+        expected = eval(text, dict(values))
+    except ZeroDivisionError:
+        with pytest.raises(InputError):
+            evaluate(text, values, "key")
+    else:
+        assert evaluate(text, values, "key") == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["1if agent_shape else 2", r"agent_shape + '\d'", "-" * 180 + "x", "(" * 199]
+)
+def test_odd_placeholders_give_an_error_and_no_warning(text, recwarn):
+    with pytest.raises(InputError):
+        evaluate(text, {"agent_shape": 3}, "key")
+    assert not recwarn.list
+
+
+@given(st.integers(1, 10**5), st.sampled_from(["", " "]), st.integers(0, 3), st.booleans(), st.booleans())
+def test_sizes_read_back(count, space, power, binary, lower):
+    unit = ["", "K", "M", "G"][power] + "i" * (binary and power > 0) + "B"
+    text = f"{count}{space}{unit.lower() if lower else unit}"
+    assert parse_bytes(text, "key") == count * (1024 if binary else 1000) ** power
+
+
+@pytest.mark.parametrize("text", ["2", "2G", "1,5GB", "-1GB", "0GB", "2GB extra", "1e3MB", "infGB"])
+def test_unclear_sizes_are_refused(text):
+    with pytest.raises(InputError, match="such as '2GB'"):
+        parse_bytes(text, "key")
 
 
 CLOUD = EnvSpec(
@@ -124,6 +171,29 @@ def test_placeholders():
         "type": "obs_shape",
     }
     assert resolve_placeholders(section, CLOUD, "cfg") == {"spec": [542, 14, 4], "type": "obs_shape"}
+
+
+def test_every_placeholder_has_the_references_value():
+    def values(**shapes):
+        obs = {key: ArraySpec(shape, "float32") for key, shape in shapes.items()}
+        return placeholder_values(EnvSpec(obs, (-1.0,) * 7, (1.0,) * 7))
+
+    assert values(state=(51,)) == dict(action_shape=7, obs_shape=51, agent_shape=51)
+    assert values(xyz=(9, 3), rgb=(9, 3), seg=(9, 2), agent=(4,)) == dict(
+        action_shape=7, agent_shape=4, pcd_xyz_channel=3, pcd_xyz_rgb_channel=6, pcd_all_channel=8, num_objs=2
+    )
+    assert values(rgb=(6, 48, 64), depth=(2, 48, 64), segs=(2, 48, 64), state=(38,)) == dict(
+        action_shape=7, agent_shape=38, image_size=[48, 64], num_pixels=3072, num_images=1, image_channels=8
+    )
+
+
+def test_an_override_is_never_run(tmp_path):
+    text = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    cfg = load_config({}, [f"env_cfg.x={text}", f"env_cfg.y=int({text})", "eval_cfg.sample_mode=eval"])
+    assert (cfg["env_cfg"]["x"], cfg["eval_cfg"]["sample_mode"]) == (text, "eval")
+    with pytest.raises(InputError):
+        resolve_placeholders({"width": f"{text}.write('') + agent_shape"}, CLOUD, "cfg")
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("text", ["obs_shape", "agent_shape ** 9", "print(agent_shape)", "agent_shape / 0"])

@@ -53,7 +53,7 @@ REFUSED = [
     ("GAIL", "replay_cfg.sampling_cfg", dict(no_random=True), "Remove those keys"),
     ("SAC", "recent_traj_replay_cfg", BUFFER, "GAIL's discriminator"),
     ("GAIL", "recent_traj_replay_cfg", dict(type="ReplayMemory"), "capacity is -1"),
-    ("PPO", "eval_cfg.eval_levels", [1, 2], "None|--seed"),
+    ("PPO", "eval_cfg.eval_levels", [1, 2], "--seed"),
     ("PPO", "eval_cfg.video_format", "avi", "'mp4'"),
     ("PPO", f"{ACTOR}.nn_cfg.mlp_cfg.pretrained", "mlp.pth", "--resume-from"),
     ("PPO", f"{ACTOR}.head_cfg.num_heads", 2, "Set it to 1"),

@@ -1,0 +1,52 @@
+"""Every config under configs/, and the user's five-GPU one, is valid, plans and builds its agent."""
+
+import logging
+
+import pytest
+
+from pyrl.agents.base import AgentContext
+from pyrl.config.inheritance import shipped_folder
+from pyrl.config.load import load_config
+from pyrl.engine.recipe import check_for_training, read_recipe
+from pyrl.launch.plan import check_sizes_fit, make_plan
+from pyrl.launch.seating import Seat
+from pyrl.sim.make import is_gymnasium_task, make_env
+from pyrl.sim.settings import EnvSettings
+from tests.networks.helpers import CLOUD, IMAGES, make_spec
+
+SHIPPED = sorted(path for path in shipped_folder().rglob("*.py") if "_base_" not in path.parts)
+SHAPES = {"state": {"state": (51,)}, "pointcloud": CLOUD, "rgbd": IMAGES}
+
+
+def built(path, ranks=1):
+    recipe = read_recipe(load_config(path))
+    check_for_training(recipe)
+    plan = make_plan(recipe, [Seat(cores=2)] * ranks)
+    check_sizes_fit(recipe, plan)
+    env_cfg = recipe.cfg["env_cfg"]
+    is_cheap = is_gymnasium_task(EnvSettings.from_cfg(env_cfg).env_name)
+    spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[env_cfg["obs_mode"]])
+    return recipe, plan, recipe.build_agent(AgentContext(spec), plan.ranks[0].batch_size)
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: str(path.relative_to(shipped_folder())))
+def test_a_shipped_config_builds_with_no_idle_key(path, caplog):
+    with caplog.at_level(logging.INFO, "pyrl"):
+        recipe, plan, agent = built(path)
+    assert plan.totals.total_steps == recipe.train.total_steps
+    assert recipe.demos is not None or not agent.needs_demos
+    assert "no effect" not in caplog.text
+    for mode in SHAPES.keys() & set(path.stem.split("_")):
+        assert recipe.cfg["env_cfg"]["obs_mode"] == mode
+
+
+def test_the_five_gpu_config_plans_and_builds_as_it_is(golden):
+    _, plan, agent = built(golden / "five_gpu_config.py", ranks=5)
+    totals = plan.totals
+    assert (totals.num_procs, totals.n_steps, totals.batch_size, totals.total_steps) == (
+        15,
+        40000,
+        1280,
+        25e6,
+    )
+    assert agent.critic.shares_encoder and agent.dapg_lambda == 0.1
