@@ -98,12 +98,12 @@ class DemoSet:
 
     def _read_steps(self, reader: EpisodeReader, piece: Piece, block: Block, row: int, most: int) -> None:
         for key, target in block.obs.items():
-            _fill(target[row:], reader, f"obs/{key}", piece, most)
+            reader.fill(target[row:], f"obs/{key}", piece.start, piece.stop, most)
         noisy = "executed_actions" in self._episodes[piece.episode][1].columns
         for name in self._columns:
             # A learner of dynamics needs the action that really led to the next observation.
             stored = "executed_actions" if name == "actions" and noisy and self._with_next else name
-            _fill(block.columns[name][row:], reader, stored, piece, most)
+            reader.fill(block.columns[name][row:], stored, piece.start, piece.stop, most)
 
     def _read_successors(
         self, reader: EpisodeReader, piece: Piece, block: Block, row: int, extra_row: int, most: int
@@ -112,16 +112,9 @@ class DemoSet:
         block.columns["next_rows"][end - extra : end] = np.arange(extra_row, extra_row + extra)
         for key, target in block.obs.items():
             if self._episodes[piece.episode][0].successor == "next_obs":
-                _fill(target[extra_row:], reader, f"next_obs/{key}", piece, most)
+                reader.fill(target[extra_row:], f"next_obs/{key}", piece.start, piece.stop, most)
             else:
                 target[extra_row] = reader.obs_after(key, target.dtype, piece.stop - 1)
-
-
-def _fill(target: Array, reader: EpisodeReader, name: str, piece: Piece, most: int) -> None:
-    for start in range(piece.start, piece.stop, most):
-        values = reader.rows(name, target.dtype, start, min(start + most, piece.stop))
-        first = start - piece.start
-        target[first : first + len(values)] = values.reshape(len(values), *target.shape[1:])
 
 
 def _first_steps(file: DemoFile, count: int) -> Iterator[tuple[EpisodeEntry, int]]:

@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 DEFAULT_WINDOW_BYTES = 10**9
 # A read passes through temporary arrays, which must stay small beside the window.
 _READS_A_WINDOW = 32
+# The rest of a budget in bytes is for those arrays, HDF5's own buffers and the index of episodes.
+_WINDOW_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ class ReplayMemory:
             budget = DEFAULT_WINDOW_BYTES
         # A budget in bytes takes the place of a capacity, which a base config may have set.
         rows = budget // row_bytes if budget else self.capacity if self.capacity > 0 else demos.rows
+        if budget and rows < demos.rows:
+            rows = int(rows * _WINDOW_SHARE)
         whole = f"{demos.rows:,} steps ({format_bytes(demos.rows * row_bytes)})"
         if rows < min(2, demos.rows):
             raise InputError(

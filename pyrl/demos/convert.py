@@ -14,7 +14,7 @@ from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.data.demo_files.sidecar import read_sidecar
 from pyrl.data.demo_files.writing import Episode
-from pyrl.demos.parts import Tally, demo_setup, parts_for, settings_hash
+from pyrl.demos.parts import WARN_BELOW_SUCCESS, Tally, demo_setup, parts_for, settings_hash
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
@@ -25,7 +25,6 @@ from pyrl.spaces import Array
 logger = logging.getLogger(__name__)
 
 CONVERTED = "converted from"
-WARN_BELOW_SUCCESS = 0.8
 # Another controller lags behind the recorded one, so it gets these steps to arrive.
 _SETTLING_STEPS = 10
 _KEEP_FAILED = "Add --keep-failed (in a config, allow_failed=True) to keep failed episodes."
@@ -51,6 +50,11 @@ class _Source(NamedTuple):
     states: Array | None
     success: Array | None
     keep_failed: bool
+
+    @property
+    def seed(self) -> int:
+        assert self.entry.seed is not None
+        return self.entry.seed
 
     @property
     def has_every_state(self) -> bool:
@@ -125,9 +129,8 @@ def replay(env: Env, source: _Source) -> Episode | None:
 
 
 def _start(env: Env, source: _Source) -> Tape:
-    assert source.entry.seed is not None
     first = None if source.states is None else source.states[0]
-    return Tape(env, source.entry.seed, source.entry.reset_options, first)
+    return Tape(env, source.seed, source.entry.reset_options, first)
 
 
 def _replay_as_recorded(env: Env, source: _Source) -> Episode:
@@ -156,9 +159,8 @@ def _replay_converted(env: Env, source: _Source) -> Episode:
         )
     from pyrl.sim.controller_conversion import follow, joint_targets
 
-    assert source.entry.seed is not None
     # Restored states give the same targets after any reset; only a replay of actions needs an exact one.
-    env.reset(source.entry.seed, exact=not source.has_every_state, options=dict(source.entry.reset_options))
+    env.reset(source.seed, exact=not source.has_every_state, options=dict(source.entry.reset_options))
     targets = joint_targets(env.native, source.control_mode, source.actions, source.states)
     tape = _start(env, source)
     for action in follow(env.native, targets):

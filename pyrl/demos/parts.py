@@ -27,10 +27,12 @@ from pyrl.version import __version__
 
 logger = logging.getLogger(__name__)
 
+WARN_BELOW_SUCCESS = 0.8
 _EPISODES_FOR_AN_ESTIMATE = 3
 _SPARE_ROOM = 1.1
 
-# Makes the episode for an item, or gives None for one that is dropped. It runs in a simulator process.
+# Makes the episode for an item, which has a `seed`, or gives None for one that is dropped.
+# It runs in a simulator process.
 Maker = Callable[[Env, Any], Episode | None]
 Writer = Callable[[h5py.Group, Episode], None]
 
@@ -89,7 +91,7 @@ class Parts:
     ) -> Generator[None, None, None]:
         """Work through `items`, yielding after each. With `replace_dropped`, until `total` are kept."""
         jobs = (_Job(make, write, item, self._folder / f"{n}.h5") for n, item in enumerate(items))
-        results = run_jobs(setup, _run, jobs, min(num_procs, total))
+        results = run_jobs(setup, _run, jobs, min(num_procs, total), lambda job: job.item.seed)
         with closing(results), progress_bar(description, total) as bar:
             for part in results:
                 if isinstance(part, RunError):

@@ -13,7 +13,7 @@ import numpy as np
 from pyrl.data.demo_files.sidecar import sidecar_path
 from pyrl.data.demo_files.writing import Episode, write_episode, write_raw_episode
 from pyrl.data.memory import Recording
-from pyrl.demos.parts import Parts, Tally, demo_setup, parts_for, settings_hash
+from pyrl.demos.parts import WARN_BELOW_SUCCESS, Parts, Tally, demo_setup, parts_for, settings_hash
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.files import write_text
@@ -31,6 +31,10 @@ RECORDED = "scripted expert"
 MAX_EPISODE_STEPS = 10_000
 # Recording stops once this many episodes have failed for each that succeeded, and as many more.
 _FAILURES_A_SUCCESS = 20
+_FEWER_FAILURES = (
+    "Lower the noise, lengthen env_cfg.horizon, or use a control_mode that can turn the wrist, "
+    "such as pd_ee_delta_pose."
+)
 
 
 def with_defaults(recording: Recording, task: str, noisy: bool) -> Recording:
@@ -70,7 +74,7 @@ def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: i
         f"Recording {task}",
         setup,
         record_episode,
-        ((seed, recording) for seed in itertools.count(recording.seed)),
+        (replace(recording, seed=seed) for seed in itertools.count(recording.seed)),
         total=recording.num,
         num_procs=num_procs,
         write=_write_raw if raw else write_episode,
@@ -81,18 +85,18 @@ def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: i
             progress.close()
             raise InputError(
                 f"The scripted expert of {task} succeeded in {len(parts.kept)} of "
-                f"{len(parts.kept) + parts.dropped} episodes. Lower the noise, lengthen env_cfg.horizon, or "
-                "use a control_mode that can turn the wrist, such as pd_ee_delta_pose."
+                f"{len(parts.kept) + parts.dropped} episodes. {_FEWER_FAILURES}"
             )
     logger.info("Recorded %d scripted episodes of %s; %d failed.", len(parts.kept), task, parts.dropped)
+    if len(parts.kept) < WARN_BELOW_SUCCESS * (len(parts.kept) + parts.dropped):
+        logger.warning("So many failed that the set leans towards easy starts. %s", _FEWER_FAILURES)
 
 
-def record_episode(env: Env, item: tuple[int, Recording]) -> Episode | None:
+def record_episode(env: Env, recording: Recording) -> Episode | None:
     """One episode up to its last successful step, or None if the task defines success and it failed."""
-    seed, recording = item
-    tape = Tape(env, seed)
+    tape = Tape(env, recording.seed)
     expert = find_expert(env.settings.env_name)(env)
-    rng = np.random.default_rng(derive_seed(seed, "expert noise"))
+    rng = np.random.default_rng(derive_seed(recording.seed, "expert noise"))
     limit = env.horizon or MAX_EPISODE_STEPS
     last_success = None
     while len(tape) < limit:

@@ -52,7 +52,11 @@ def describe_env(setup: WorkerSetup) -> EnvSpec:
 
 
 def run_jobs(
-    setup: WorkerSetup, function: Callable[[Env, Item], Result], items: Iterable[Item], num_procs: int
+    setup: WorkerSetup,
+    function: Callable[[Env, Item], Result],
+    items: Iterable[Item],
+    num_procs: int,
+    seed_of: Callable[[Item], object] | None = None,
 ) -> Generator[Result, None, None]:
     """Yield `function(env, item)` in the order of `items`. An item whose worker fails is run again."""
     upcoming = enumerate(items)
@@ -83,7 +87,8 @@ def run_jobs(
                 try:
                     finished[index] = worker.receive()
                 except WorkerFailure as failure:
-                    worker.replace(failure, f"on episode {index}")
+                    seed = f" (seed {seed_of(item)})" if seed_of else ""
+                    worker.replace(failure, f"on episode {index}{seed}")
                     worker.send("run", function, item)
                 else:
                     worker.forgive()

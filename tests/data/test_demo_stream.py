@@ -4,6 +4,8 @@ import io
 import threading
 import weakref
 
+import h5py
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.data.demo_set import DemoSet
 from pyrl.data.upload import Uploader
-from tests.data.demo_samples import CLONING, TRANSITIONS, labels, open_stream, write_ours
+from tests.data.demo_samples import CLONING, TRANSITIONS, in_order, labels, open_stream, write_ours
 from tests.runs import wait_until
 
 LENGTHS = [7, 1, 12, 5, 9, 6]
@@ -137,23 +139,33 @@ def test_the_arrays_held_stay_within_the_budget(tmp_path, monkeypatch, fields):
         for _ in range(100):
             stream.sample(10)
     # Next observations are stored once, so they add one row for each piece of an episode, and no more.
-    assert len(peaks) >= 20 and 90_000 < max(peaks) < 103_000
+    assert len(peaks) >= 20 and 80_000 < max(peaks) < 90_000
 
 
 def test_only_the_keys_in_use_are_read_and_ahead_of_need_on_another_thread(path, monkeypatch):
-    reads, rows = [], EpisodeReader.rows
+    reads, fill = [], EpisodeReader.fill
 
-    def watched(reader, name, *arguments):
-        values = rows(reader, name, *arguments)
-        reads.append((name, threading.current_thread(), len(values)))
-        return values
+    def watched(reader, target, name, start, stop, most):
+        fill(reader, target, name, start, stop, most)
+        reads.append((name, threading.current_thread(), stop - start))
 
-    monkeypatch.setattr(EpisodeReader, "rows", watched)
+    monkeypatch.setattr(EpisodeReader, "fill", watched)
     with open_stream([path], capacity=20) as stream:
         stream.sample(1)
         wait_until(lambda: sum(count for name, _, count in reads if name == "actions") == 20)
     assert {name for name, _, _ in reads} == {"obs/state", "actions"}
     assert threading.current_thread() not in {thread for _, thread, _ in reads}
+
+
+@pytest.mark.parametrize(("capacity", "cache_size"), [(-1, 1), (-1, 5), (-1, 16), (25, 16)])
+def test_rows_are_right_however_reads_and_chunks_fall(tmp_path, capacity, cache_size):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, chunk_rows in (("obs", 7), ("actions", 40)):
+            rows = np.arange(40.0)[:, None]
+            file.create_dataset(name, data=rows, chunks=(chunk_rows, 1), compression=5)
+        file["episode_dones"] = np.arange(40) == 9
+    batch = in_order(tmp_path / "a.h5", capacity=capacity, cache_size=cache_size)
+    assert labels(batch) == batch.obs["state"][:, 0].tolist() == list(range(40))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

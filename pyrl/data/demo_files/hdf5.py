@@ -1,6 +1,5 @@
 """Opens HDF5 files that anyone may have made, and vets what they declare before any of it is read."""
 
-import errno
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,9 +40,6 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         with file:
             yield file
     except (OSError, RuntimeError, KeyError, UnicodeError) as error:
-        # The block may be copying to a disk that is full, which is no fault of this file.
-        if any(f"errno = {number}," in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-            raise
         raise InputError(f"{path} is damaged: {error}. Download or record it again.") from error
 
 

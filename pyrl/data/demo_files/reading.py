@@ -1,5 +1,7 @@
 """Reads rows of an episode in our names, types and units, whatever the layout."""
 
+from itertools import pairwise
+
 import h5py
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,6 +11,8 @@ from pyrl.errors import InputError
 from pyrl.spaces import Array
 
 _DEPTH_UNITS_A_METRE = {Layout.MANISKILL2: 1024, Layout.MANISKILL3: 1000}
+# How many times its usual length a read may be, to take in a whole chunk.
+_LONGEST_READ = 4
 _STATE_PARTS = ("env_states/actors/", "env_states/articulations/")
 
 
@@ -25,6 +29,18 @@ class EpisodeReader:
         offset = self._episode.first_row
         stop = self._episode.length if stop is None else stop
         return self._convert(name, self._dataset(name)[offset + start : offset + stop], np.dtype(dtype))
+
+    def fill(self, target: Array, name: str, start: int, stop: int, rows_a_read: int) -> None:
+        """Put the same steps at the top of `target`, reading about `rows_a_read` at a time."""
+        dataset = self._dataset(name)
+        start, stop = start + self._episode.first_row, stop + self._episode.first_row
+        # Reads end where chunks end, or else those chunks would be inflated twice.
+        chunk_rows = min(dataset.chunks[0] if dataset.chunks else 1, _LONGEST_READ * rows_a_read)
+        stride = max(1, rows_a_read // chunk_rows) * chunk_rows
+        ends = range(start - start % chunk_rows + stride, stop, stride)
+        for low, high in pairwise([start, *ends, stop]):
+            values = self._convert(name, dataset[low:high], target.dtype)
+            target[low - start : high - start] = values.reshape(high - low, *target.shape[1:])
 
     def obs_after(self, key: str, dtype: DTypeLike, step: int) -> Array:
         """The observation that `step` led to, in a file that has no column "next_obs"."""

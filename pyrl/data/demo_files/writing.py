@@ -1,8 +1,7 @@
 """Writes episodes in our own layout, and in that of ManiSkill's recorders."""
 
+import io
 import json
-import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -38,18 +37,46 @@ class Episode:
     reset_options: Mapping[str, Any] = field(default_factory=dict)
 
 
+class _ErrorKeepingFile(io.FileIO):
+    """Hides write errors from HDF5, which can crash the process after one, and keeps the first."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        with self._keeping_errors():
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._keeping_errors():
+            super().truncate(size)
+        return size or 0
+
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = self.error or error
+
+
 @contextmanager
 def create_hdf5(path: Path, shown_as: Path | None = None) -> Iterator[h5py.File]:
     """A new file, which gets its name when the block succeeds. A full disk is reported as such."""
-    with atomic_path(path) as partial, explain_full_disk(shown_as or path):
+    with (
+        atomic_path(path) as partial,
+        explain_full_disk(shown_as or path),
+        _ErrorKeepingFile(partial, "w+") as stream,
+    ):
         try:
-            with h5py.File(partial, "w") as file:
+            with h5py.File(stream, "w") as file:
                 yield file
-        except RuntimeError as error:
-            # For copies and for closing, h5py gives the system's error only as text.
-            if found := re.search(r"errno = (\d+)", str(error)):
-                raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
-            raise
+        finally:
+            if stream.error:
+                raise stream.error
 
 
 def write_demos(path: Path, spec: EnvSpec, episodes: Iterable[Episode], origin: str = "") -> None:

@@ -1,0 +1,214 @@
+"""Converting and recording in real processes, on a toy task that can be told to fail."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pyrl.config.imports import CustomImports
+from pyrl.data.demo_files.scanning import scan
+from pyrl.data.memory import Recording, ReplayMemory
+from pyrl.demos.convert import Conversion, convert
+from pyrl.demos.prepare import prepare_demos
+from pyrl.demos.record import record_ready
+from pyrl.errors import InputError, RunError
+from pyrl.sim.make import make_env
+from pyrl.sim.worker import WorkerSetup
+from tests.data.demo_samples import CLONING, TRANSITIONS, in_order
+from tests.demos.toy_task import NAME, towards_goal, write_raw
+from tests.runs import REPOSITORY, descendants, survivors, wait_until, write_config
+
+IMPORTS = CustomImports(["tests.demos.toy_task"], paths=[str(REPOSITORY)])
+SEEDS = list(range(1, 9))
+
+
+def setup_for(**env_options):
+    return WorkerSetup({"env_name": NAME, "points": 4, **env_options}, IMPORTS)
+
+
+def played(diary):
+    return [int(line) for line in diary.read_text().split()] if diary.exists() else []
+
+
+def command(raw, output, **env_options):
+    changes = {"custom_imports.imports": IMPORTS.modules, "env_cfg": setup_for(**env_options).env_cfg}
+    config = write_config(output.parent, changes)
+    return [
+        sys.executable,
+        "-m",
+        "pyrl",
+        "demos",
+        "convert",
+        raw,
+        output,
+        "--config",
+        config,
+        "--num-procs",
+        "1",
+    ]
+
+
+@pytest.fixture(scope="module")
+def raw(tmp_path_factory):
+    return write_raw(tmp_path_factory.mktemp("raw") / "raw.h5", SEEDS, spoiled=[3])
+
+
+@pytest.fixture(scope="module")
+def undisturbed(raw, tmp_path_factory):
+    output = tmp_path_factory.mktemp("undisturbed") / "out.h5"
+    before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in raw.parent.iterdir()}
+    tally = convert(scan(raw), output, setup_for(), Conversion(), num_procs=1)
+    return SimpleNamespace(path=output, content=output.read_bytes(), tally=tally, inputs=before)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_kept_and_dropped_episodes_are_counted_and_keep_their_order(undisturbed):
+    file = scan(undisturbed.path)
+    assert (undisturbed.tally.kept, undisturbed.tally.dropped, undisturbed.tally.steps) == (7, 1, file.steps)
+    assert [episode.seed for episode in file.episodes] == [1, 2, 4, 5, 6, 7, 8]
+    batch = in_order(undisturbed.path, TRANSITIONS)
+    np.testing.assert_allclose(batch.actions, [towards_goal(state) for state in batch.obs["state"].numpy()])
+    after = batch.next_obs["state"]
+    np.testing.assert_allclose(batch.rewards, -(after[:, :2] - after[:, 2:4]).norm(dim=1), atol=1e-6)
+    assert batch.dones.sum() == 7
+
+
+def test_the_input_is_untouched_and_nothing_is_left_behind(raw, undisturbed):
+    assert {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in raw.parent.iterdir()} == undisturbed.inputs
+    assert list(undisturbed.path.parent.iterdir()) == [undisturbed.path]
+
+
+def test_any_number_of_processes_gives_the_same_bytes(raw, undisturbed, tmp_path):
+    convert(scan(raw), tmp_path / "out.h5", setup_for(), Conversion(), num_procs=3)
+    assert (tmp_path / "out.h5").read_bytes() == undisturbed.content
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [("raise", "the gripper fell off"), ("segfault", "SIGSEGV"), ("freeze", "in strike")],
+)
+def test_a_failing_simulator_is_replaced_and_the_file_is_the_same(
+    raw, undisturbed, tmp_path, caplog, fault, told
+):
+    setup = setup_for(fault=fault, fault_at=8, fault_file=str(tmp_path / "struck"))
+    setup = replace(setup, timeout=2.0) if fault == "freeze" else setup
+    convert(scan(raw), tmp_path / "out.h5", setup, Conversion(), num_procs=1)
+    assert told in caplog.text and "Simulator 0" in caplog.text and "(seed " in caplog.text
+    assert (tmp_path / "out.h5").read_bytes() == undisturbed.content
+
+
+@pytest.mark.slow
+def test_the_deadline_holds_for_a_step_and_not_for_an_episode(tmp_path, caplog):
+    setup = replace(setup_for(delay=1.5), timeout=3.0)
+    tally = convert(scan(write_raw(tmp_path / "raw.h5", [4])), tmp_path / "out.h5", setup, Conversion(), 1)
+    assert tally.steps == 3 and "froze" not in caplog.text
+
+
+def test_repeated_failure_stops_with_the_simulators_own_error_and_no_output(raw, tmp_path):
+    setup = replace(setup_for(fault="raise", fault_at=1), max_restarts=1)
+    with pytest.raises(RunError, match="RuntimeError: the gripper fell off$"):
+        convert(scan(raw), tmp_path / "out.h5", setup, Conversion(), num_procs=1)
+    assert not (tmp_path / "out.h5").exists()
+
+
+def test_a_conversion_that_keeps_nothing_is_an_error(tmp_path):
+    file = scan(write_raw(tmp_path / "raw.h5", [1, 2], spoiled=[1, 2]))
+    with pytest.raises(InputError, match="raw.h5 has no successful episode after conversion"):
+        convert(file, tmp_path / "out.h5", setup_for(), Conversion(), num_procs=1)
+    assert {path.name for path in tmp_path.iterdir()} == {"raw.h5", "raw.json"}
+
+
+def test_a_killed_conversion_carries_on(raw, undisturbed, tmp_path):
+    diary, output = tmp_path / "diary", tmp_path / "out.h5"
+    options = dict(diary=str(diary), fault="freeze", fault_at=20, fault_file=str(tmp_path / "struck"))
+    with subprocess.Popen(command(raw, output, **options), cwd=REPOSITORY) as process:
+        try:
+            wait_until((tmp_path / "struck").exists)
+            children = descendants(process)
+            with pytest.raises(InputError, match="Another process is writing"):
+                convert(scan(raw), output, setup_for(**options), Conversion(), num_procs=1)
+        finally:
+            process.send_signal(signal.SIGKILL)
+    *finished, interrupted = played(diary)
+    assert finished and not survivors(children) and not output.exists()
+    convert(scan(raw), output, setup_for(**options), Conversion(), num_procs=1)
+    assert played(diary) == [*finished, interrupted, *SEEDS[len(finished) :]]
+    assert output.read_bytes() == undisturbed.content
+
+
+def test_too_small_a_disk_stops_it_after_the_first_episodes(raw, undisturbed, tmp_path, monkeypatch):
+    setup = setup_for(diary=str(tmp_path / "diary"))
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"take about .* kB.* only 1 kB free"):
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+        convert(scan(raw), tmp_path / "out.h5", setup, Conversion(), num_procs=1)
+    assert len(played(tmp_path / "diary")) < len(SEEDS) and not (tmp_path / "out.h5").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", [4, 40], ids=["a part", "the joined file"])
+def test_a_disk_that_fills_up_gives_a_plain_message(raw, tmp_path, blocks):
+    limited = ["sh", "-c", f'ulimit -f {blocks}; exec "$@"', "sh", *command(raw, tmp_path / "out.h5")]
+    outcome = subprocess.run(limited, cwd=REPOSITORY, capture_output=True, text=True)
+    assert outcome.returncode == 1 and "the disk is full" in outcome.stderr, outcome.stderr
+    assert "Traceback" not in outcome.stderr and not (tmp_path / "out.h5").exists()
+
+
+def test_runs_that_start_together_convert_once(raw, undisturbed, tmp_path, cache):
+    setup = setup_for(diary=str(tmp_path / "diary"))
+    spec = make_env(setup.env_cfg).spec
+
+    def prepare(names, **options):
+        memory = ReplayMemory(buffer_filenames=names)
+        return prepare_demos(memory, setup, spec, CLONING, key="demos", num_procs=1, **options)
+
+    assert prepare(str(raw), dry_run=True) == [] and not cache.exists()
+    # File locks belong to an open file, so threads contend for them as processes do.
+    with ThreadPoolExecutor(4) as runs:
+        results = list(runs.map(prepare, [str(raw)] * 4))
+    (converted,) = cache.glob("*.h5")
+    assert results == [[converted]] * 4 and converted.read_bytes() == undisturbed.content
+    assert prepare([str(raw), str(cache)]) == [converted]
+    assert played(tmp_path / "diary") == SEEDS
+
+
+def test_a_raw_file_of_another_task_is_refused_before_any_simulator(raw, tmp_path):
+    with pytest.raises(InputError, match=f"env_name is '{NAME}', but env_cfg.env_name is 'Other-v0'"):
+        convert(scan(raw), tmp_path / "out.h5", WorkerSetup({"env_name": "Other-v0"}), Conversion(), 1)
+
+
+def test_a_users_expert_is_recorded_on_first_use_and_cached(tmp_path, cache, undisturbed):
+    setup = setup_for(diary=str(tmp_path / "diary"))
+    spec = make_env(setup.env_cfg).spec
+
+    def prepare(dry_run=False, **keys):
+        memory = ReplayMemory(**{"record": dict(num=3, seed=5, noise=0.1), **keys})
+        return prepare_demos(memory, setup, spec, CLONING, key="demos", num_procs=2, dry_run=dry_run)
+
+    (path,) = prepare()
+    assert prepare() == [path] and path.parent == cache and scan(path).origin.startswith("scripted")
+    assert [episode.seed for episode in scan(path).episodes] == [5, 6, 7]
+    assert played(tmp_path / "diary").count(5) == 1
+    assert prepare(dry_run=True, record=dict(num=4, seed=5, noise=0.1)) == []
+    assert prepare(buffer_filenames=str(undisturbed.path)) == [undisturbed.path]
+    # Cloning gets the expert's clean actions, and a learner of dynamics those that were executed.
+    clean, executed = in_order(path), in_order(path, TRANSITIONS)
+    np.testing.assert_allclose(clean.actions, [towards_goal(state) for state in clean.obs["state"].numpy()])
+    moved = (executed.next_obs["state"] - executed.obs["state"])[:, :2]
+    np.testing.assert_allclose(moved, 0.25 * executed.actions, atol=1e-6)
+    assert (clean.actions != executed.actions).any()
+
+
+def test_an_expert_that_mostly_fails_is_not_passed_over_in_silence(tmp_path, caplog):
+    tally = record_ready(tmp_path / "out.h5", setup_for(horizon=2), Recording(3), num_procs=1)
+    assert tally.kept == 3 and tally.dropped > 3 and "lengthen env_cfg.horizon" in caplog.text
