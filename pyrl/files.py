@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pyrl.errors import RunError
+from pyrl.errors import InputError, RunError
 
 PARTIAL_PREFIX = ".pyrl-partial-"
 
@@ -31,6 +31,17 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def check_writable(path: Path) -> None:
+    try:
+        path.exists()
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+    except (OSError, StopIteration) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it names no file"
+        raise InputError(f"{path} cannot be written: {cause}. Choose another path.") from None
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"{path} cannot be written, as {folder} is no writable folder. Choose another path.")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import argparse
 from pyrl.cli.demo_options import user_path
 from pyrl.cli.options import add_cfg_options
 from pyrl.errors import InputError
-from pyrl.report.output import check_writable
+from pyrl.files import check_writable
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

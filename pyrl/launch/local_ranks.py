@@ -47,23 +47,22 @@ def run_local_ranks(job: Job, log: RunLog, log_path: Path, debug: bool) -> RunRe
     children: list[Child] = []
     outcomes: dict[int, _Outcome] = {}
     # Unlike a port or a named file, these cannot collide with another run's, nor outlive a kill.
-    with (
-        open(os.memfd_create("pyrl-store"), "rb") as store,
-        open(os.memfd_create("pyrl-beats"), "rb") as beats,
-    ):
-        imports, stores = custom_imports(job.recipe.cfg), (store.fileno(), beats.fileno())
-        orders = _Orders(pickle.dumps(job), imports, stores, log_path, log.console_level, log.said, debug)
-        environment = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
-        try:
-            for rank in range(job.plan.world_size):
-                children.append(Child(_rank_main, (rank,), environment, stores))
-            for child in children:
-                child.send(orders)
-            while len(outcomes) < len(children) and all(isinstance(o, RunResult) for o in outcomes.values()):
-                _collect_outcomes(children, outcomes)
-        finally:
-            first = list(outcomes.values())
-            _stop(children, outcomes)
+    stores = os.memfd_create("pyrl-store"), os.memfd_create("pyrl-beats")
+    imports = custom_imports(job.recipe.cfg)
+    orders = _Orders(pickle.dumps(job), imports, stores, log_path, log.console_level, log.said, debug)
+    environment = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
+    try:
+        for rank in range(job.plan.world_size):
+            children.append(Child(_rank_main, (rank,), environment, stores))
+        for child in children:
+            child.send(orders)
+        while len(outcomes) < len(children) and all(isinstance(o, RunResult) for o in outcomes.values()):
+            _collect_outcomes(children, outcomes)
+    finally:
+        first = list(outcomes.values())
+        _stop(children, outcomes)
+        for descriptor in stores:
+            os.close(descriptor)
     # Losing contact, and the stop that was sent from here, only follow from the real cause.
     causes = [o for o in outcomes.values() if isinstance(o, PyrlError) and not isinstance(o, LostRankError)]
     if failures := causes + [o for o in first if not isinstance(o, RunResult)]:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from pyrl.errors import InputError
+from pyrl.files import check_writable
 
 # Near the start of every page and chart.
 SIGNATURE = "drawn by pyrl"
@@ -16,17 +17,6 @@ def check_output(path: Path, suffix: str, force: bool) -> None:
         raise InputError(f"The output is {path}, but must be a file whose name ends in {suffix}.")
     if path.exists() and not force and not _is_ours(path):
         raise InputError(f"{path} exists, and pyrl did not draw it. Choose another name, or add --force.")
-
-
-def check_writable(path: Path) -> None:
-    try:
-        path.exists()
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-    except (OSError, StopIteration) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it names no file"
-        raise InputError(f"{path} cannot be written: {cause}. Choose another path.") from None
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"{path} cannot be written, as {folder} is no writable folder. Choose another path.")
 
 
 def _is_ours(path: Path) -> bool:
