@@ -21,6 +21,7 @@ _LINEAR = np.linspace(0, 1, 256, dtype=np.float32)
 _SRGB = np.where(_LINEAR <= 0.04045, _LINEAR / 12.92, ((_LINEAR + 0.055) / 1.055) ** 2.4).astype(np.float32)
 # SAPIEN gives this to every material from a file, whatever the file says.
 _SPECULAR = 0.5
+_IGNORED_TRANSFORM = 0.01
 _DEFAULT_GREY = (0.6, 0.6, 0.6)
 _MTL_MAPS = {"map_ke": "emission_texture", "map_pr": "roughness_texture", "map_pm": "metallic_texture"}
 
@@ -73,36 +74,35 @@ def _trimesh_shapes(path: Path, suffix: str) -> Iterator[Shape]:
         part = scene.geometry[name]
         if not isinstance(part, trimesh.Trimesh) or not len(part.faces):
             continue
+        # `vertex_normals` makes some up where the file has none.
+        normals = part.vertex_normals if "vertex_normals" in part._cache else None
+        mesh = _mesh(part.vertices, part.faces, normals, getattr(part.visual, "uv", None), matrix)
         source = getattr(part.visual, "material", None)
         if suffix == ".obj":
             # Its corners belong to one face each, so without normals it is shaded flat.
-            mesh = _mesh(part, matrix) if _has_normals(part) else primitives.faceted(_mesh(part, matrix))
-            yield Shape(mesh, _mtl_material(source, path.parent))
+            yield Shape(
+                primitives.faceted(mesh) if normals is None else mesh, _mtl_material(source, path.parent)
+            )
         else:
-            is_gltf = suffix in (".glb", ".gltf")
-            yield Shape(_mesh(part, matrix), _gltf_material(source) if is_gltf else Material())
+            yield Shape(mesh, _gltf_material(source) if suffix in (".glb", ".gltf") else Material())
 
 
-def _has_normals(part: Any) -> bool:
-    """Whether the file gave any. `vertex_normals` would make some up."""
-    return "vertex_normals" in part._cache
-
-
-def _mesh(part: Any, matrix: Array) -> Mesh:
-    vertices, faces = part.vertices @ matrix[:3, :3].T + matrix[:3, 3], np.asarray(part.faces)
-    if np.linalg.det(matrix) < 0:
-        faces = faces[:, ::-1]
-    if _has_normals(part):
-        normals = part.vertex_normals @ np.linalg.pinv(matrix[:3, :3])
-    else:
+def _mesh(vertices: Array, faces: Array, normals: Array | None, uvs: Array | None, matrix: Array) -> Mesh:
+    """`matrix` places the part within its file, and `uvs` start at the bottom left."""
+    # SAPIEN skips so small a transform, and thus draws the Panda's fourth link 3 mm from where its file says.
+    if np.abs(matrix - np.eye(4)).max() <= _IGNORED_TRANSFORM:
+        matrix = np.eye(4)
+    vertices = vertices @ matrix[:3, :3].T + matrix[:3, 3]
+    faces = faces[:, ::-1] if np.linalg.det(matrix) < 0 else faces
+    if normals is None:
         # A vertex takes the normal of the last face that uses it.
         normals = np.zeros_like(vertices)
         normals[faces] = primitives.face_normals(vertices[faces])[:, None]
-    return primitives.from_arrays(vertices, faces, normals, _from_top_left(getattr(part.visual, "uv", None)))
-
-
-def _from_top_left(uvs: Array | None) -> Array | None:
-    return None if uvs is None else uvs[:, :2] * [1, -1] + [0, 1]
+    else:
+        normals = normals @ np.linalg.pinv(matrix[:3, :3])
+    return primitives.from_arrays(
+        vertices, faces, normals, None if uvs is None else uvs[:, :2] * [1, -1] + [0, 1]
+    )
 
 
 def _mtl_material(source: Any, folder: Path) -> Material:
@@ -152,16 +152,19 @@ def _gltf_material(source: Any) -> Material:
 def _collada_shapes(path: Path) -> Iterator[Shape]:
     """Not through trimesh, which would drop the file's unit and spend most of its time merging vertices."""
     document = collada.Collada(str(path), ignore=[DaeUnsupportedError, DaeBrokenRefError])
+    to_metres = np.diag([document.assetInfo.unitmeter or 1.0] * 3 + [1.0])
     for geometry in document.scene.objects("geometry"):
-        for primitive in geometry.primitives():
+        for primitive in geometry.original.primitives:
             part = primitive.triangleset() if hasattr(primitive, "triangleset") else primitive
-            if not isinstance(part, collada.triangleset.BoundTriangleSet) or not len(part):
+            if not isinstance(part, collada.triangleset.TriangleSet) or not len(part):
                 continue
-            corners = part.vertex[part.vertex_index.ravel()] * (document.assetInfo.unitmeter or 1)
+            corners = part.vertex[part.vertex_index.ravel()]
             normals = None if part.normal is None else part.normal[part.normal_index.ravel()]
             uvs = part.texcoordset[0][part.texcoord_indexset[0].ravel()] if part.texcoordset else None
-            mesh = primitives.from_arrays(corners, np.arange(len(corners)), normals, _from_top_left(uvs))
-            yield Shape(mesh, _collada_material(part.material))
+            faces = np.arange(len(corners)).reshape(-1, 3)
+            binding = geometry.materialnodebysymbol.get(primitive.material)
+            mesh = _mesh(corners, faces, normals, uvs, to_metres @ geometry.matrix)
+            yield Shape(mesh, _collada_material(binding and binding.target))
 
 
 def _collada_material(source: Any) -> Material:

@@ -35,7 +35,7 @@ class PointSampler:
         self._yield = _FIRST_YIELD
 
     def sample(self, world: World, views: Sequence[View], rng: np.random.Generator) -> Points:
-        """`count` of the points above the floor, in random order; or all, in pixel order, if no more exist."""
+        """`count` points above the floor, in random order; or all, in pixel order, if no more exist."""
         tracer = world.tracer(views)
         rays = tracer.spans(world.outlines, self._bodies_that_matter(world, views)).expand()
         all_tickets = rng.bit_generator.random_raw((tracer.rig.size + 3) // 4).view(np.uint16)

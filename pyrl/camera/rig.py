@@ -63,14 +63,14 @@ class Rig:
             rays[:, 0], rays[:, 1], rays[:, 2] = (columns - lens.cx) / lens.fx, (rows - lens.cy) / lens.fy, 1
         self._last_rows = np.array([lens.height - 1 for lens in lenses], np.float32)
         self._layouts = np.array([[lens.width for lens in lenses], self.starts[:-1]]).T
-        # To homogeneous pixel coordinates, in which pixel centres are whole numbers and the near plane is at 1.
+        # To homogeneous pixel coordinates: pixel centres are whole numbers, and the near plane is at 1.
         intrinsics = [
             [(lens.fx, 0, lens.cx - 0.5), (0, lens.fy, lens.cy - 0.5), (0, 0, 1)] for lens in lenses
         ]
         self._intrinsics = np.array(intrinsics, np.float32) / self.near[:, None, None]
 
     def spans(self, to_cameras: Array, outlines: Array, wanted: Array) -> Spans:
-        """`to_cameras` is (bodies, cameras, 3, 4), `outlines` (bodies, 4, ends), and `wanted` masks bodies."""
+        """`to_cameras` is (bodies, cameras, 3, 4), `outlines` (bodies, 4, ends), and `wanted` (bodies,)."""
         bodies, cameras = to_cameras.shape[:2]
         ends = (self._intrinsics @ to_cameras).reshape(bodies, 3 * cameras, 4) @ outlines
         limits = _octagons(ends.reshape(bodies * cameras, 3, outlines.shape[2])).reshape(bodies, cameras, 8)
@@ -92,7 +92,7 @@ class Rig:
 
 
 def _octagons(ends: Array) -> Array:
-    """How far outlines (N, 3, ends) reach along each of `_SIDES`, with what is before the near plane cut off."""
+    """How far outlines (N, 3, ends) reach along each of `_SIDES`, once they are cut at the near plane."""
     count, _, length = ends.shape
     # NumPy is quick only along the last axis, so that is made long.
     points = np.ascontiguousarray(ends.transpose(1, 2, 0)).reshape(3, 2, length // 2 * count)

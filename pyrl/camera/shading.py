@@ -75,7 +75,7 @@ class Shader:
         self._ambient = np.array(lights.ambient, np.float32)[:, None]
 
     def shade(self, surface: Surface, position: Array, normal: Array, ray: Array) -> Array:
-        """(N, 3) bytes. Neither `normal` nor `ray`, which points away from the eye, need be of unit length."""
+        """(N, 3) bytes. `ray` points away from the eye. It and `normal` may have any length."""
         normal, to_eye = normal / _length(normal), ray / -_length(ray)
         normal_eye = _dot(normal, to_eye)
         normal_light, eye_light, strength = self._light_angles(position, normal, to_eye)

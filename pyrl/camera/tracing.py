@@ -54,7 +54,7 @@ class Tracer:
         return self.rig.spans(self._to_cameras, outlines, wanted)
 
     def nearest(self, rays: Rays, ranks: Array | None = None) -> Hits:
-        """The nearest hit for each pixel that has one. `ranks`, one for each pixel of the rig, orders them."""
+        """The nearest hit for each pixel that has one. `ranks`, by pixel of the rig, orders them."""
         if not len(rays.pixel):
             return _NO_HITS
         in_cameras, moved = self.rig.rays.take(rays.pixel, axis=0), np.empty((len(rays.pixel), 8), np.float32)

@@ -202,7 +202,7 @@ class ArticulationBuilder(Forwarding):
 
 
 class UrdfLoader(Forwarding):
-    """With no renderer SAPIEN drops a URDF's primitives, colours and names, so the file is read again here."""
+    """With no renderer SAPIEN drops a URDF's primitives, colours and names, so it is read again here."""
 
     def __init__(self, real: Any, stage: "Stage") -> None:
         super().__init__(real)

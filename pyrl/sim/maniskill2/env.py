@@ -14,6 +14,8 @@ from pyrl.sim.env import Env, Step
 from pyrl.sim.maniskill2 import cameras, options
 from pyrl.sim.maniskill2.options import TaskPlan, task_names
 from pyrl.sim.maniskill2.patches import make_task
+from pyrl.sim.maniskill2.simulator import SOFT_BODY_TASKS
+from pyrl.sim.maniskill2.visuals import undrawable
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan import choose_camera_backend, renderer_options, visible_gpu
 from pyrl.spaces import Array, EnvSpec, Obs, describe_obs
@@ -23,6 +25,9 @@ __all__ = ["ManiSkill2Env", "task_names"]
 
 class ManiSkill2Env(Env):
     def __init__(self, settings: EnvSettings) -> None:
+        # Merely finding a soft-body task imports torch and Warp.
+        if settings.env_name in SOFT_BODY_TASKS and _backend_of(settings) == "embree":
+            raise undrawable(f"soft bodies ({settings.env_name})")
         self._plan = plan = options.plan_task(settings)
         super().__init__(settings, plan.horizon)
         self._uses_vulkan = (plan.is_visual or plan.is_soft_body) and self._backend == "vulkan"
@@ -37,8 +42,7 @@ class ManiSkill2Env(Env):
 
     @cached_property
     def _backend(self) -> str:
-        requested = self.settings.camera_backend
-        return choose_camera_backend(requested, visible_gpu())[0] if requested == "auto" else requested
+        return _backend_of(self.settings)
 
     def get_state(self) -> Array:
         return self.native.get_state()
@@ -120,6 +124,11 @@ class ManiSkill2Env(Env):
             self._double.reset(seed=seed, options={**chosen, "reconfigure": True})
         self._double.set_state(self.native.get_state())
         return self._double
+
+
+def _backend_of(settings: EnvSettings) -> str:
+    requested = settings.camera_backend
+    return choose_camera_backend(requested, visible_gpu())[0] if requested == "auto" else requested
 
 
 def _build(settings: EnvSettings, plan: TaskPlan, vulkan: bool) -> Any:

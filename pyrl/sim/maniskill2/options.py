@@ -126,7 +126,7 @@ def check_cameras(changes: Mapping[str, Any] | None, cameras: Mapping[str, Any],
         final = {**vars(camera), **changes, **changes.get(name, {})}
         if final["near"] >= final["far"]:
             raise InputError(
-                f"{where} leaves {name} with near={final['near']} and far={final['far']}. Make near the smaller."
+                f"{where} gives {name} near={final['near']} and far={final['far']}. Make near the smaller."
             )
         if final["hide_link"] and final["actor_uid"] is None:
             raise InputError(

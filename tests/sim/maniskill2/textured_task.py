@@ -1,4 +1,4 @@
-"""Tasks of our own, with what the asset-free ones lack: textures, mesh files, a second URDF, a point light."""
+"""A task with what the asset-free ones lack: textures, mesh files, a second URDF and a point light."""
 
 from pathlib import Path
 
@@ -15,13 +15,16 @@ _CABINET = """<robot name="cabinet">
   <link name="body">
     <visual><origin xyz="0 0 0.05" rpy="0.1 0.2 0.3"/><geometry><box size="0.1 0.12 0.1"/></geometry>
       <material name="teal"/></visual>
-    <visual><origin xyz="0 0 0.16"/><geometry><mesh filename="ball.stl" scale="0.05 0.03 0.04"/></geometry>
+    <visual><origin xyz="0 0 0.16"/>
+      <geometry><mesh filename="ball.stl" scale="0.05 0.03 0.04"/></geometry>
       <material name="teal"/></visual>
     <collision><origin xyz="0 0 0.05"/><geometry><box size="0.1 0.1 0.1"/></geometry></collision>
   </link>
   <link name="door">
-    <visual><origin xyz="0 0.06 0"/><geometry><mesh filename="ball.obj" scale="0.01 0.06 0.05"/></geometry></visual>
-    <visual><origin xyz="0 0.2 0.12"/><geometry><mesh filename="ball.obj" scale="0.04 0.04 0.04"/></geometry>
+    <visual><origin xyz="0 0.06 0"/>
+      <geometry><mesh filename="ball.obj" scale="0.01 0.06 0.05"/></geometry></visual>
+    <visual><origin xyz="0 0.2 0.12"/>
+      <geometry><mesh filename="ball.obj" scale="0.04 0.04 0.04"/></geometry>
       <material name="teal"/></visual>
     <visual name="handle"><origin xyz="0.03 0.1 0"/><geometry><cylinder radius="0.01" length="0.06"/></geometry>
       <material name="gold"><color rgba="0.9 0.6 0.1 1"/></material></visual>
