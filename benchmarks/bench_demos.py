@@ -1,5 +1,6 @@
 """Demonstrations: what converting costs, and streaming sets many times the size of their memory budget."""
 
+import itertools
 import multiprocessing
 import os
 import re
@@ -8,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import h5py
 import numpy as np
 
 from benchmarks.bare import bare_step_measure
-from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
+from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from pyrl.config.values import format_bytes
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.memory import Recording, ReplayMemory
@@ -38,11 +39,16 @@ ENV_CFG = dict(
 )
 # The scripted expert needs about 15 steps, and the episodes of the official PickCube set have 98.
 HOLD_STEPS = 83
-WARM_UP_EPISODES, TIMED_EPISODES = 2, 6
+# The recorded episodes are converted over and over. Each process warms up on one.
+RECORDED_EPISODES, TIMED_EPISODES = 2, 6
+# The streaming budget, in episodes: about 30 MB.
+BUDGET_EPISODES = 16
 # Each round of a conversion starts simulator processes, which takes seconds.
 MAX_CONVERSION_ROUNDS = 3
 FIELDS = ("obs", "actions")
 BATCH = 64
+# What counts as no growth.
+FLAT = 1.15
 
 
 def run(options: Options) -> Iterable[Row]:
@@ -51,17 +57,17 @@ def run(options: Options) -> Iterable[Row]:
         yield from _conversion_rows(folder, min(options.rounds, MAX_CONVERSION_ROUNDS))
         # The budget is the size of one file, and hard links make a set of any size from it.
         ours = folder / "ours.h5"
-        merge(ours, [folder / "converted.h5"] * 2)
+        converted = folder / "converted.h5"
+        merge(ours, [converted] * round(BUDGET_EPISODES / len(scan(converted).episodes)))
         budget = ReplayMemory().window_bytes([ours], spec_from_demos([ours]), FIELDS)
-        for times in (10, 100):
-            yield from _streaming_rows(_copies(ours, times), budget)
-        for label, path in (("ManiSkill2-Learn's", _with_automatic_chunks(ours)), ("our", ours)):
-            yield _sampling_row(label, _copies(path, 10), budget, options.rounds)
+        sets = {times: _copies(ours, times) for times in (10, 100)}
+        yield from _memory_rows(sets, budget)
+        yield from (_waiting_row(files, budget) for files in sets.values())
+        yield from _sampling_rows(sets, _copies(_with_automatic_chunks(ours), 10), budget, options.rounds)
 
 
 def _conversion_rows(folder: Path, rounds: int) -> Iterable[Row]:
-    raw = {mode: _record(folder, mode) for mode in ("pd_ee_delta_pose", "pd_joint_pos")}
-    same = partial(_seconds_a_converted_step, raw["pd_ee_delta_pose"], folder / "converted.h5")
+    same = partial(_seconds_a_converted_step, _record(folder, "pd_ee_delta_pose"), folder / "converted.h5")
     seconds = interleave(
         {"one": partial(same, 1), "bare": bare_step_measure(), "two": partial(same, 2)}, rounds
     )
@@ -70,34 +76,35 @@ def _conversion_rows(folder: Path, rounds: int) -> Iterable[Row]:
     yield Row("Converted point-cloud step / bare state step", ratios(one, bare), at_most=3, detail=detail)
     detail = f"{milliseconds(one)} / {milliseconds(two)} a step"
     yield Row("Conversion speed, 2 processes / 1", ratios(one, two), at_least=1.8, detail=detail)
-    other = _seconds_a_converted_step(raw["pd_joint_pos"], folder / "other.h5", 1)
+    other = _seconds_a_converted_step(_record(folder, "pd_joint_pos"), folder / "other.h5", 1, timed=2)
     detail = f"{milliseconds([other])}; a new controller has to be simulated in full"
     yield Row("The same step, also converting pd_joint_pos", [other / statistics.median(bare)], detail=detail)
 
 
 def _record(folder: Path, control_mode: str) -> Path:
     path = folder / f"{control_mode}.h5"
-    recording = Recording(WARM_UP_EPISODES + TIMED_EPISODES, hold_steps=HOLD_STEPS)
+    recording = Recording(RECORDED_EPISODES, hold_steps=HOLD_STEPS)
     record_raw(path, WorkerSetup({**ENV_CFG, "control_mode": control_mode}), recording, num_procs=2)
     return path
 
 
-def _seconds_a_converted_step(source: Path, output: Path, num_procs: int) -> float:
-    """The work of `convert`, with the clock started once the simulators have warmed up."""
+def _seconds_a_converted_step(
+    source: Path, output: Path, num_procs: int, timed: int = TIMED_EPISODES
+) -> float:
+    """The work of `convert`, without the starting and ending of its processes."""
     file, setup = scan(source), demo_setup(WorkerSetup(ENV_CFG))
-    sources = read_sources(file, list(file.episodes), keep_failed=True, with_states=True)
+    entries = list(itertools.islice(itertools.cycle(file.episodes), num_procs + timed))
+    sources = read_sources(file, entries, keep_failed=True, with_states=True)
     with parts_for(output, "benchmark") as parts:
-        progress = parts.make(
-            "Converting", setup, replay, sources, total=len(file.episodes), num_procs=num_procs
-        )
-        for _ in range(WARM_UP_EPISODES):
-            next(progress)
-        started = time.perf_counter()
-        for _ in progress:
-            pass
-        parts.join("benchmark")
-        seconds = time.perf_counter() - started
-    return seconds / sum(episode.length for episode in scan(output).episodes[WARM_UP_EPISODES:])
+        # With a total that is never reached, the processes last until the generator is closed.
+        made = parts.make("Converting", setup, replay, sources, total=len(entries) + 1, num_procs=num_procs)
+        with closing(made):
+            list(itertools.islice(made, num_procs))
+            started = time.perf_counter()
+            list(itertools.islice(made, timed))
+            parts.join("benchmark")
+            seconds = time.perf_counter() - started
+    return seconds / sum(episode.length for episode in scan(output).episodes[num_procs:])
 
 
 def _copies(path: Path, count: int) -> list[Path]:
@@ -108,16 +115,27 @@ def _copies(path: Path, count: int) -> list[Path]:
     return links
 
 
-def _streaming_rows(files: list[Path], budget: int) -> Iterable[Row]:
-    data = f"data {len(files)} times the budget"
-    # A fresh process, whose heap has no freed room for the window to hide in.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        growth = child.submit(_peak_growth, files, budget).result()
-    detail = f"{format_bytes(growth)} / {format_bytes(budget)}: peak resident memory, with index and batch"
-    yield Row(f"Demo buffer memory / budget, {data}", [growth / budget], at_most=1.2, detail=detail)
+def _memory_rows(sets: dict[int, list[Path]], budget: int) -> Iterable[Row]:
+    # Fresh processes, whose heaps have no freed room for the window to hide in.
+    with ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        children = {times: stack.enter_context(ProcessPoolExecutor(1, context)) for times in sets}
+        asked = {times: children[times].submit(_peak_growth, files, budget) for times, files in sets.items()}
+        growths = {times: answer.result() for times, answer in asked.items()}
+    for times, growth in growths.items():
+        name = f"Demo buffer memory / budget, data {times} times the budget"
+        detail = (
+            f"{format_bytes(growth)} / {format_bytes(budget)}: peak resident memory, with index and batch"
+        )
+        yield Row(name, [growth / budget], at_most=1.2, detail=detail)
+    yield Row("Demo buffer memory, ten times the demos / usual", [growths[100] / growths[10]], at_most=FLAT)
+
+
+def _waiting_row(files: list[Path], budget: int) -> Row:
     waited, total, first_fill = _learn(files, budget)
+    name = f"Learner's wait for demos, %, data {len(files)} times the budget"
     detail = f"{waited * 1000:.2g} ms of {total:.3g} s, after a first fill of {first_fill:.2g} s"
-    yield Row(f"Learner's wait for demos, %, {data}", [100 * waited / total], at_most=1, detail=detail)
+    return Row(name, [100 * waited / total], at_most=1, detail=detail)
 
 
 def _peak_growth(files: list[Path], budget: int) -> int:
@@ -131,7 +149,7 @@ def _peak_growth(files: list[Path], budget: int) -> int:
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     with closing(ReplayMemory(max_memory=budget).open_stream(files, spec, FIELDS)) as stream:
-        for _ in range(len(stream) // len(files) * 10 // BATCH):
+        for _ in range(len(stream) // len(files) * 4 // BATCH):
             stream.sample(BATCH)
     return status("VmHWM") - before
 
@@ -170,25 +188,46 @@ def _with_automatic_chunks(source: Path) -> Path:
     return path
 
 
-def _sampling_row(label: str, files: list[Path], budget: int, rounds: int) -> Row:
-    rows = scan(files[0]).steps
-    with closing(
-        ReplayMemory(max_memory=budget).open_stream(files, spec_from_demos(files), FIELDS)
-    ) as stream:
-
-        def streamed() -> None:
-            for _ in range(rows // BATCH):
-                stream.sample(BATCH)
-
-        # One block is read ahead while the other side runs, so only the second window's worth is timed.
+def _sampling_rows(
+    sets: dict[int, list[Path]], automatic: list[Path], budget: int, rounds: int
+) -> Iterable[Row]:
+    with ExitStack() as stack:
         measures = {
-            "stream": lambda: timed(streamed)() / (rows // BATCH * BATCH),
-            "h5py": _random_rows(files),
+            "our": _streamed_rows(stack, sets[10], budget),
+            "tenfold": _streamed_rows(stack, sets[100], budget),
+            "our, h5py": _random_rows(sets[10]),
+            "ManiSkill2-Learn's": _streamed_rows(stack, automatic, budget),
+            "ManiSkill2-Learn's, h5py": _random_rows(automatic),
         }
         seconds = interleave(measures, rounds)
-    detail = f"{milliseconds(seconds['h5py'])} / {milliseconds(seconds['stream'])} a row, refills included"
-    name = f"Sampling speed / h5py's random rows, {label} gzip file"
-    return Row(name, ratios(seconds["h5py"], seconds["stream"]), at_least=20, detail=detail)
+    for label in ("our", "ManiSkill2-Learn's"):
+        plain, streamed = seconds[f"{label}, h5py"], seconds[label]
+        detail = f"{milliseconds(plain)} / {milliseconds(streamed)} a row, refills included"
+        name = f"Sampling speed / h5py's random rows, {label} gzip file"
+        yield Row(name, ratios(plain, streamed), at_least=20, detail=detail)
+    tenfold, usual = seconds["tenfold"], seconds["our"]
+    detail = f"{milliseconds(tenfold)} / {milliseconds(usual)}"
+    yield Row("Time a sampled row, ten times the demos / usual", ratios(tenfold, usual), None, FLAT, detail)
+
+
+def _streamed_rows(stack: ExitStack, files: list[Path], budget: int) -> Callable[[], float]:
+    """Seconds a row over two refills. Nothing is read ahead, so no read escapes the clock."""
+    memory = ReplayMemory(max_memory=budget, synchronized=True)
+    stream = stack.enter_context(closing(memory.open_stream(files, spec_from_demos(files), FIELDS)))
+
+    def sample_until_refill() -> int:
+        rows, waited = 0, stream.wait_seconds
+        while stream.wait_seconds == waited:
+            rows += len(stream.sample(BATCH).actions)
+        return rows
+
+    def measure() -> float:
+        started = time.perf_counter()
+        rows = sample_until_refill() + sample_until_refill()
+        return (time.perf_counter() - started) / rows
+
+    sample_until_refill()
+    return measure
 
 
 def _random_rows(files: list[Path]) -> Callable[[], float]:
