@@ -19,7 +19,8 @@ class FusedAdam:
 
     def __init__(self, kind: str, groups: list[dict[str, Any]]) -> None:
         self._kernel = torch._fused_adam_ if kind == "Adam" else torch._fused_adamw_
-        self.param_groups = [_DEFAULTS | {"weight_decay": _DEFAULT_WEIGHT_DECAY[kind]} | g for g in groups]
+        defaults: dict[str, Any] = _DEFAULTS | {"weight_decay": _DEFAULT_WEIGHT_DECAY[kind]}
+        self.param_groups = [defaults | group for group in groups]
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         for group in self.param_groups:
             if not (group["eps"] > 0 and max(group["betas"]) < 1):

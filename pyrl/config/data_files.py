@@ -31,6 +31,9 @@ class _StrictLoader(yaml.SafeLoader):
             raise ValueError(f"YAML would not read {node.value} as a decimal number; quote or rewrite it")
         return self.construct_yaml_int(node)
 
+    def construct_tuple(self, node: yaml.SequenceNode) -> list[Any]:
+        return self.construct_sequence(node)
+
     def construct_decimal(self, node: yaml.ScalarNode) -> float:
         if ":" in node.value:
             raise ValueError(f"YAML would read {node.value} in base 60; quote or rewrite it")
@@ -46,7 +49,7 @@ _StrictLoader.add_implicit_resolver(
 _StrictLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), None)
 _StrictLoader.add_constructor("tag:yaml.org,2002:float", _StrictLoader.construct_decimal)
 _StrictLoader.add_constructor("tag:yaml.org,2002:int", _StrictLoader.construct_integer)
-_StrictLoader.add_constructor("tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_sequence)
+_StrictLoader.add_constructor("tag:yaml.org,2002:python/tuple", _StrictLoader.construct_tuple)
 
 
 def parse_data_config(text: str, path: Path) -> dict[str, Any]:

@@ -23,7 +23,8 @@ def write(folder, name, content):
 
 def test_bases_merge_and_delete(tmp_path):
     write(tmp_path, "sub dir/base.py", "env_cfg = dict(a=1, b=dict(c=2, d=3), e=dict(f=4))")
-    child = "_base_ = [\n'sub dir/base.py',\n]\nenv_cfg = dict(b=dict(c=5), e=dict(_delete_=True, g=6), h=dict(_delete_=True))"
+    child = "_base_ = [\n'sub dir/base.py',\n]\n"
+    child += "env_cfg = dict(b=dict(c=5), e=dict(_delete_=True, g=6), h=dict(_delete_=True))"
     assert load_config(write(tmp_path, "child.py", child)) == {
         "env_cfg": {"a": 1, "b": {"c": 5, "d": 3}, "e": {"g": 6}, "h": {}}
     }
@@ -135,9 +136,10 @@ def test_the_full_recipe_has_the_values_of_the_five_gpu_config(golden):
 
 def test_yaml_scalars_mean_what_they_do_in_python(tmp_path):
     text = "env_cfg: {a: 3e-4, b: -.5, c: 2.0E4, d: None, e: ~, f: '1e3', g: 1_000, h: 1e3x}"
-    assert load_config(write(tmp_path, "c.yaml", text))["env_cfg"] == dict(
-        a=0.0003, b=-0.5, c=20000, d=None, e=None, f="1e3", g=1000, h="1e3x"
-    )
+    text += "\nseed: !!python/tuple [1, 2]"
+    cfg = load_config(write(tmp_path, "c.yaml", text))
+    assert cfg["seed"] == [1, 2]
+    assert cfg["env_cfg"] == dict(a=0.0003, b=-0.5, c=20000, d=None, e=None, f="1e3", g=1000, h="1e3x")
 
 
 def test_a_stray_key_is_noticed_though_a_section_has_one_of_its_name(tmp_path, caplog):

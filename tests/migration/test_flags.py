@@ -155,11 +155,13 @@ def test_a_bad_map_is_refused(tmp_path, trained, rule, message):
         start_of(tmp_path, f"--resume-from {path} --resume-keys-map {rule}")
 
 
-def test_auto_resume_takes_the_references_highest_step_and_runs_no_file_name(tmp_path, trained):
+def test_the_search_takes_the_final_or_highest_checkpoint_and_runs_no_file_name(tmp_path, trained):
     for label in ("900", "1000", "9*999"):
         saved(tmp_path / f"models/model_{label}.ckpt", reference_state(trained))
     start = start_of(tmp_path, "--auto-resume")
     assert (start.source.name, start.progress.step, start.continues) == ("model_1000.ckpt", 1000, True)
+    final = saved(tmp_path / "models/model_final.ckpt", reference_state(trained))
+    assert start_of(tmp_path, "--auto-resume").source == start_of(tmp_path, "--evaluation").source == final
 
 
 @pytest.mark.parametrize(
