@@ -17,17 +17,27 @@ _DIELECTRIC_REFLECTANCE = 0.08
 
 
 class Surface(NamedTuple):
-    """Materials at N points, as views of the rows of `material_column`s."""
+    """What shading needs of the materials at N points, as views of what `surface_rows` gives."""
 
     colour: Array
     emission: Array
-    specular: Array
-    roughness: Array
-    metallic: Array
+    reflectance: Array
+    diffuse: Array
+    alpha_squared: Array
+    # The k of Schlick's masking term.
+    k: Array
 
     @classmethod
-    def of(cls, columns: Array) -> "Surface":
-        return cls(columns[:3], columns[3:6], columns[6], columns[7], columns[8])
+    def of(cls, rows: Array) -> "Surface":
+        return cls(rows[:3], rows[3:6], rows[6:9], rows[9], rows[10], rows[11])
+
+
+def surface_rows(materials: Array) -> Array:
+    """(12, N), from `material_column`s (9, N). Without textures this is needed once for each shape."""
+    specular, roughness, metallic = materials[6:]
+    reflectance = materials[:3] * metallic + specular * (1 - metallic) * _DIELECTRIC_REFLECTANCE
+    scalars = [(1 - metallic) / np.pi, np.square(np.square(roughness)), np.square(roughness + 1) / 8]
+    return np.concatenate([materials[:6], reflectance, scalars])
 
 
 def material_column(material: Material) -> tuple[float, ...]:
@@ -87,21 +97,17 @@ class Shader:
         normal_light, normal_eye = np.maximum(normal_light, 0), np.maximum(normal_eye, _TINY)
         arriving = normal_light * strength
 
-        alpha_squared = np.square(np.square(surface.roughness))
-        k = np.square(surface.roughness + 1) / 8
+        alpha_squared, k = surface.alpha_squared, surface.k
         spread = np.square(np.square(normal_half) * (alpha_squared - 1) + 1)
-        masking = (normal_eye * (1 - k) + k) * (normal_light * (1 - k) + k)
+        rest = 1 - k
+        masking = (normal_eye * rest + k) * (normal_light * rest + k)
         glossy = arriving * alpha_squared / np.maximum(4 * np.pi * spread * masking, _TINY)
         # Schlick's Fresnel weight in its spherical Gaussian form, with the base changed from 2 to e.
         grazing = glossy * np.exp((-3.85025 * eye_half - 4.84036) * eye_half)
 
-        dielectric = 1 - surface.metallic
-        reflectance = (
-            surface.colour * surface.metallic + surface.specular * dielectric * _DIELECTRIC_REFLECTANCE
-        )
-        light = surface.colour * (self._colours @ arriving * (dielectric / np.pi) + self._ambient)
-        light += reflectance * (self._colours @ (glossy - grazing))
-        light += self._colours @ grazing
+        light = surface.colour * (self._colours.dot(arriving * surface.diffuse) + self._ambient)
+        light += surface.reflectance * self._colours.dot(glossy - grazing)
+        light += self._colours.dot(grazing)
         light += surface.emission
         return _encode(light)
 
@@ -109,7 +115,7 @@ class Shader:
         self, position: Array, normal: Array, to_eye: Array
     ) -> tuple[Array, Array, Array | float]:
         """For each light and point: the cosines with the normal and with the eye, and the fall-off."""
-        normal_light, eye_light = self._to_suns @ normal, self._to_suns @ to_eye
+        normal_light, eye_light = self._to_suns.dot(normal), self._to_suns.dot(to_eye)
         if not len(self._lamps):
             return normal_light, eye_light, 1.0
         to_lamps = (self._lamps - position).swapaxes(0, 1)

@@ -86,6 +86,10 @@ class Tracer:
         rays = self._to_world.reshape(-1, 6).T.dot(self.rig.rays.take(hits.pixel, axis=0).T)
         return rays[:3] + rays[3:] * hits.depth, rays[3:]
 
+    def directions(self, start: int, stop: int) -> Array:
+        """(3, N) in the world, for a range of pixels."""
+        return self._to_world.reshape(-1, 6)[:, 3:].T.dot(self.rig.rays[start:stop].T)
+
     def _to_bodies(self) -> Array:
         """What takes `Rig.rays` to 8 columns: a start on the near plane, a direction, and near and far."""
         rig, rotations, shifts = self.rig, self._to_cameras[..., :3], self._to_cameras[..., 3:]

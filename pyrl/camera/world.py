@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pyrl.camera.backdrop import Backdrop, is_backdrop
 from pyrl.camera.outlines import EDGES
 from pyrl.camera.rig import Rig, rig_of
 from pyrl.camera.scene import Body, Lens, Lights
-from pyrl.camera.shading import Shader, Surface, material_column, sample_texture, textures_of
+from pyrl.camera.shading import Shader, Surface, material_column, sample_texture, surface_rows, textures_of
 from pyrl.camera.solids import solid_of
 from pyrl.camera.tracing import Hits, Tracer
 from pyrl.spaces import Array
@@ -41,16 +42,22 @@ class World:
             -1, 4, 2 * EDGES
         )
         self._shader = Shader(lights)
+        self._backdrops = [(index, body) for index, body in enumerate(bodies) if is_backdrop(body)][:1]
 
         # Triangles are numbered through all bodies, so that one look-up serves every hit.
         self._shapes = [shape for body in bodies for shape in body]
         counts = np.array([count for solid in self._solids for count in solid.triangle_counts], np.intp)
-        self._shape_of = np.arange(len(counts), dtype=np.int32).repeat(counts)
         self._shape_starts = counts.cumsum() - counts
         self._body_starts = np.cumsum([0] + [len(solid.normals) for solid in self._solids])
-        self._normals = np.concatenate([np.empty((0, 3, 3), np.float32), *(s.normals for s in self._solids)])
+        # A gather costs by the row, whatever its width. So a triangle's row holds its normals and its
+        # shape, and a shape's row its body's rotation and its surface.
+        normals = np.concatenate([np.empty((0, 3, 3), np.float32), *(s.normals for s in self._solids)])
+        shape_of = np.arange(len(counts), dtype=np.float32).repeat(counts)
+        self._triangle_rows = np.column_stack([normals.reshape(-1, 9), shape_of])
+        self._body_of = np.repeat(np.arange(len(bodies)), [len(body) for body in bodies] or 0)
         materials = [material_column(shape.material) for shape in self._shapes]
-        self._materials = np.array(materials, np.float32).reshape(-1, 9)
+        self._materials = np.array(materials, np.float32).reshape(-1, 9).T
+        self._shape_rows = np.pad(surface_rows(self._materials).T, ((0, 0), (9, 0))).copy()
         self._labels = np.array([shape.labels for shape in self._shapes], np.int32).reshape(-1, 2)
         self._textured = [index for index, shape in enumerate(self._shapes) if textures_of(shape.material)]
 
@@ -61,11 +68,22 @@ class World:
     def photograph(self, views: Sequence[View]) -> list[Picture]:
         tracer = self.tracer(views)
         rig = tracer.rig
-        spans = tracer.spans(self.outlines, np.ones(len(self._solids), bool))
+        traced = np.ones(len(self._solids), bool)
+        traced[[index for index, _ in self._backdrops]] = False
+        spans = tracer.spans(self.outlines, traced)
+        backdrops = [Backdrop(body, self.poses[index]) for index, body in self._backdrops]
         rgb, depth = np.zeros((rig.size, 3), np.uint8), np.zeros(rig.size, np.float32)
         labels = np.zeros((rig.size, 2), np.int32)
-        for start, stop in _bands(rig):
+        for camera, start, stop in _bands(rig):
             hits = tracer.nearest(spans.within(start, stop).expand())
+            for backdrop in backdrops:
+                (lens, pose), band = views[camera], slice(start, stop)
+                eye, rays = pose[:3, 3].astype(np.float32), tracer.directions(start, stop)
+                rgb[band], depth[band] = backdrop.draw(lens, eye, rays, self._shader)
+                for channel, label in enumerate(backdrop.labels):
+                    labels[band, channel] = (depth[band] > 0) * np.int32(label)
+                behind = depth.take(hits.pixel)
+                hits = hits.take(((behind == 0) | (hits.depth <= behind)).nonzero()[0])
             colours, hit_labels = self.shade(hits, *tracer.locate(hits))
             depth[hits.pixel] = hits.depth
             _rows(rgb)[hits.pixel], _rows(labels)[hits.pixel] = _rows(colours), _rows(hit_labels)
@@ -82,36 +100,37 @@ class World:
     def shade(self, hits: Hits, position: Array, ray: Array) -> tuple[Array, Array]:
         """The colours (N, 3) and labels (N, 2) of hits, given what `Tracer.locate` says of them."""
         triangle = self._body_starts.take(hits.body) + hits.triangle
-        shape = self._shape_of.take(triangle)
-        x, y, z = _blend(self._normals.take(triangle, axis=0), hits.u, hits.v)
-        rotations = _columns(self.poses[:, :3, :3].astype(np.float32), hits.body).swapaxes(0, 1)
-        normal = rotations[0] * x + rotations[1] * y + rotations[2] * z
-        materials = _columns(self._materials, shape)
+        of_triangle = _columns(self._triangle_rows, triangle)
+        shape = of_triangle[9].astype(np.intp)
+        self._shape_rows[:, :9] = self.poses[self._body_of, :3, :3].reshape(-1, 9)
+        of_shape = _columns(self._shape_rows, shape)
+        x, y, z = _blend(of_triangle[:9].reshape(3, 3, len(shape)), hits.u, hits.v)
+        normal = of_shape[0:9:3] * x + of_shape[1:9:3] * y + of_shape[2:9:3] * z
         for index in self._textured:
             rows = (shape == index).nonzero()[0]
             if len(rows):
-                self._apply_textures(index, triangle[rows], hits.take(rows), materials, rows)
-        return self._shader.shade(Surface.of(materials), position, normal, ray), self._labels.take(
-            shape, axis=0
-        )
+                of_shape[9:, rows] = self._textured_surface(index, triangle[rows], hits.take(rows))
+        rgb = self._shader.shade(Surface.of(of_shape[9:]), position, normal, ray)
+        return rgb, self._labels.take(shape, axis=0)
 
-    def _apply_textures(self, index: int, triangle: Array, hits: Hits, materials: Array, rows: Array) -> None:
+    def _textured_surface(self, index: int, triangle: Array, hits: Hits) -> Array:
         shape = self._shapes[index]
-        uv = _blend(shape.mesh.uvs[shape.mesh.faces[triangle - self._shape_starts[index]]], hits.u, hits.v)
+        corners = shape.mesh.uvs[shape.mesh.faces[triangle - self._shape_starts[index]]]
+        uv = _blend(corners.transpose(1, 2, 0), hits.u, hits.v)
+        materials = self._materials[:, index, None].repeat(len(triangle), axis=1)
         for channels, texture in textures_of(shape.material):
-            materials[channels, rows] = sample_texture(texture, uv)[: channels.stop - channels.start]
+            materials[channels] = sample_texture(texture, uv)[: channels.stop - channels.start]
+        return surface_rows(materials)
 
 
 def _columns(table: Array, rows: Array) -> Array:
-    """Rows of a table, along the last axis. Gathering whole rows first is several times faster."""
-    gathered = table.take(rows, axis=0)
-    return np.ascontiguousarray(gathered.transpose(*range(1, table.ndim), 0))
+    """Rows of a table, as columns. Gathering whole rows first is several times faster."""
+    return np.ascontiguousarray(table.take(rows, axis=0).T)
 
 
 def _blend(corners: Array, u: Array, v: Array) -> Array:
-    """From values (N, 3, C) at the corners of triangles, those (C, N) at points within them."""
-    first, second, third = np.ascontiguousarray(corners.transpose(1, 2, 0))
-    return first * (1 - u - v) + second * u + third * v
+    """From values (3, C, N) at the corners of triangles, those (C, N) at points within them."""
+    return corners[0] * (1 - u - v) + corners[1] * u + corners[2] * v
 
 
 def _rows(array: Array) -> Array:
@@ -119,8 +138,10 @@ def _rows(array: Array) -> Array:
     return array.view(f"V{array.shape[1] * array.itemsize}")[:, 0]
 
 
-def _bands(rig: Rig) -> Iterator[tuple[int, int]]:
-    for lens, start, stop in zip(rig.lenses, rig.starts.tolist(), rig.starts[1:].tolist(), strict=False):
+def _bands(rig: Rig) -> Iterator[tuple[int, int, int]]:
+    """A camera, and a range of whole rows of its pixels."""
+    for camera, lens in enumerate(rig.lenses):
+        start, stop = rig.starts[camera : camera + 2].tolist()
         step = max(1, _BAND_PIXELS // lens.width) * lens.width
         for first in range(start, stop, step):
-            yield first, min(first + step, stop)
+            yield camera, first, min(first + step, stop)

@@ -123,21 +123,22 @@ def _points(
     cloud: Cloud, goal: Array | None, to_frame: Array, settings: EnvSettings, rng: np.random.Generator
 ) -> Obs:
     xyz, rgb, segmentation = _padded(cloud, settings.n_points)
-    count = settings.n_goal_points
-    if count > 0:
+    count = max(settings.n_goal_points, 0)
+    # Homogeneous and by coordinate, so that one product moves them all.
+    points = np.empty((4, len(xyz) + count), np.float32)
+    points[:3, : len(xyz)], points[3] = xyz.T, 1
+    if count:
         if goal is None:
             raise InputError(
-                f"env_cfg.n_goal_points is {count}, but {settings.env_name} has no goal position. Set it to -1."
+                f"env_cfg.n_goal_points is {count}, but {settings.env_name} has no goal. Set it to -1."
             )
-        around_goal = goal + rng.uniform(-_GOAL_SPREAD, _GOAL_SPREAD, (count, 3))
-        xyz = np.concatenate([xyz, around_goal], dtype=np.float32)
+        points[:3, len(xyz) :] = (goal + rng.uniform(-_GOAL_SPREAD, _GOAL_SPREAD, (count, 3))).T
         rgb = np.concatenate([rgb, _GOAL_COLOUR.repeat(count, axis=0)])
-    to_frame = to_frame.astype(np.float32)
-    obs = {"xyz": xyz.astype(np.float32, copy=False) @ to_frame[:3, :3].T + to_frame[:3, 3], "rgb": rgb}
+    obs = {"xyz": points.T.dot(to_frame[:3].T.astype(np.float32)), "rgb": rgb}
     if segmentation is not None:
         # PointNet reads "seg". Ids change from one scene to the next, so they go where no network looks.
         key = "seg" if segmentation.dtype == bool else "segs"
-        obs[key] = np.pad(segmentation, ((0, max(count, 0)), (0, 0)))
+        obs[key] = np.pad(segmentation, ((0, count), (0, 0)))
     return obs
 
 

@@ -20,7 +20,7 @@ def shape(mesh, at=(0, 0, 0), scale=(1, 1, 1), labels=(1, 1), **material):
 
 
 def random_scene(seed):
-    """Bodies of two shapes each, which cross one another, the near plane and the cameras themselves."""
+    """A backdrop and bodies of two shapes, which cross one another, the near plane and the cameras themselves."""
     rng = np.random.default_rng(seed)
 
     def pose():
@@ -32,6 +32,7 @@ def random_scene(seed):
         return shape(mesh, rng.uniform(-0.2, 0.2, 3), rng.uniform(0.05, 0.5, 3), (label, label // 2))
 
     bodies = [(part(2 * index + 2), part(2 * index + 3)) for index in range(6)]
+    bodies.append((shape(primitives.square(), scale=(1.5, 0.9, 1), labels=(20, 10)),))
     world = World(bodies, WHITE)
     world.poses[:] = [pose() for _ in bodies]
     off_centre = Lens(20, 31, 14.0, 19.0, 7.3, 20.1, 0.2, 0.9)

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from trimesh.transformations import rotation_matrix
 
 from pyrl.camera import primitives, world
 from pyrl.camera.outlines import outline_of
@@ -52,6 +53,27 @@ def test_depth_is_along_the_axis_and_the_sky_is_zero():
     np.testing.assert_allclose(picture.depth, 2 * covered, atol=1e-6)
     assert (picture.labels[covered] == (7, 3)).all()
     assert not picture.rgb[~covered].any() and not picture.labels[~covered].any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_backdrop_looks_as_it_does_when_it_is_traced(seed, monkeypatch):
+    lights = Lights(
+        (0.1, 0.1, 0.1), [(np.array([1.0, 2, -3]), (1, 1, 1))], [(np.array([0, 1, 1.0]), (1, 0.5, 0))]
+    )
+    body = (shape(primitives.square(), scale=(3, 1, 1), colour=(0.2, 0.5, 0.7), roughness=0.4, specular=1),)
+    pose = rotation_matrix(0.45 * seed, (1, 1, 0))
+
+    def picture():
+        scene = World([body], lights)
+        scene.poses[0] = pose
+        return scene.photograph([looking_down(1)])[0]
+
+    direct = picture()
+    monkeypatch.setattr(world, "is_backdrop", lambda body: False)
+    traced = picture()
+    assert direct.depth.any() and (direct.labels == traced.labels).all()
+    np.testing.assert_allclose(direct.depth, traced.depth, atol=1e-4)
+    np.testing.assert_allclose(direct.rgb.astype(int), traced.rgb, atol=1)
 
 
 def test_an_empty_world_is_all_sky():

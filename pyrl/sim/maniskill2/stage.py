@@ -36,6 +36,7 @@ class Stage(Forwarding):
         super().__init__(scene)
         self.__dict__.update(step=scene.step, get_contacts=scene.get_contacts)
         self.edits = edits
+        edits.faded.clear()
         self.read_lazily = read_lazily
         # Features in use that cannot be drawn. They are an error only once a picture is asked for.
         self.refusals = list(refusals)
@@ -47,8 +48,8 @@ class Stage(Forwarding):
         self._ambient: Colour = (0.0, 0.0, 0.0)
         self._visual_count = 0
         self._drawn_at_edit = -1
-        # The last two, by each visual's visibility, since filming shows the goal marker for a moment.
-        self._worlds: dict[tuple[float, ...], tuple[World, list[Any]]] = {}
+        # The last two, by what is hidden, since filming shows the goal marker for a moment.
+        self._worlds: dict[object, tuple[World, list[Any]]] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name in _UNDRAWABLE:
@@ -62,11 +63,7 @@ class Stage(Forwarding):
         if self._drawn_at_edit != self.edits.count:
             self._worlds.clear()
             self._drawn_at_edit = self.edits.count
-        shown = tuple(
-            0 if key in self.hidden else visual.visibility
-            for key, visuals in self.visuals.items()
-            for visual in visuals
-        )
+        shown = frozenset(self.hidden), frozenset(self.edits.faded)
         if shown not in self._worlds:
             self._worlds = dict(list(self._worlds.items())[-1:]) | {shown: self._build_world()}
         world, actors = self._worlds[shown]

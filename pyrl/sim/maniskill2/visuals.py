@@ -36,6 +36,8 @@ class Edits:
 
     def __init__(self) -> None:
         self.count = 0
+        # Each visual that is not wholly visible, with its visibility. Tasks change these for every frame.
+        self.faded: set[tuple[RecordedVisual, float]] = set()
 
 
 class RecordedMaterial:
@@ -183,7 +185,10 @@ class RecordedVisual:
         self.edits.count += 1
 
     def set_visibility(self, visibility: float) -> None:
+        self.edits.faded.discard((self, self.visibility))
         self.visibility = float(visibility)
+        if self.visibility < 1:
+            self.edits.faded.add((self, self.visibility))
 
     set_visible = set_visibility
 

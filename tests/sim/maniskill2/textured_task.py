@@ -26,7 +26,8 @@ _CABINET = """<robot name="cabinet">
     <visual><origin xyz="0 0.2 0.12"/>
       <geometry><mesh filename="ball.obj" scale="0.04 0.04 0.04"/></geometry>
       <material name="teal"/></visual>
-    <visual name="handle"><origin xyz="0.03 0.1 0"/><geometry><cylinder radius="0.01" length="0.06"/></geometry>
+    <visual name="handle"><origin xyz="0.03 0.1 0"/>
+      <geometry><cylinder radius="0.01" length="0.06"/></geometry>
       <material name="gold"><color rgba="0.9 0.6 0.1 1"/></material></visual>
     <collision><geometry><sphere radius="0.01"/></geometry></collision>
   </link>
