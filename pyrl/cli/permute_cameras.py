@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pyrl.cli.main import run_handler
 from pyrl.errors import InputError
-from pyrl.files import atomic_path
+from pyrl.files import atomic_path, check_writable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,11 +28,7 @@ def _permute(args: argparse.Namespace) -> None:
     output = args.model.with_name(f"{args.model.stem}_permuted_visual.pth")
     if output.exists() and not args.force:
         raise InputError(f"{output} exists. Add --force to replace it.")
-    try:
-        with atomic_path(output) as partial, partial.open("wb") as file:
-            torch.save(swapped, file)
-    except OSError as error:
-        raise InputError(
-            f"{output} cannot be written: {error.strerror}. Copy the checkpoint to a folder of your own."
-        ) from error
+    check_writable(output)
+    with atomic_path(output) as partial, partial.open("wb") as file:
+        torch.save(swapped, file)
     print(f"Wrote {output}.")

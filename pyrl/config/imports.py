@@ -27,7 +27,7 @@ class CustomImports:
         holding = [
             f for f in folders if any((f / top).is_dir() or (f / f"{top}.py").is_file() for top in tops)
         ]
-        paths = [str(Path(path).expanduser().resolve()) for path in (*self.paths, *holding)]
+        paths = [str(Path(path).expanduser().resolve()) for path in [*self.paths, *map(str, holding)]]
         return replace(self, paths=list(dict.fromkeys(paths)))
 
     def apply(self) -> None:
