@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 # The window when dynamic loading is asked for and no size is given.
 DEFAULT_WINDOW_BYTES = 10**9
 # A read passes through temporary arrays, which must stay small beside the window.
-_READS_A_WINDOW = 32
+_READS_A_WINDOW = 12
 # The rest of a budget in bytes is for those arrays, HDF5's own buffers and the index of episodes.
 _WINDOW_SHARE = 0.85
 

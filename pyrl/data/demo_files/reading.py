@@ -6,13 +6,14 @@ import h5py
 import numpy as np
 from numpy.typing import DTypeLike
 
+from pyrl.data.demo_files.chunks import read_rows
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
 _DEPTH_UNITS_A_METRE = {Layout.MANISKILL2: 1024, Layout.MANISKILL3: 1000}
 # How many times its usual length a read may be, to take in a whole chunk.
-_LONGEST_READ = 4
+_LONGEST_READ = 2
 _STATE_PARTS = ("env_states/actors/", "env_states/articulations/")
 
 
@@ -39,7 +40,7 @@ class EpisodeReader:
         stride = max(1, rows_a_read // chunk_rows) * chunk_rows
         ends = range(start - start % chunk_rows + stride, stop, stride)
         for low, high in pairwise([start, *ends, stop]):
-            values = self._convert(name, dataset[low:high], target.dtype)
+            values = self._convert(name, read_rows(dataset, low, high), target.dtype)
             target[low - start : high - start] = values.reshape(high - low, *target.shape[1:])
 
     def obs_after(self, key: str, dtype: DTypeLike, step: int) -> Array:
