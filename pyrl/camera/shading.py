@@ -58,7 +58,7 @@ def textures_of(material: Material) -> list[tuple[slice, Texture]]:
 def sample_texture(texture: Texture, uv: Array) -> Array:
     """Linear values (3, N) at the coordinates (2, N)."""
     height, width = texture.texels.shape[:2]
-    position = uv * np.array([[width], [height]], np.float32)
+    position: Array = uv * np.array([[width], [height]], np.float32)
     position = position - 0.5 if texture.bilinear else np.floor(position)
     corner = np.floor(position)
     (across, down), (left, top) = position - corner, corner.astype(np.intp)

@@ -181,7 +181,7 @@ def _pop_goal_images(extra: dict[str, Any]) -> tuple[list[Array], list[Array]]:
     """Take out the soft-body tasks' pictures of the goal, as colour and depth images."""
     colours = list(extra.pop("target_rgb", ()))
     depths = [image[..., None] for image in extra.pop("target_depth", ())]
-    if np.ndim(extra.get("goal")) == 2:
+    if np.ndim(extra.get("goal", ())) == 2:
         depths.append(extra.pop("goal")[..., None])
     # The same goal once more, as a cloud.
     extra.pop("target_points", None)

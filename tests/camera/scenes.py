@@ -20,7 +20,7 @@ def shape(mesh, at=(0, 0, 0), scale=(1, 1, 1), labels=(1, 1), **material):
 
 
 def random_scene(seed):
-    """A backdrop and bodies of two shapes, which cross one another, the near plane and the cameras themselves."""
+    """A backdrop and bodies of two shapes, which cross one another, the near plane and the cameras."""
     rng = np.random.default_rng(seed)
 
     def pose():

@@ -27,7 +27,6 @@ _CAMERA_KEYS: dict[str, Any] = {
     "use_stereo_depth": bool,
     "p": tuple[float, float, float],
     "q": tuple[float, float, float, float],
-    "pose": Any,
 }
 _TYPES: dict[str, Any] = {
     "sim_freq": PositiveCount,
@@ -170,11 +169,11 @@ def _parameters(task: type) -> dict[str, inspect.Parameter]:
 
 
 def _checked_cameras(cfgs: Any, where: str, for_all_cameras: bool = True) -> dict[str, Any]:
-    checked = {}
+    checked: dict[str, Any] = {}
     for key, value in check_value(cfgs, dict, where).items():
-        if for_all_cameras and isinstance(value, Mapping):
+        if for_all_cameras and isinstance(value, Mapping) and key not in _CAMERA_KEYS:
             checked[key] = _checked_cameras(value, f"{where}.{key}", for_all_cameras=False)
-        elif key in _CAMERA_KEYS and (for_all_cameras or key not in ("add_segmentation", "pose")):
+        elif key in _CAMERA_KEYS and (for_all_cameras or key != "add_segmentation"):
             plain = value.tolist() if hasattr(value, "tolist") else value
             checked[key] = check_value(plain, _CAMERA_KEYS[key], f"{where}.{key}")
         else:

@@ -112,7 +112,7 @@ class Stage(Forwarding):
     ) -> Any:
         ground = self.real.add_ground(altitude, False, material)
         if render:
-            load = partial(list, [Shape(primitives.square())])
+            load = [Shape(primitives.square())].copy
             pose, scale = sapien.Pose([0, 0, altitude]), np.array([*render_half_size, 1], np.float32)
             look = render_material or RecordedMaterial(self.edits)
             self.add_visuals(ground, [RecordedVisual("mesh", load, pose, scale, look, "", self.edits, False)])

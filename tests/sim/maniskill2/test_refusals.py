@@ -26,6 +26,8 @@ TO_VULKAN = ".*camera_backend='vulkan'"
         (dict(camera_cfgs=dict(widht=5)), "camera_cfgs.widht.*'width'"),
         (dict(camera_cfgs=dict(base_cam=dict(width=5))), "camera_cfgs.base_cam .*'base_camera'"),
         (dict(camera_cfgs=dict(width=100_000)), "limit is 4096"),
+        (dict(camera_cfgs=dict(width=dict(far=1))), "camera_cfgs.width"),
+        (dict(camera_cfgs=dict(pose=[0, 0, 1])), "camera_cfgs.pose is not a known key"),
         (dict(camera_cfgs=dict(fov=90)), "fov.*radians"),
         (dict(camera_cfgs=dict(near=20)), "near=20.*far=10"),
         (dict(camera_cfgs=dict(q=[0, 0, 0, 0])), "quaternion"),
