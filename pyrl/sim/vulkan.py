@@ -59,7 +59,7 @@ def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str
 
 @cache
 def probe_vulkan(gpu: str | None, time_limit: float = PROBE_SECONDS) -> VulkanReport:
-    """Render one frame in a child process that sees only the card `gpu`. A bad driver may crash or hang it."""
+    """Render one frame in a child that sees only the card `gpu`. A bad driver may crash or hang it."""
     if importlib.util.find_spec("sapien") is None:
         return VulkanReport(False, problem="SAPIEN is not installed", remedy="Install pyrl[maniskill2].")
     if not driver_files():

@@ -1,4 +1,4 @@
-"""Renders one frame with SAPIEN 2 or 3 and prints what it found. `probe_vulkan` runs it in a child process."""
+"""Renders one frame with SAPIEN 2 or 3 and prints what it found. `probe_vulkan` runs it in a child."""
 
 import ctypes
 import importlib
