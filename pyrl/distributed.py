@@ -60,7 +60,7 @@ class Group:
             result = work() if self.is_leader or not leader_only else None
         except PyrlError as error:
             failure = error
-        outcomes = self.gather((failure, result if leader_only else None))
+        outcomes: list[tuple[PyrlError | None, Any]] = self.gather((failure, result if leader_only else None))
         if failure := failure or next((error for error, _ in outcomes if error), None):
             raise failure
         return outcomes[0][1] if leader_only else result

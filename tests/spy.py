@@ -3,7 +3,7 @@
 import sys
 
 # Simulator processes import this too, and have no trainer.
-if "torch" in sys.modules:
+if "pyrl.launch" in sys.modules:
     import torch
 
     from pyrl.engine.trainer import Trainer

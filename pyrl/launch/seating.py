@@ -54,7 +54,7 @@ def local_rank() -> int:
 def local_seats(placements: list[Placement]) -> list[Seat]:
     cores = split(usable_cores(), len(placements))
     return [
-        Seat(p.device, max(1, share), p.card and p.card.token, tuple(card.token for card in p.sim_cards))
+        Seat(p.device, max(1, share), p.card.token if p.card else None, tuple(c.token for c in p.sim_cards))
         for p, share in zip(placements, cores, strict=True)
     ]
 

@@ -30,11 +30,10 @@ class GymnasiumEnv(Env):
     @classmethod
     def make(cls, settings: EnvSettings) -> "GymnasiumEnv":
         registered = gym.spec(settings.env_name)
-        creator = registered.entry_point
+        creator: Any = registered.entry_point
         options = dict(settings.simulator_options)
         try:
             creator = load_env_creator(creator) if isinstance(creator, str) else creator
-            assert creator is not None
             if "rgb_array" in getattr(creator, "metadata", {}).get("render_modes", ()):
                 options["render_mode"] = "rgb_array"
             check_arguments(creator, {**registered.kwargs, **options}, "env_cfg")

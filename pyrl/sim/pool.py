@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -75,7 +75,9 @@ class ProcessPool:
     ) -> None:
         self.num_envs = num_procs * envs_per_proc
         middle = (self.num_envs + 1) // 2
-        self.groups = [half for half in (range(middle), range(middle, self.num_envs)) if half]
+        self.groups: Sequence[range] = [
+            half for half in (range(middle), range(middle, self.num_envs)) if half
+        ]
         self._lanes: list[_Lane] = []
         self._seed = 0
         self._waited = 0.0

@@ -7,6 +7,7 @@ last process ends, however that happens.
 import itertools
 import mmap
 import os
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Slots:
         sizes = [-(-entry.nbytes * num_envs // _ALIGNMENT) * _ALIGNMENT for entry in entries]
         os.ftruncate(descriptor, sum(sizes))
         memory = mmap.mmap(descriptor, sum(sizes))
-        arrays = (
+        arrays: Iterator[Array] = (
             np.ndarray((num_envs, *entry.shape), entry.dtype, memory, offset)
             for entry, offset in zip(entries, itertools.accumulate(sizes, initial=0), strict=False)
         )

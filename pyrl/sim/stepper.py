@@ -59,7 +59,7 @@ class Stepper:
 
     def _begin_episode(self, row: int, exact: bool) -> None:
         self._slots.seeds[row] = seed = next(self._seeds[row])
-        env, start = self._envs[row], self._starts and self._starts.choose(seed)
+        env, start = self._envs[row], self._starts.choose(seed) if self._starts else None
         obs = env.reset(start.seed if start else seed, exact=exact)
         if start:
             obs = env.set_state(start.state)

@@ -51,6 +51,11 @@ class WorkerFailure(Exception):
 class Worker:
     """Builds `num_envs` envs and `program(envs)` in a child, and calls that object's methods in order."""
 
+    _spec: EnvSpec | None
+    # For each unanswered call, the seconds that it may take; and how long the oldest has been waited for.
+    _timeouts: deque[float]
+    _waited: float
+
     def __init__(
         self,
         setup: WorkerSetup,
@@ -155,7 +160,7 @@ class Worker:
         )
         self._poller = select.poll()
         self._poller.register(self._child.channel, select.POLLIN)
-        self._spec: EnvSpec | None = None
+        self._spec = None
         self._timeouts = deque([max(_START_SECONDS, self._setup.timeout)])
         self._waited = 0.0
         self._memory_checked = time.monotonic()
