@@ -132,7 +132,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
     from pyrl.demos import preview
-    from pyrl.demos.outputs import check_writable
+    from pyrl.files import check_writable
 
     if not 0 <= args.episode < len(file.episodes):
         raise InputError(f"--episode is {args.episode}, but {file.path} has 0 to {len(file.episodes) - 1}.")

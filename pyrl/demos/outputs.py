@@ -1,11 +1,11 @@
 """Keeps a command from writing over anything that it could not make again."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.errors import InputError
+from pyrl.files import check_writable
 
 
 def check_output(
@@ -23,14 +23,6 @@ def check_output(
             f"{existing[0]} exists, and this command did not make it. Choose another name, or add --force."
         )
     check_writable(output)
-
-
-def check_writable(output: Path) -> None:
-    folder = next(parent for parent in output.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(
-            f"{output} cannot be written, as {folder} is no writable folder. Choose another path."
-        )
 
 
 def _origin_of(path: Path) -> str:

@@ -16,7 +16,7 @@ MUST_AGREE = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "
 SHOULD_AGREE = ("camera_backend", "versions")
 # The shapes show a mismatch of the others.
 _NOT_SHOWN_BY_SHAPES = ("env_name", "control_mode", "obs_frame")
-_SAME_AS = {"obs_frame": {"world": "base"}, "n_goal_points": {-1: 0}}
+_SAME_AS: dict[str, dict[Any, Any]] = {"obs_frame": {"world": "base"}, "n_goal_points": {-1: 0}}
 
 
 def differences(found: Mapping[str, Any], wanted: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
@@ -97,5 +97,5 @@ def _obs_mismatches(file: DemoFile, spec: EnvSpec) -> list[str]:
 
 
 def _meaning(key: str, value: Any) -> Any:
-    synonyms: Mapping[Any, Any] = _SAME_AS.get(key, {})
+    synonyms = _SAME_AS.get(key, {})
     return synonyms.get(value, value) if isinstance(value, (str, int)) else value
