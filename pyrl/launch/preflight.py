@@ -71,12 +71,14 @@ def _spec_without_env(recipe: "Recipe") -> EnvSpec:
     from pyrl.data.demo_files.search import find_files
     from pyrl.demos.prepare import spec_from_demos
 
-    names = recipe.demos and recipe.demos.buffer_filenames
-    if recipe.regime != "offline" or recipe.evaluation is not None or not names:
+    demos = recipe.demos
+    if recipe.regime != "offline" or recipe.evaluation is not None or not (demos and demos.buffer_filenames):
         raise InputError(
             "env_cfg is missing. Add it; only BC with buffer_filenames and no eval_cfg needs none."
         )
-    return spec_from_demos(find_files(names, f"{recipe.demo_key}.buffer_filenames"))
+    return spec_from_demos(
+        find_files(demos.buffer_filenames, f"{recipe.demo_key}.buffer_filenames"), demos.keys_map
+    )
 
 
 def _shapes(spec: EnvSpec) -> dict[str, tuple[int, ...]]:

@@ -5,16 +5,11 @@ import math
 from contextlib import suppress
 from typing import Any
 
+import deflate
 import h5py
 import numpy as np
 
 from pyrl.spaces import Array
-
-try:
-    import deflate
-except ImportError:
-    # It has no wheel for some platforms, and h5py gives the same numbers.
-    deflate = None  # type: ignore[assignment]
 
 # For less than this, asking HDF5 about the filters costs more than is saved.
 _WORTHWHILE_BYTES = 2**15
@@ -24,7 +19,7 @@ _PLAIN, _SHUFFLED = [h5py.h5z.FILTER_DEFLATE], [h5py.h5z.FILTER_SHUFFLE, h5py.h5
 def read_rows(dataset: h5py.Dataset, start: int, stop: int) -> Array:
     """`dataset[start:stop]`, for rows that exist."""
     shape, dtype = (stop - start, *dataset.shape[1:]), dataset.dtype
-    if deflate is not None and math.prod(shape) * dtype.itemsize >= _WORTHWHILE_BYTES:
+    if math.prod(shape) * dtype.itemsize >= _WORTHWHILE_BYTES:
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
         if filters in (_PLAIN, _SHUFFLED) and dataset.id.get_type() == h5py.h5t.py_create(dtype):
