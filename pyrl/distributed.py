@@ -23,8 +23,17 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
-        # Time spent in collectives so far, waiting for slower ranks included.
-        self.seconds = 0.0
+        self._seconds = 0.0
+        self._on_the_card: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @property
+    def seconds(self) -> float:
+        """Time spent in collectives so far, waiting for slower ranks included."""
+        while self._on_the_card:
+            start, end = self._on_the_card.pop()
+            end.synchronize()
+            self._seconds += start.elapsed_time(end) / 1000
+        return self._seconds
 
     @property
     def is_leader(self) -> bool:
@@ -33,14 +42,14 @@ class Group:
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         """Replace `tensor` by its sum over the ranks."""
         if self.size > 1:
-            with self._collective():
+            with self._collective(tensor.is_cuda):
                 dist.all_reduce(tensor)
         return tensor
 
     def broadcast_(self, tensor: torch.Tensor) -> torch.Tensor:
         """Replace `tensor` by rank 0's."""
         if self.size > 1:
-            with self._collective():
+            with self._collective(tensor.is_cuda):
                 dist.broadcast(tensor, src=0)
         return tensor
 
@@ -66,14 +75,32 @@ class Group:
         return outcomes[0][1] if leader_only else result
 
     @contextmanager
-    def _collective(self) -> Iterator[None]:
-        started = time.perf_counter()
+    def _collective(self, on_card: bool = False) -> Iterator[None]:
         try:
-            yield
+            with self._timed_on_the_card() if on_card else self._timed():
+                yield
         except RuntimeError as error:
+            if "NCCL" in str(error):
+                raise LostRankError(
+                    f"NCCL failed on rank {self.rank}. Unless another rank died first, a common cause is a "
+                    f"small /dev/shm (in Docker, pass --shm-size=1g); run `pyrl doctor`. ({error})"
+                ) from error
             raise LostRankError(
                 f"Rank {self.rank} lost contact with another rank, which died or became unreachable. "
                 f"Its own log has the cause; --auto-resume continues the run. ({error})"
             ) from error
-        finally:
-            self.seconds += time.perf_counter() - started
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds += time.perf_counter() - started
+
+    @contextmanager
+    def _timed_on_the_card(self) -> Iterator[None]:
+        """The host only queues such a collective, so the card's own clock times it, with no sync."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        yield
+        end.record()
+        self._on_the_card.append((start, end))

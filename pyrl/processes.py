@@ -33,7 +33,7 @@ class Child:
         arguments: Sequence[Any],
         environment: Mapping[str, str | None],
         inherited_fds: Sequence[int] = (),
-        stdout: int | None = None,
+        quiet: bool = False,
     ) -> None:
         ours, theirs = socket.socketpair()
         variables = {
@@ -44,7 +44,8 @@ class Child:
                 [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *sys.path],
                 env=variables,
                 stdin=subprocess.DEVNULL,
-                stdout=stdout,
+                # What a simulator, NCCL or a user's module prints must not mix with --json output.
+                stdout=subprocess.DEVNULL if quiet or not sys.__stderr__ else sys.__stderr__.fileno(),
                 pass_fds=[theirs.fileno(), *inherited_fds],
             )
         self._has_ended = False

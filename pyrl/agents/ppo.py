@@ -79,6 +79,7 @@ class PPO(Learner):
         self._epochs = _epoch_counts(num_epoch, critic_epoch, actor_epoch)
         self._warmup_epochs = critic_warmup_epoch
         self.dapg_lambda, self._dapg_damping = dapg_lambda, dapg_damping
+        self._first_dapg_lambda = dapg_lambda
         self._dapg_schedule = build_schedule(dapg_schedule, "dapg_schedule")
         self._build_critic(critic_cfg, shared_backbone)
         self.return_stats = RunningStats().to(self.device) if rew_norm else None
@@ -220,6 +221,7 @@ class PPO(Learner):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "dapg_lambda": self.dapg_lambda,
+            "first_dapg_lambda": self._first_dapg_lambda,
             "cloning": None if self._cloning is None else self._cloning.state_dict(),
             "cloned": self._cloned,
             "normalizer_frozen": self._normalizer_frozen,
@@ -228,6 +230,9 @@ class PPO(Learner):
 
     def _load_progress(self, state: Mapping[str, Any]) -> None:
         self.dapg_lambda = state["dapg_lambda"]
+        if state.get("first_dapg_lambda", self._first_dapg_lambda) != self._first_dapg_lambda:
+            # The config has changed it.
+            self.dapg_lambda = self._first_dapg_lambda * self._dapg_damping**self.updates
         self._cloned, self._normalizer_frozen = state["cloned"], state["normalizer_frozen"]
         for name, phase in self.phases.items():
             phase.step.load_state_dict(state["clipping"][name])

@@ -56,11 +56,12 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def handle(args: argparse.Namespace) -> None:
     from pyrl.launch.run import run
+    from pyrl.launch.seating import global_rank
 
     options = RunOptions(**{option.name: getattr(args, option.name) for option in fields(RunOptions)})
     # A config is code, and may print.
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         result = run(args.config, options)
-    if args.json:
+    if args.json and global_rank() == 0:
         outcome = {"work_dir": str(result.work_dir), "step": result.step, "evaluation": result.evaluation}
         print(json.dumps(result.plan if args.dry_run else outcome, indent=2))

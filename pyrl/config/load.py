@@ -10,7 +10,7 @@ from typing import Any
 
 from pyrl.config.arguments import construct
 from pyrl.config.imports import CustomImports
-from pyrl.config.inheritance import MergedFiles, find_config, merge_files
+from pyrl.config.inheritance import MergedFiles, find_config, merge_files, shipped_folder
 from pyrl.config.limits import to_plain
 from pyrl.config.overrides import apply_override, parse_overrides, without_delete_marks
 from pyrl.errors import InputError, Problems, suggest
@@ -62,7 +62,13 @@ def required_section(cfg: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def config_name(config: ConfigSource) -> str:
-    return Path(config).stem if isinstance(config, (str, os.PathLike)) else "config"
+    """Shipped configs keep their folder, as in bc/pickcube_state, since several share a file name."""
+    if not isinstance(config, (str, os.PathLike)):
+        return "config"
+    path, shipped = find_config(os.fspath(config), Path.cwd()), shipped_folder().resolve()
+    return (
+        str(path.relative_to(shipped).with_suffix("")) if path.is_relative_to(shipped) else Path(config).stem
+    )
 
 
 def _without_helpers(merged: MergedFiles) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Work that a broken installation may crash or hang, and that therefore runs in a child process."""
 
-import subprocess
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -22,7 +21,7 @@ class ProbeFailure(Exception):
 def run_probe(probe: Callable[[], Facts], gpu: str | None, time_limit: float = PROBE_SECONDS) -> Facts:
     """What `probe` returns in a process that sees only the card `gpu`, or no card."""
     environment = {"CUDA_VISIBLE_DEVICES": gpu or "", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "DISPLAY": None}
-    child = Child(_answer, [probe], environment, stdout=subprocess.DEVNULL)
+    child = Child(_answer, [probe], environment, quiet=True)
     try:
         if not child.channel.poll(time_limit):
             raise ProbeFailure(f"it did not finish in {time_limit:g} s")

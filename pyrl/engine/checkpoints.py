@@ -1,6 +1,7 @@
 """Checkpoint files: ours, which describe themselves, and those of ManiSkill2-Learn."""
 
 import io
+import os
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -107,8 +108,9 @@ def read_checkpoint(path: Path) -> Checkpoint | ReferenceCheckpoint:
 
 def read_tensors(path: Path) -> Any:
     """Load tensors and plain data. Nothing in the file is run."""
-    if not path.is_file():
-        what = "is a folder" if path.is_dir() else "does not exist"
+    # Unlike Path's, these do not raise for a name that is too long or a folder that is closed.
+    if not os.path.isfile(path):  # noqa: PTH113
+        what = "is a folder" if os.path.isdir(path) else "does not exist, or is out of reach"  # noqa: PTH112
         raise InputError(f"The checkpoint {path} {what}. Give a file such as RUN/models/model_final.ckpt.")
     try:
         # torch.load does not check the sums that torch.save writes, and would accept flipped bits.

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import RunProgress
@@ -30,6 +31,9 @@ class Reporter:
         self._share = job.plan.ranks[group.rank]
         self._load = cleanup.enter_context(closing(LoadMeter(self._share.cores, self._share.gpu)))
         self._learning_iterations = 0
+        if job.spec.identity.get("camera_backend") != "vulkan":
+            # Its simulators are given a card, but do not draw on it.
+            self._share = replace(self._share, sim_gpus=())
         if group.is_leader:
             log = MetricsLog(RunFolder(job.folder), job.recipe.log, progress, job.recipe.cfg)
             self._log = cleanup.enter_context(closing(log))

@@ -38,7 +38,7 @@ class Snapshots:
         if self._latest is None:
             return
         write_bytes(self._folder.claim(self._folder.checkpoint(label)), self._latest[1])
-        # A resume never starts from the best checkpoint.
+        # The best one is taken before its iteration is logged, and a later one may replace it.
         self._is_saved = self._is_saved or label != "best"
         if keep := self._job.recipe.train.keep_checkpoints:
             self._folder.prune_checkpoints(keep)

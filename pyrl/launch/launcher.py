@@ -9,14 +9,15 @@ from pyrl.distributed import Group
 from pyrl.engine.checkpoints import RunProgress
 from pyrl.engine.job import Job, RunResult, Start
 from pyrl.engine.run_folder import RunFolder
+from pyrl.errors import InputError
 from pyrl.launch.devices import Placement
 from pyrl.launch.local_ranks import run_local_ranks
 from pyrl.launch.making_job import estimate_memory, make_job, with_demos
 from pyrl.launch.options import RunOptions
 from pyrl.launch.plan_table import plan_table
 from pyrl.launch.preflight import Checked
-from pyrl.launch.rank import do_job, join_torchrun
-from pyrl.launch.seating import keep_to_own_cores, local_rank, local_seats, under_torchrun
+from pyrl.launch.rank import do_job
+from pyrl.launch.seating import keep_to_own_cores, local_rank, local_seats
 from pyrl.launch.signals import StopGuard
 from pyrl.launch.starting import find_start
 from pyrl.launch.work_dir import check_folder, choose_folder, create_dated, ready_folder
@@ -38,10 +39,9 @@ class Launcher:
     stack: ExitStack
     _is_locked: bool = False
 
-    def launch(self) -> RunResult:
-        options, seats, group = self.options, local_seats(self.placements), Group()
-        if under_torchrun():
-            group = self.stack.enter_context(join_torchrun(seats[local_rank()].device, self.guard))
+    def launch(self, torchrun_group: Group | None) -> RunResult:
+        options, seats, group = self.options, local_seats(self.placements), torchrun_group or Group()
+        if torchrun_group is not None:
             seats = group.gather(seats[local_rank()])
         folder, is_new, start = group.agree(self._find_start, leader_only=True)
         job, fields = group.agree(lambda: make_job(self.checked, options, seats, folder, start))
@@ -67,6 +67,14 @@ class Launcher:
         return do_job(job, group, self.guard, options.debug)
 
     def _find_start(self) -> tuple[RunFolder, bool, Start]:
+        try:
+            return self._look_for_start()
+        except OSError as error:
+            raise InputError(
+                f"{error.filename!s:.300} cannot be opened: {error.strerror}. Check --work-dir and --resume-from."
+            ) from error
+
+    def _look_for_start(self) -> tuple[RunFolder, bool, Start]:
         options, recipe = self.options, self.checked.recipe
         folder, is_new = choose_folder(options, self.config_name, recipe.cfg["agent_cfg"]["type"])
         if options.dry_run and options.evaluation and not (options.resume_from or folder.models.exists()):

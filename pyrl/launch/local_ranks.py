@@ -108,7 +108,7 @@ def _rank_main(channel: Connection, rank: int) -> None:
             group = Group(rank, job.plan.world_size)
             keep_to_own_cores(rank, group.size)
             store, beats = (dist.FileStore(f"/proc/self/fd/{fd}", -1) for fd in orders.store_fds)
-            with joined(store, beats, group, job.plan.ranks[rank].device, guard):
+            with joined(store, beats, group, job.plan.ranks[rank].device != "cpu", guard):
                 outcome = do_job(job, group, guard, orders.debug)
     except (PyrlError, Stopped) as error:
         if orders.debug:

@@ -39,7 +39,7 @@ def make_plan(recipe: Recipe, seats: Sequence[Seat], schedule_factor: int | None
         )
     problems.raise_if_any()
 
-    factor = schedule_factor or (world if recipe.scale.schedule == "per_gpu" else 1)
+    factor = (schedule_factor or world) if recipe.scale.schedule == "per_gpu" else 1
     warm_steps = _DEFAULT_WARM_STEPS if train.warm_steps is None else train.warm_steps
     totals = Totals(
         num_procs=sum(num_procs),

@@ -3,17 +3,19 @@
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from pyrl.distributed import Group
+from pyrl.distributed import Group, LostRankError
 from pyrl.engine.job import Job, RunResult
 from pyrl.engine.scoring import score_checkpoint
 from pyrl.engine.trainer import Trainer
 from pyrl.errors import PyrlError, RunError
+from pyrl.launch.devices import DeviceChoice
 from pyrl.launch.heartbeat import heartbeat
 from pyrl.launch.signals import StopGuard
 
@@ -21,16 +23,17 @@ logger = logging.getLogger(__name__)
 
 # Another machine may be converting demonstrations for hours. The heartbeat is what notices a death.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
+_SECONDS_TO_MEET = 600
 
 
 @contextlib.contextmanager
 def joined(
-    store: dist.Store, beats: dist.Store, group: Group, device: str, guard: StopGuard
+    store: dist.Store, beats: dist.Store, group: Group, on_gpus: bool, guard: StopGuard
 ) -> Iterator[Group]:
     """`beats` is a second connection to the store, so that a busy collective never holds up the heartbeat."""
-    if device != "cpu":
-        torch.cuda.set_device(device)
-    backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    _wait_for_all(store, group)
+    # NCCL connects at the first collective on a card, by when `do_job` has chosen that card.
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(
         backend, store=store, rank=group.rank, world_size=group.size, timeout=COLLECTIVE_TIMEOUT
     )
@@ -41,13 +44,25 @@ def joined(
     dist.destroy_process_group()
 
 
-def join_torchrun(device: str, guard: StopGuard) -> contextlib.AbstractContextManager[Group]:
+def _wait_for_all(store: dist.Store, group: Group) -> None:
+    """Until the ranks have met there is no heartbeat, and joining would wait as long as a collective does."""
+    store.set(f"here/{group.rank}", "")
+    deadline = time.monotonic() + _SECONDS_TO_MEET
+    while absent := [rank for rank in range(group.size) if not store.check([f"here/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise LostRankError(
+                f"Rank {absent[0]} did not start within {_SECONDS_TO_MEET} s. See its own log."
+            )
+        time.sleep(0.05)
+
+
+def join_torchrun(device: DeviceChoice, guard: StopGuard) -> contextlib.AbstractContextManager[Group]:
     store, rank, size = next(dist.rendezvous("env://"))
     beats = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
     # torchrun's store outlives a restart of its workers.
     attempt = f"pyrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     stores = dist.PrefixStore(attempt, store), dist.PrefixStore(f"{attempt}/heartbeat", beats)
-    return joined(*stores, Group(rank, size), device, guard)
+    return joined(*stores, Group(rank, size), device != "cpu" and torch.cuda.is_available(), guard)
 
 
 def do_job(job: Job, group: Group, guard: StopGuard, debug: bool) -> RunResult:
@@ -73,6 +88,7 @@ def _train(job: Job, group: Group, device: torch.device, guard: StopGuard) -> Ru
         try:
             return trainer.run()
         except BaseException:
+            guard.hold()
             try:
                 trainer.snapshots.rescue()
             except PyrlError as error:

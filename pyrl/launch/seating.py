@@ -47,6 +47,10 @@ def local_placements(options: RunOptions) -> list[Placement]:
     return placements
 
 
+def global_rank() -> int:
+    return int(os.environ["RANK"]) if under_torchrun() else 0
+
+
 def local_rank() -> int:
     return int(os.environ["LOCAL_RANK"]) if under_torchrun() else 0
 

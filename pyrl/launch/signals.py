@@ -56,6 +56,10 @@ class StopGuard:
         self._cause = cause
         os.kill(os.getpid(), signal.SIGTERM)
 
+    def hold(self) -> None:
+        """The run is already ending, so a signal must not interrupt its saving."""
+        self._has_raised = True
+
     def _handle(self, number: int, _: FrameType | None) -> None:
         if not self._has_raised:
             self._has_raised = True

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ logger = logging.getLogger(__name__)
 _OWN_CHECKPOINT_WINS = "--resume-from (or resume_from) has no effect: the run's own checkpoint is used."
 _DROP = "None"
 
+_Found = tuple[Checkpoint | ReferenceCheckpoint, Path]
+
 
 def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int) -> Start:
     seed = options.seed
@@ -60,7 +63,7 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int
         return Start(RunProgress(seed or 0, step=_step_of(*found)), *found)
     fresh = RunProgress(secrets.randbelow(2**31) if seed is None else seed)
     if options.auto_resume:
-        if found := _read_newest(folder):
+        if found := _later_best(folder, newest := _read_newest(folder)) or newest:
             if named:
                 logger.info(_OWN_CHECKPOINT_WINS)
             return _continued(*found, fresh, seed, cfg)
@@ -102,7 +105,7 @@ def _step_of(checkpoint: Checkpoint | ReferenceCheckpoint, path: Path) -> int:
     return int(match[1]) if match else max(RunFolder(path.parent.parent).numbered_checkpoints(), default=0)
 
 
-def _read_newest(folder: RunFolder) -> tuple[Checkpoint | ReferenceCheckpoint, Path] | None:
+def _read_newest(folder: RunFolder) -> _Found | None:
     candidates = folder.checkpoints_newest_first()
     for path in candidates:
         try:
@@ -116,7 +119,17 @@ def _read_newest(folder: RunFolder) -> tuple[Checkpoint | ReferenceCheckpoint, P
     return None
 
 
-def _read_named(named: Any, keys_map: Sequence[str]) -> tuple[Checkpoint | ReferenceCheckpoint, Path]:
+def _later_best(folder: RunFolder, newest: _Found | None) -> _Found | None:
+    """A kill between an evaluation and the next checkpoint leaves the best one as the latest."""
+    path = folder.checkpoint("best")
+    with suppress(DamagedCheckpointError):
+        best = read_checkpoint(path) if path.exists() else None
+        if isinstance(best, Checkpoint) and (newest is None or best.progress.step > _step_of(*newest)):
+            return best, path
+    return None
+
+
+def _read_named(named: Any, keys_map: Sequence[str]) -> _Found:
     paths = [
         Path(name).expanduser() for name in ([named] if isinstance(named, (str, os.PathLike)) else named)
     ]

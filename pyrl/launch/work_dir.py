@@ -66,6 +66,12 @@ def check_folder(job: Job, options: RunOptions) -> None:
             f"The run would overwrite {foreign[0]}, which pyrl did not write. Give another --work-dir."
         )
     if start.continues:
+        ahead = [path for step, path in folder.numbered_checkpoints().items() if step > start.progress.step]
+        if foreign := folder.foreign([folder.checkpoint("final"), folder.checkpoint("best"), *ahead]):
+            raise InputError(
+                f"Continuing would overwrite {foreign[0]}, which pyrl did not write here. "
+                "Train on from it with --resume-from and another --work-dir."
+            )
         return
     old = sorted(folder.models.glob("model_*.ckpt"))
     if start.source is not None and start.source.resolve() in [path.resolve() for path in old]:
@@ -76,7 +82,7 @@ def check_folder(job: Job, options: RunOptions) -> None:
     if foreign := folder.foreign(old):
         raise InputError(
             f"{foreign[0]} was not written by pyrl, which will neither delete nor overwrite it. "
-            "Continue from it with --auto-resume, or give another --work-dir."
+            "Give another --work-dir, with --resume-from to train on from it."
         )
     if old and not (options.clean_up and not options.auto_resume):
         raise InputError(

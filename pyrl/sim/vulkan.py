@@ -42,7 +42,12 @@ def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str
         return "embree", "Cameras use Embree, on the CPU, as env_cfg.camera_backend asks."
     if requested == "auto" and not _may_have_hardware():
         return "embree", "Cameras use Embree, on the CPU, because there is no hardware Vulkan driver."
-    if requested == "auto" and not gpu and _has_nvidia_card():
+    if not gpu and _has_nvidia_card() and _may_have_hardware():
+        if requested == "vulkan":
+            raise InputError(
+                "env_cfg.camera_backend is 'vulkan', but the simulators are given no GPU, and Vulkan would take "
+                "any card. Name one with --sim-gpu-ids, or set env_cfg.camera_backend='embree'."
+            )
         return "embree", "Cameras use Embree, on the CPU, because the simulators are given no GPU."
     report = probe_vulkan(gpu)
     if requested == "vulkan" and not report.works:

@@ -5,7 +5,6 @@ import os
 import pickle
 import select
 import signal
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -155,8 +154,6 @@ class Worker:
             (*self._arguments, self._stack_fd),
             environment,
             inherited_fds=[self._stack_fd, *self._shared_fds],
-            # What simulators print must not mix with --json output.
-            stdout=sys.__stderr__.fileno() if sys.__stderr__ else None,
         )
         self._poller = select.poll()
         self._poller.register(self._child.channel, select.POLLIN)

@@ -32,7 +32,7 @@ def serve(
     stack_fd: int,
 ) -> None:
     # A scheduler signals every process of a job; the rank ends its simulators once it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     faulthandler.enable(stack_fd, all_threads=False)
     faulthandler.register(signal.SIGUSR2, stack_fd, all_threads=False)

@@ -30,7 +30,6 @@ class WithoutIndexing(h5py.Dataset):
     stop=st.integers(25, 40),
 )
 def test_any_chunks_and_types_are_inflated_right(dtype, chunks, shuffle, start, stop):
-    pytest.importorskip("deflate")
     with h5py.File(io.BytesIO(), "w") as file:
         stored = file.create_dataset(
             "x", data=VALUES.astype(dtype), chunks=chunks, compression=1, shuffle=shuffle

@@ -49,6 +49,7 @@ def test_demonstration_starts_are_logged_apart_and_never_evaluated(tmp_path, mon
     changes = {
         "train_cfg": dict(total_steps=120, n_steps=60, curriculum_cfg=dict(hand_over_by=1.0)),
         "agent_cfg": dict(batch_size=30, num_epoch=1, demo_replay_cfg=dict(record=dict(num=1))),
+        "agent_cfg.actor_cfg.head_cfg.init_log_std": -5,
         "rollout_cfg": dict(num_procs=1, envs_per_proc=1),
         "eval_cfg": dict(num=1, save_video=False, env_cfg=dict(horizon=12)),
     }

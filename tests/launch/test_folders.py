@@ -3,15 +3,18 @@
 import errno
 import resource
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
 import pyrl
+from pyrl.config.load import config_name
+from pyrl.engine.checkpoints import write_bytes
 from pyrl.engine.run_folder import RunFolder
 from pyrl.files import atomic_path
-from tests.runs import EVALUATION, RUN_RL, checkpoint, toy_config, write_config
+from tests.runs import EVALUATION, REPOSITORY, RUN_RL, checkpoint, rows, toy_config, write_config
 
 CFG = toy_config({"train_cfg.total_steps": 40, "eval_cfg": EVALUATION})
 
@@ -47,6 +50,50 @@ def test_a_start_that_would_lose_something_is_refused(finished, monkeypatch, fla
     with pytest.raises(pyrl.InputError, match=message):
         pyrl.run(CFG, work_dir=finished, **flags)
     assert contents(finished) == before
+
+
+def test_a_resume_never_replaces_a_checkpoint_that_came_from_elsewhere(finished):
+    manifest = finished / ".pyrl-files"
+    manifest.write_text(manifest.read_text().replace("models/model_final.ckpt\n", ""))
+    before = contents(finished)
+    with pytest.raises(pyrl.InputError, match="would overwrite .*model_final.ckpt"):
+        pyrl.run(toy_config(), work_dir=finished, auto_resume=True)
+    assert contents(finished) == before
+
+
+def test_a_resume_takes_the_best_checkpoint_if_it_is_the_latest_and_a_new_demo_weight(finished):
+    (finished / "models" / "model_final.ckpt").unlink()
+    changes = {"train_cfg.total_steps": 80, "agent_cfg": dict(dapg_lambda=2, dapg_damping=0.5)}
+    pyrl.run(toy_config(changes), work_dir=finished, auto_resume=True)
+    assert [row["step"] for row in rows(finished)] == [40, 80]
+    assert checkpoint(finished)["agent"]["dapg_lambda"] == 2 * 0.5
+
+
+def test_an_impossible_path_is_bad_input(tmp_path):
+    with pytest.raises(pyrl.InputError, match="File name too long"):
+        pyrl.run(CFG, work_dir=tmp_path / ("x" * 300))
+    with pytest.raises(pyrl.InputError, match="does not exist"):
+        pyrl.load_policy(tmp_path / ("x" * 300))
+
+
+def test_shipped_configs_of_one_file_name_get_different_folders():
+    names = ["ppo_dapg", "bc/pickcube_state", REPOSITORY / "configs" / "sac" / "pickcube_state.py"]
+    assert list(map(config_name, names)) == ["ppo_dapg", "bc/pickcube_state", "sac/pickcube_state"]
+
+
+def test_a_signal_cannot_interrupt_the_saving_after_a_failure(tmp_path, monkeypatch):
+    def fail(*_):
+        raise pyrl.RunError("another rank died")
+
+    def write_when_signalled(path, content):
+        signal.raise_signal(signal.SIGTERM)
+        write_bytes(path, content)
+
+    monkeypatch.setattr("pyrl.engine.reporter.Reporter.report", fail)
+    monkeypatch.setattr("pyrl.engine.snapshots.write_bytes", write_when_signalled)
+    with pytest.raises(pyrl.RunError, match="another rank died"):
+        pyrl.run(toy_config(), work_dir=tmp_path)
+    assert checkpoint(tmp_path, 40)["progress"]["step"] == 40
 
 
 def test_a_live_folder_is_refused(finished):

@@ -63,6 +63,8 @@ def test_shares_add_up_and_a_run_ends_exactly(ranks, n_steps, batch_size, total_
 def test_a_resumed_run_keeps_its_schedule_on_other_gpus():
     totals = plan_for(toy_config(), 3, schedule_factor=2).totals
     assert (totals.total_steps, totals.n_steps) == (240, 120)
+    as_total = toy_config({"scale_cfg.schedule": "total"})
+    assert plan_for(as_total, 3, schedule_factor=2).totals.total_steps == 120
 
 
 def test_a_capacity_that_disagrees_is_explained():

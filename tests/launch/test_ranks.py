@@ -84,7 +84,14 @@ def test_cloning_resumes_bit_for_bit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "flags"), [(signal.SIGINT, ()), (signal.SIGUSR1, ()), (signal.SIGTERM, TWO_RANKS)], ids=str
+    ("number", "flags"),
+    [
+        (signal.SIGINT, ()),
+        (signal.SIGUSR1, ()),
+        (signal.SIGHUP, ()),
+        pytest.param(signal.SIGTERM, TWO_RANKS, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_a_signal_saves_the_last_iteration_and_leaves_nothing(start_endless_run, tmp_path, number, flags):
     process = start_endless_run(*flags)

@@ -51,6 +51,12 @@ def test_auto_takes_vulkan_only_on_working_hardware_and_says_why(machine, set_up
     assert chosen == backend and said in reason and backend in reason.lower()
 
 
+def test_vulkan_is_not_left_to_choose_a_card_itself(machine):
+    machine()
+    with pytest.raises(InputError, match="--sim-gpu-ids"):
+        choose_camera_backend("vulkan", None)
+
+
 def test_asking_for_embree_probes_nothing(machine):
     machine(reporting())
     assert choose_camera_backend("embree", "0")[0] == "embree"
