@@ -70,9 +70,8 @@ class Launcher:
         try:
             return self._look_for_start()
         except OSError as error:
-            raise InputError(
-                f"{error.filename!s:.300} cannot be opened: {error.strerror}. Check --work-dir and --resume-from."
-            ) from error
+            cause = f"{error.filename!s:.300} cannot be opened: {error.strerror}."
+            raise InputError(f"{cause} Check --work-dir and --resume-from.") from error
 
     def _look_for_start(self) -> tuple[RunFolder, bool, Start]:
         options, recipe = self.options, self.checked.recipe

@@ -45,8 +45,8 @@ def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str
     if not gpu and _has_nvidia_card() and _may_have_hardware():
         if requested == "vulkan":
             raise InputError(
-                "env_cfg.camera_backend is 'vulkan', but the simulators are given no GPU, and Vulkan would take "
-                "any card. Name one with --sim-gpu-ids, or set env_cfg.camera_backend='embree'."
+                "env_cfg.camera_backend is 'vulkan', but the simulators are given no GPU, and Vulkan would "
+                "take any card. Name one with --sim-gpu-ids, or set env_cfg.camera_backend='embree'."
             )
         return "embree", "Cameras use Embree, on the CPU, because the simulators are given no GPU."
     report = probe_vulkan(gpu)
