@@ -65,7 +65,7 @@ def test_asking_for_embree_probes_nothing(machine):
 
 def test_asking_for_vulkan_takes_a_flawed_driver_with_a_warning(machine):
     machine(reporting(lit=False, hardware=False))
-    backend, reason = choose_camera_backend("vulkan", None)
+    backend, reason = choose_camera_backend("vulkan", "0")
     assert backend == "vulkan" and "pictures are flat" in reason
 
 
