@@ -167,7 +167,9 @@ def parts_for(output: Path, fingerprint: str) -> Iterator[Parts]:
         try:
             yield Parts(folder, output)
         except InputError:
-            shutil.rmtree(root, ignore_errors=True)
+            # A mistyped second attempt must not cost an interrupted one its parts.
+            others = any(path.is_dir() and path != folder for path in root.iterdir())
+            shutil.rmtree(folder if others else root, ignore_errors=True)
             raise
         shutil.rmtree(root, ignore_errors=True)
 

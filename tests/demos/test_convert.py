@@ -15,6 +15,7 @@ from pyrl.config.imports import CustomImports
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.convert import Conversion, convert
+from pyrl.demos.parts import parts_for
 from pyrl.demos.prepare import prepare_demos
 from pyrl.demos.record import record_ready
 from pyrl.errors import InputError, RunError
@@ -212,3 +213,12 @@ def test_a_users_expert_is_recorded_on_first_use_and_cached(tmp_path, cache, und
 def test_an_expert_that_mostly_fails_is_not_passed_over_in_silence(tmp_path, caplog):
     tally = record_ready(tmp_path / "out.h5", setup_for(horizon=2), Recording(3), num_procs=1)
     assert tally.kept == 3 and tally.dropped > 3 and "lengthen env_cfg.horizon" in caplog.text
+
+
+def test_a_mistyped_attempt_leaves_the_parts_of_an_interrupted_one(tmp_path):
+    part = tmp_path / ".out.h5.parts" / "first" / "0.h5"
+    part.parent.mkdir(parents=True)
+    part.touch()
+    with pytest.raises(InputError), parts_for(tmp_path / "out.h5", "second"):
+        raise InputError("no such control_mode")
+    assert part.exists() and not (part.parent.parent / "second").exists()
