@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pyrl.config.values import Cfg
 from pyrl.data.demo_files.agreement import check_agreement, check_success, mismatches
 from pyrl.data.demo_files.contents import DemoFile
 from pyrl.data.demo_files.hdf5 import open_hdf5
@@ -27,6 +28,9 @@ from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 
 logger = logging.getLogger(__name__)
+
+# A set with more observations than this is checked only as it is streamed.
+_READ_IN_ADVANCE_BYTES = 32 * 10**6
 
 
 class StartStates(NamedTuple):
@@ -148,6 +152,7 @@ def _from_files(
     spec = spec or _spec_of(files)
     raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, spec, fields)]
     raw_paths = {file.path for file in raw}
+    steps = sum(file.steps for file in files if file.path not in raw_paths)
     for file in files:
         with problems.gather():
             if file.path in raw_paths:
@@ -155,6 +160,10 @@ def _from_files(
             else:
                 check_agreement(file, spec, fields)
                 _mention_gaps(file, fields)
+                if setup and "rewards" in fields:
+                    _mention_reward_scale(file, setup.env_cfg)
+                if steps * spec.obs_nbytes <= _READ_IN_ADVANCE_BYTES:
+                    _read_observations(file, spec)
     problems.raise_if_any()
     ready = {file.path: file.path for file in files if file.path not in raw_paths}
     conversion = Conversion(max_episodes=memory.num_samples, keep_failed=memory.allow_failed)
@@ -182,6 +191,27 @@ def _mention_gaps(file: DemoFile, fields: tuple[str, ...]) -> None:
         )
     if "next_obs" in fields and file.successor is None:
         logger.warning("%s has no next_obs, so the last step of each episode is left out.", file.path)
+
+
+def _mention_reward_scale(file: DemoFile, env_cfg: Cfg) -> None:
+    neutral = {"reward_scale": 1, "use_cost": False}
+    if changed := [
+        f"{key}={env_cfg[key]}" for key in neutral if env_cfg.get(key, neutral[key]) != neutral[key]
+    ]:
+        logger.warning(
+            "%s: its rewards are used as stored, and pyrl cannot check that they follow env_cfg's %s.",
+            file.path,
+            " and ".join(changed),
+        )
+
+
+def _read_observations(file: DemoFile, spec: EnvSpec) -> None:
+    """Reading refuses NaN and damaged chunks, which would otherwise stop the run later."""
+    with open_hdf5(file.path) as handle:
+        for episode in file.episodes:
+            reader = EpisodeReader(handle, file, episode)
+            for key, entry in spec.obs.items():
+                reader.rows(f"obs/{key}", entry.dtype)
 
 
 def _spec_of(files: Sequence[DemoFile]) -> EnvSpec:

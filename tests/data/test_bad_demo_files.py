@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 
 from pyrl.data.demo_files.scanning import scan
+from pyrl.data.memory import ReplayMemory
+from pyrl.demos.prepare import prepare_demos
 from pyrl.errors import InputError
+from pyrl.sim.worker import WorkerSetup
 from tests.data.demo_samples import (
     TRANSITIONS,
     counting_spec,
@@ -74,6 +77,7 @@ FAULTS = {
         "traj_1 has NaN .* actions, first at step 1",
     ),
     "NaN reward": (in_file(lambda f: f.create_dataset("traj_1/rewards", data=[0, 0, np.inf])), "rewards"),
+    "NaN obs": (replaced("traj_1/obs", data=np.full((4, 2), np.nan)), "traj_1 has NaN .* obs/state"),
     "no actions": (in_file(lambda file: file.pop("traj_1/actions")), "traj_1 has no actions"),
     "short obs": (replaced("traj_1/obs", data=np.zeros((2, 2))), r"obs/state of shape \(2, 2\)"),
     "no success": (lambda path: write_recording(path, more=OBS, success=False), "no successful episode"),
@@ -200,3 +204,17 @@ def test_a_file_with_no_record_says_what_could_not_be_checked(tmp_path, caplog):
 def test_buffer_keys_that_cannot_work_are_refused(tmp_path, keys, cause):
     with pytest.raises(InputError, match=cause):
         prepare(write_ours(tmp_path / "a.h5", [9]), **keys)
+
+
+def test_float_colours_up_to_255_are_not_read_as_white(tmp_path):
+    cloud = {"traj_0/obs/xyz": np.zeros((1, 4, 3)), "traj_0/obs/rgb": np.full((1, 4, 3), 90.0)}
+    with pytest.raises(InputError, match="floats up to 90 in obs/rgb"):
+        prepare(write_arrays(tmp_path / "a.h5", {**cloud, "traj_0/actions": [[0.0]]}))
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.1])
+def test_a_reward_scale_that_cannot_be_checked_is_mentioned(tmp_path, caplog, scale):
+    memory = ReplayMemory(buffer_filenames=str(write_ours(tmp_path / "a.h5", [2])))
+    setup = WorkerSetup({"env_name": "Count-v0", "reward_scale": scale})
+    prepare_demos(memory, setup, counting_spec(), TRANSITIONS, key="demos", num_procs=1)
+    assert ("reward_scale" in caplog.text) == (scale != 1)

@@ -14,6 +14,8 @@ from pyrl.spaces import Array
 _DEPTH_UNITS_A_METRE = {Layout.MANISKILL2: 1024, Layout.MANISKILL3: 1000}
 # How many times its usual length a read may be, to take in a whole chunk.
 _LONGEST_READ = 2
+# Colours may overshoot 1 a little. Beyond this they are on another scale, and would all read as white.
+_BRIGHTEST_COLOUR = 2
 _STATE_PARTS = ("env_states/actors/", "env_states/articulations/")
 
 
@@ -75,6 +77,11 @@ class EpisodeReader:
             if not np.isfinite(values).all():
                 raise self._damaged(f"NaN or infinite values in {name}")
             if name.endswith("rgb") and dtype == np.uint8:
+                if (brightest := values.max(initial=0)) > _BRIGHTEST_COLOUR:
+                    raise InputError(
+                        f"{self._file.path}: {self._episode.group} has floats up to {brightest:g} in {name}. "
+                        "Store colours as bytes, or as floats from 0 to 1."
+                    )
                 values = np.rint(np.clip(values, 0, 1, out=values) * 255, out=values)
         elif name.endswith("depth") and self._file.layout.is_raw:
             values = values / np.float32(_DEPTH_UNITS_A_METRE[self._file.layout])
