@@ -40,7 +40,7 @@ ENV_CFG = dict(
 # The scripted expert needs about 15 steps, and the episodes of the official PickCube set have 98.
 HOLD_STEPS = 83
 # The recorded episodes are converted over and over. Each process warms up on one.
-RECORDED_EPISODES, TIMED_EPISODES = 2, 6
+RECORDED_EPISODES, TIMED_EPISODES = 2, 12
 # The streaming budget, in episodes: about 30 MB.
 BUDGET_EPISODES = 16
 # Each round of a conversion starts simulator processes, which takes seconds.
@@ -236,12 +236,12 @@ def _random_rows(files: list[Path]) -> Callable[[], float]:
 
     def measure() -> float:
         with h5py.File(files[0], "r") as handle:
+            datasets = [[handle[episode.group][name] for name in names] for episode in file.episodes]
             started = time.perf_counter()
             for index in rng.integers(len(file.episodes), size=BATCH):
-                episode = file.episodes[index]
-                group, step = handle[episode.group], rng.integers(episode.length)
-                for name in names:
-                    group[name][step]
+                step = rng.integers(file.episodes[index].length)
+                for dataset in datasets[index]:
+                    dataset[step]
             return (time.perf_counter() - started) / BATCH
 
     return measure

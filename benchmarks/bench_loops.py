@@ -1,9 +1,11 @@
 """Whole training loops on two cores, against Stable-Baselines3 and against stepping alone."""
 
 import os
+import statistics
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,21 +34,29 @@ POINT_CLOUD = {
 
 
 def run(options: Options) -> Iterable[Row]:
-    yield _against_sb3("Point-cloud PPO", "ppo_dapg", POINT_CLOUD, 3, options.rounds)
-    yield _against_sb3("State PPO", "ppo_state", STATE, 1.6, options.rounds)
+    # Its documentation advises an env for each core. From state, as many as pyrl has may serve it better.
+    yield _against_sb3("Point-cloud PPO", "ppo_dapg", POINT_CLOUD, (2,), 3, options.rounds)
+    yield _against_sb3("State PPO", "ppo_state", STATE, (2, 8), 1.6, options.rounds)
     yield _against_stepping(options.rounds)
 
 
-def _against_sb3(name: str, config: str, changes: Mapping[str, Any], target: float, rounds: int) -> Row:
-    command, steps = pyrl_command(config, changes), changes["train_cfg.n_steps"]
-    peer_command = [sys.executable, "-m", "benchmarks.sb3_peer", *command[2:]]
-    with paused_run(command, steps) as ours, paused_run(peer_command, steps) as peer:
-        times = interleave({"ours": ours.seconds_per_step, "peer": peer.seconds_per_step}, rounds)
+def _against_sb3(
+    name: str, config: str, changes: Mapping[str, Any], env_counts: Sequence[int], target: float, rounds: int
+) -> Row:
+    commands, steps = {"ours": pyrl_command(config, changes)}, changes["train_cfg.n_steps"]
+    for count in env_counts:
+        peer = [sys.executable, "-m", "benchmarks.sb3_peer", f"--envs={count}"]
+        commands[f"{count} envs"] = [*peer, *commands["ours"][2:]]
+    with ExitStack() as stack:
+        runs = {key: stack.enter_context(paused_run(command, steps)) for key, command in commands.items()}
+        times = interleave({key: each.seconds_per_step for key, each in runs.items()}, rounds)
+    ours = times.pop("ours")
     return Row(
         f"{name}, whole loop: our steps/s / Stable-Baselines3's",
-        ratios(times["peer"], times["ours"]),
+        ratios(min(times.values(), key=statistics.median), ours),
         at_least=target,
-        detail=f"{milliseconds(times['ours'])} and {milliseconds(times['peer'])} a step",
+        detail=f"{milliseconds(ours)} a step; theirs "
+        + ", ".join(f"{milliseconds(seconds)} with {key}" for key, seconds in times.items()),
     )
 
 

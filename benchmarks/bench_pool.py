@@ -59,7 +59,7 @@ def _against_vector_envs(pool: ProcessPool, rounds: int) -> Row:
         ratios(list(map(min, times["AsyncVectorEnv"], times["SubprocVecEnv"])), times["ours"]),
         at_least=2,
         detail=", ".join(f"{name} {milliseconds(seconds)}" for name, seconds in times.items())
-        + f" a step of {ENVS} envs",
+        + f" a step of {ENVS} envs, ours in {PROCESSES} processes",
     )
 
 

@@ -33,8 +33,9 @@ class PausedRun:
     def __init__(self, command: Sequence[str], progress: Path, steps: int, cores: int) -> None:
         self._progress, self._steps = progress, steps
         self._output = progress.parent.with_suffix(".out")
+        variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
         with self._output.open("w") as output:
-            self._process = psutil.Popen(command, cwd=REPOSITORY, stdout=output, stderr=output)
+            self._process = psutil.Popen(command, cwd=REPOSITORY, env=variables, stdout=output, stderr=output)
         self._process.cpu_affinity(first_cores(cores))
         self._family: list[psutil.Process] = []
 

@@ -5,6 +5,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from pyrl.config.load import load_config
 from pyrl.sim.make import make_env
 from pyrl.sim.wrapped_env import AsGymnasium
@@ -20,12 +22,12 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("--cfg-options", nargs="+", default=())
     parser.add_argument("--work-dir", type=Path, required=True)
+    parser.add_argument("--envs", type=int, required=True)
     args, _ = parser.parse_known_args()
     cfg = load_config(args.config, args.cfg_options)
-    agent, cores = cfg["agent_cfg"], 2
+    agent = cfg["agent_cfg"]
     is_cloud = cfg["env_cfg"]["obs_mode"] == "pointcloud"
-    # Its documentation advises as many subprocess envs as there are cores.
-    envs = SubprocVecEnv([functools.partial(_make, cfg["env_cfg"])] * cores)
+    envs = SubprocVecEnv([functools.partial(_make, cfg["env_cfg"])] * args.envs)
     policy: dict[str, Any] = {"net_arch": {"pi": [256, 256], "vf": [256, 256]}, "log_std_init": -1}
     policy["activation_fn"] = torch.nn.ReLU
     if is_cloud:
@@ -33,7 +35,7 @@ def main() -> None:
     model = PPO(
         "MultiInputPolicy" if is_cloud else "MlpPolicy",
         VecNormalize(envs, norm_obs=agent["obs_norm"], gamma=agent["gamma"]),
-        n_steps=int(cfg["train_cfg"]["n_steps"]) // cores,
+        n_steps=int(cfg["train_cfg"]["n_steps"]) // args.envs,
         batch_size=agent["batch_size"],
         n_epochs=agent["num_epoch"],
         gamma=agent["gamma"],
@@ -50,7 +52,10 @@ def main() -> None:
 
 
 def _make(env_cfg: dict[str, Any]) -> AsGymnasium:
-    return AsGymnasium(make_env(env_cfg))
+    env = make_env(env_cfg)
+    # As in pyrl's simulator processes.
+    threadpool_limits(1)
+    return AsGymnasium(env)
 
 
 def _plain_pointnet() -> type:

@@ -15,7 +15,7 @@ _QUARTER_TURN = np.pi / 2
 class _CubeExpert(PandaExpert):
     def holds(self, cube: Any) -> bool:
         # The fingers may have met the cube at its edges, where it is wider than its side.
-        return self.opening < 1.5 * _SIDE and np.linalg.norm(cube.pose.p - self.hand.p) < 0.025
+        return self.opening < 1.5 * _SIDE and float(np.linalg.norm(cube.pose.p - self.hand.p)) < 0.025
 
     def carry(self, cube: Any, destination: Array, heading: float) -> Move:
         # High places are out of reach for a hand that points straight down, so it leans forwards.
