@@ -1,4 +1,4 @@
-"""The unit of the other benchmarks: one step of stock ManiSkill2 PickCube, from state, with random actions."""
+"""The unit of the other benchmarks: one state step of stock ManiSkill2 PickCube, with random actions."""
 
 import time
 from collections.abc import Callable
