@@ -23,12 +23,17 @@ def setup_for(limits=(), **env):
     return WorkerSetup(dict(env_name="Reach-v9", **env), custom_imports(toy_config()), **dict(limits))
 
 
+def simulator_processes():
+    # Other tests leave multiprocessing's tracker behind.
+    return [child for child in psutil.Process().children() if "resource_tracker" not in str(child.cmdline())]
+
+
 @contextmanager
 def collector_for(setup, num_procs, envs_per_proc):
     with closing(ProcessPool(setup, num_procs, envs_per_proc, {"success": "max"})) as pool:
         pool.reset(seed=0)
         yield Collector(pool, torch.device("cpu"))
-    assert psutil.Process().children() == []
+    assert simulator_processes() == []
 
 
 def half_way_to_the_goal(obs):
@@ -93,12 +98,12 @@ def test_repeated_failure_stops_with_the_first_traceback():
         collector_for(setup_for({"max_restarts": 1}, fault="raise"), 1, 1) as collector,
     ):
         collector.collect(50, half_way_to_the_goal)
-    assert psutil.Process().children() == []
+    assert simulator_processes() == []
 
 
 def test_idle_simulators_block_instead_of_spinning():
     with collector_for(setup_for(), 1, 1):
-        (worker,) = psutil.Process().children()
+        (worker,) = simulator_processes()
         statuses = [worker.cpu_percent(0.1) >= 0 and worker.status() for _ in range(3)]
         assert statuses[-1] == psutil.STATUS_SLEEPING
 
