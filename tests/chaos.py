@@ -96,7 +96,8 @@ class Chaos:
 
     def check_what_is_left(self):
         assert runs.survivors(self.family()) == []
-        assert set(Path("/dev/shm").iterdir()) <= self.shared_memory
+        # Other programs come and go there too, but what a run leaks stays.
+        runs.wait_until(lambda: set(Path("/dev/shm").iterdir()) <= self.shared_memory, 120)
         for path in self.work_dir.glob("models/model_*.ckpt"):
             read_checkpoint(path)
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -65,7 +66,13 @@ def start(*arguments, cwd, env=()):
     with Path(cwd, "output.txt").open("w") as output:
         command = [*RUN_RL, *map(str, arguments)]
         return subprocess.Popen(
-            command, cwd=cwd, stdout=output, stderr=output, env={**os.environ, **dict(env)}
+            command,
+            cwd=cwd,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **dict(env)},
+            # Under nohup it would be ignored, and a run respects that.
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         )
 
 
