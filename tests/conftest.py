@@ -24,6 +24,9 @@ def _has_cuda():
 _AVAILABLE = {
     "gpu": _has_cuda,
     "maniskill2": lambda: importlib.util.find_spec("mani_skill2") is not None,
+    "minari": lambda: importlib.util.find_spec("minari") is not None,
+    "mujoco": lambda: importlib.util.find_spec("mujoco") is not None,
+    "old_gym": lambda: all(map(importlib.util.find_spec, ("gym", "shimmy"))),
     "vulkan": lambda: bool(os.environ.get("VK_ICD_FILENAMES")),
 }
 

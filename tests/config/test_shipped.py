@@ -29,7 +29,13 @@ def built(path, ranks=1):
     return recipe, plan, recipe.build_agent(AgentContext(spec), plan.ranks[0].batch_size)
 
 
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: str(path.relative_to(shipped_folder())))
+def with_needs(path):
+    return pytest.param(path, marks=[pytest.mark.mujoco] * ("inverted_pendulum" in path.stem))
+
+
+@pytest.mark.parametrize(
+    "path", list(map(with_needs, SHIPPED)), ids=lambda path: str(path.relative_to(shipped_folder()))
+)
 def test_a_shipped_config_builds_with_no_idle_key(path, caplog):
     with caplog.at_level(logging.INFO, "pyrl"):
         recipe, plan, agent = built(path)
