@@ -26,8 +26,7 @@ class Env(ABC):
 
     def __init__(self, settings: EnvSettings, task_horizon: int | None) -> None:
         self.settings = settings
-        limit = settings.horizon or (None if settings.unwrapped else task_horizon)
-        self.horizon = None if limit is None else max(1, int(limit * settings.time_horizon_factor))
+        self.horizon = settings.time_limit(task_horizon)
         # Time spent drawing and reducing observations so far.
         self.camera_seconds = 0.0
         self._reward_factor = -settings.reward_scale if settings.use_cost else settings.reward_scale

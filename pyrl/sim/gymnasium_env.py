@@ -1,22 +1,28 @@
 """Any Gymnasium environment as an `Env`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
-from pyrl.config.arguments import check_arguments, construct
-from pyrl.errors import InputError
-from pyrl.registry import WRAPPERS, build, entries
+from pyrl.config.arguments import check_arguments, config_parameters, construct
+from pyrl.errors import InputError, suggest
+from pyrl.registry import WRAPPERS, entries, look_up
 from pyrl.sim.env import Env, Step
+from pyrl.sim.gymnasium_spaces import ActionConverter, ObservationConverter
+from pyrl.sim.old_gym import as_gymnasium, find_old_task
 from pyrl.sim.settings import EnvSettings
-from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs
+from pyrl.spaces import Array, EnvSpec, Obs
 
-_MAX_IMAGE_CHANNELS = 4
+# How envs and wrappers turn down an argument, or say that a package is missing.
+_REFUSALS = (gym.error.Error, ImportError, TypeError, ValueError, AssertionError)
+_REFUSED_WRAPPERS = {
+    "NormalizeObservation": "its statistics would differ in every simulator, start afresh in an evaluation "
+    "and be missing from checkpoints. Set agent_cfg.obs_norm=True instead",
+}
 
 
 class GymnasiumEnv(Env):
@@ -24,93 +30,138 @@ class GymnasiumEnv(Env):
         super().__init__(settings, task_horizon)
         self.native = env.unwrapped
         self._env = env
-        self._observation_space = env.observation_space
-        self._action_space = env.action_space
+        try:
+            self._convert = ObservationConverter(env.observation_space)
+            self._actions = ActionConverter(env.action_space)
+        except InputError as error:
+            raise InputError(f"{settings.env_name}: {error}") from None
 
     @classmethod
     def make(cls, settings: EnvSettings) -> "GymnasiumEnv":
-        registered = gym.spec(settings.env_name)
-        creator: Any = registered.entry_point
-        options = dict(settings.simulator_options)
         try:
-            creator = load_env_creator(creator) if isinstance(creator, str) else creator
-            if "rgb_array" in getattr(creator, "metadata", {}).get("render_modes", ()):
-                options["render_mode"] = "rgb_array"
-            check_arguments(creator, {**registered.kwargs, **options}, "env_cfg")
-            # The time limit is Env's to apply, so that env_cfg.horizon can also lengthen it.
-            env = gym.make(replace(registered, max_episode_steps=None), disable_env_checker=True, **options)
-        except (gym.error.Error, ImportError) as error:
-            raise InputError(f"env_cfg.env_name {settings.env_name!r} cannot be built: {error}") from error
-        env = apply_wrappers(env.unwrapped if settings.unwrapped else env, settings)
-        return cls(settings, env, registered.max_episode_steps)
+            env, task_horizon = _make_task(settings)
+        except _REFUSALS as error:
+            raise InputError(
+                f"env_cfg.env_name {settings.env_name!r} cannot be built: {_cause(error)}"
+            ) from error
+        return cls(settings, apply_wrappers(env, settings), task_horizon)
 
     def render(self, size: int) -> Array:
+        from PIL import Image
+
         try:
             frame = self._env.render() if self._env.render_mode == "rgb_array" else None
-        except (gym.error.Error, ImportError, NotImplementedError) as error:
-            raise InputError(f"{self.settings.env_name} cannot draw a frame: {error}") from error
+        except Exception as error:
+            # Renderers have errors of their own for a missing display, and none is worth a run's scores.
+            raise InputError(f"{self.settings.env_name} cannot draw a frame: {_cause(error)}") from error
         if frame is None:
             raise InputError(f"{self.settings.env_name} has no 'rgb_array' render mode.")
-        return np.asarray(frame)
+        picture = Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB")
+        width = max(1, round(picture.width * size / picture.height))
+        return np.asarray(picture.resize((width, size), Image.Resampling.BOX))
 
     def close(self) -> None:
         self._env.close()
 
     def _describe(self) -> EnvSpec:
-        obs = describe_obs(self._reset(0, False, {}))
-        actions, identity = self._action_space, {"env_name": self.settings.env_name}
-        if isinstance(actions, spaces.Discrete):
-            return EnvSpec(obs, num_choices=int(actions.n), horizon=self.horizon, identity=identity)
-        if not isinstance(actions, spaces.Box):
-            raise InputError(
-                f"{self.settings.env_name} takes actions from {actions}, but pyrl needs a Box or a Discrete "
-                "space. Convert them with a wrapper in env_cfg.extra_wrappers."
-            )
-        low, high = tuple(actions.low.ravel().tolist()), tuple(actions.high.ravel().tolist())
-        return EnvSpec(obs, low, high, horizon=self.horizon, identity=identity)
+        obs = self._reset(0, False, None)
+        return self._actions.describe(obs, self.horizon, {"env_name": self.settings.env_name})
 
     def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
-        return self._convert(self._env.reset(seed=seed, options=options)[0])
+        result: Any = self._env.reset(seed=seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise InputError(
+                f"{self.settings.env_name}'s reset gave a {type(result).__name__}, but must give "
+                "(observation, info). Mend the env, or the wrapper that changes its reset."
+            )
+        return self._convert(result[0])
 
     def _step(self, action: Array, observe: bool) -> Step:
-        space = self._action_space
-        if isinstance(space, spaces.Discrete):
-            native_action: Any = int(action) + int(space.start)
-        else:
-            native_action = np.array(action, space.dtype).reshape(space.shape or ())
-        obs, reward, terminated, truncated, info = self._env.step(native_action)
+        obs, reward, terminated, truncated, info = self._env.step(self._actions.to_native(action))
         if "is_success" in info:
             info = {"success": info["is_success"], **info}
-        return Step(self._convert(obs), float(reward), bool(terminated), bool(truncated), info)
-
-    def _convert(self, obs: Any) -> Obs:
-        return dict(flatten_observation(self._observation_space, obs))
+        return Step(self._convert(obs), _number(reward), bool(terminated), bool(truncated), info)
 
 
-def flatten_observation(space: gym.Space[Any], value: Any, key: str = "") -> Iterator[tuple[str, Array]]:
-    """The entries of an observation: images channels-first in bytes, and the rest in float32."""
-    if isinstance(space, spaces.Dict):
-        for name, entry in space.spaces.items():
-            yield from flatten_observation(entry, value[name], f"{key}/{name}" if key else name)
-    elif not isinstance(space, spaces.Box):
-        yield key or STATE, np.asarray(spaces.flatten(space, value), np.float32)
-    elif space.dtype == np.uint8 and len(space.shape) == 3:
-        image = np.asarray(value, np.uint8)
-        yield key or "rgb", image.transpose(2, 0, 1) if image.shape[2] <= _MAX_IMAGE_CHANNELS else image
-    elif key and len(space.shape) > 1:
-        yield key, np.asarray(value, np.uint8 if space.dtype == np.uint8 else np.float32)
+def _make_task(settings: EnvSettings) -> tuple[gym.Env[Any, Any], int | None]:
+    """The env under env_cfg's time limit, and the limit that the task was registered with.
+
+    The limit lies beneath the user's wrappers, as in `gym.make`, so that it counts the steps they skip.
+    """
+    name = settings.env_name
+    task = gym.spec(name) if name in gym.registry else find_old_task(name)
+    creator: Any = (
+        load_env_creator(task.entry_point) if isinstance(task.entry_point, str) else task.entry_point
+    )
+    options = _options(creator, task.kwargs, settings)
+    limit = settings.time_limit(task.max_episode_steps)
+    if isinstance(task, gym.envs.registration.EnvSpec):
+        env = gym.make(replace(task, max_episode_steps=limit), disable_env_checker=True, **options)
+        if not settings.unwrapped:
+            return env, task.max_episode_steps
+        env = env.unwrapped
     else:
-        yield key or STATE, np.asarray(value, np.float32).ravel()
+        env = as_gymnasium(creator(**{**task.kwargs, **options}))
+    return env if limit is None else gym.wrappers.TimeLimit(env, limit), task.max_episode_steps
+
+
+def _options(creator: Any, registered: Mapping[str, Any], settings: EnvSettings) -> dict[str, Any]:
+    given = settings.simulator_options
+    # What the task was registered with is not the user's to mend, even where it belies an annotation.
+    options = check_arguments(creator, given, "env_cfg", supplied=registered.keys() - given.keys())
+    parameters, takes_any_key = config_parameters(creator)
+    metadata = getattr(creator, "metadata", None)
+    if isinstance(metadata, Mapping):
+        draws = "rgb_array" in metadata.get("render_modes", ()) and (
+            takes_any_key or "render_mode" in parameters
+        )
+    else:
+        # A function that makes the env has no metadata.
+        draws = "render_mode" in parameters
+    return {**options, "render_mode": "rgb_array"} if draws else options
 
 
 def apply_wrappers(env: gym.Env[Any, Any], settings: EnvSettings) -> gym.Env[Any, Any]:
     """Apply `extra_wrappers`, innermost first: the user's registered classes, or Gymnasium's by name."""
     wrappers = settings.extra_wrappers or []
     for index, cfg in enumerate([wrappers] if isinstance(wrappers, Mapping) else wrappers):
-        key, name = f"env_cfg.extra_wrappers.{index}", str(cfg.get("type"))
-        if name not in entries(WRAPPERS) and name in gym.wrappers.__all__:
-            options = {option: value for option, value in cfg.items() if option != "type"}
-            env = construct(getattr(gym.wrappers, name), options, key, env=env)
-        else:
-            env = build(WRAPPERS, cfg, key, env=env)
+        key = f"env_cfg.extra_wrappers.{index}"
+        options = {option: value for option, value in cfg.items() if option != "type"}
+        try:
+            wrapper = _find_wrapper(cfg, key)
+            parameters = config_parameters(wrapper)[0]
+            first = "env" if "env" in parameters else next(iter(parameters), "env")
+            env = construct(wrapper, options, key, **{first: env})
+        except _REFUSALS as error:
+            raise InputError(
+                f"{key} ({cfg['type']}) cannot wrap {settings.env_name}: {_cause(error)} "
+                "Check its keys and its place in the list."
+            ) from error
     return env
+
+
+def _find_wrapper(cfg: Mapping[str, Any], key: str) -> Any:
+    name, own = cfg.get("type"), entries(WRAPPERS)
+    if not isinstance(name, str) or name in own:
+        return look_up(WRAPPERS, cfg, key)[0]
+    if name in _REFUSED_WRAPPERS:
+        raise InputError(f"{key} is {name}, but {_REFUSED_WRAPPERS[name]}.")
+    # Gymnasium 0.29 has no __all__ here, and 1.x loads some of its wrappers only when asked.
+    names = {*dir(gym.wrappers), *getattr(gym.wrappers, "__all__", ())}
+    theirs = {entry for entry in names if entry[0].isupper()}
+    if name not in theirs:
+        raise InputError(
+            f"{key}.type is {name!r}, which is neither a registered wrapper nor one of Gymnasium "
+            f"{gym.__version__}'s. {suggest(name, {*own, *theirs})} Your own classes are found through "
+            "custom_imports."
+        )
+    return getattr(gym.wrappers, name)
+
+
+def _number(reward: Any) -> float:
+    # A reward worked out from an action is often an array of one number, which NumPy 2 will not cast.
+    return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(".: ") + "."

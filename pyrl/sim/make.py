@@ -10,6 +10,7 @@ from pyrl.config.values import Cfg
 from pyrl.errors import InputError, suggest
 from pyrl.sim.env import Env
 from pyrl.sim.gymnasium_env import GymnasiumEnv
+from pyrl.sim.old_gym import is_old_gym_task
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.wrapped_env import WrappedEnv
 
@@ -44,7 +45,7 @@ _SIMULATORS = (
 def is_gymnasium_task(name: str) -> bool:
     """ManiSkill registers its tasks with Gymnasium too, but they need our adapters."""
     if name not in gym.registry:
-        return False
+        return is_old_gym_task(name)
     creator = gym.registry[name].entry_point
     module = getattr(getattr(creator, "func", creator), "__module__", creator)
     return not str(module).startswith("mani_skill")

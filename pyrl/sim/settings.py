@@ -47,6 +47,10 @@ class EnvSettings:
                     f"env_cfg.{key} is {getattr(self, key)}, but the limit is {limit:,}. Lower it."
                 )
 
+    def time_limit(self, task_horizon: int | None) -> int | None:
+        limit = self.horizon or (None if self.unwrapped else task_horizon)
+        return None if limit is None else max(1, int(limit * self.time_horizon_factor))
+
     @classmethod
     def own_keys(cls) -> set[str]:
         return {entry.name for entry in fields(cls)} - {"simulator_options"}
