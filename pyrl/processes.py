@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 # A process group of its own keeps the child from the terminal's Ctrl-C: the parent decides how it ends.
 # The parent's import path comes as arguments, since pyrl itself may be found only through it.
 _BOOTSTRAP = """
@@ -22,6 +23,15 @@ sys.path[:] = sys.argv[3:]
 from pyrl.processes import _serve
 _serve()
 """
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a file in memory, which children can share and which no kill can leave behind."""
+    # conda builds Python against so old a C library that it has no os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), name)
+    return descriptor
 
 
 class Child:

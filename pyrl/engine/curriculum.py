@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from pyrl.engine.settings import CurriculumSettings
+from pyrl.processes import memory_file
 from pyrl.sim.demo_starts import SOLVED, DemoStarts
 from pyrl.sim.episodes import Episode
 from pyrl.spaces import Array
@@ -17,7 +18,7 @@ class ReverseCurriculum:
     def __init__(self, settings: CurriculumSettings, demos: Sequence[tuple[int, Array]]) -> None:
         self._settings = settings
         steppable = [(seed, states[:-1]) for seed, states in demos]
-        self.starts = DemoStarts(steppable, settings.time_factor, os.memfd_create("pyrl-frontiers"))
+        self.starts = DemoStarts(steppable, settings.time_factor, memory_file("pyrl-frontiers"))
         self._lengths = [len(states) for _, states in steppable]
         self.starts.frontiers[:] = [length - 1 for length in self._lengths]
         # For each demonstration, the outcomes since its frontier last moved.

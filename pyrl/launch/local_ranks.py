@@ -22,7 +22,7 @@ from pyrl.launch.rank import do_job, joined
 from pyrl.launch.seating import keep_to_own_cores
 from pyrl.launch.signals import StopGuard
 from pyrl.logs import RunLog, logging_to_console
-from pyrl.processes import Child, describe_exit
+from pyrl.processes import Child, describe_exit, memory_file
 from pyrl.sim.imports import import_user_modules
 
 _SECONDS_TO_SAVE = 18.0
@@ -47,7 +47,7 @@ def run_local_ranks(job: Job, log: RunLog, log_path: Path, debug: bool) -> RunRe
     children: list[Child] = []
     outcomes: dict[int, _Outcome] = {}
     # Unlike a port or a named file, these cannot collide with another run's, nor outlive a kill.
-    stores = os.memfd_create("pyrl-store"), os.memfd_create("pyrl-beats")
+    stores = memory_file("pyrl-store"), memory_file("pyrl-beats")
     imports = custom_imports(job.recipe.cfg)
     orders = _Orders(pickle.dumps(job), imports, stores, log_path, log.console_level, log.said, debug)
     environment = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}

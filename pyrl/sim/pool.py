@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrl.errors import InputError
+from pyrl.processes import memory_file
 from pyrl.seeds import derive_seed
 from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.episodes import Episode, Reduction
@@ -84,7 +85,7 @@ class ProcessPool:
         self._shares: dict[range, list[_Share]] = {}
         self._views: dict[range, tuple[dict[str, Tensor], Stepped]] = {}
         with ExitStack() as stack:
-            descriptor = os.memfd_create("pyrl-slots")
+            descriptor = memory_file("pyrl-slots")
             stack.callback(os.close, descriptor)
             stack.callback(lambda: close_workers([lane.worker for lane in self._lanes]))
             shared = [descriptor] if starts is None else [descriptor, starts.descriptor]

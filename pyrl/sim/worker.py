@@ -17,7 +17,7 @@ import psutil
 from pyrl.config.imports import CustomImports
 from pyrl.config.values import Cfg, format_bytes
 from pyrl.errors import InputError, RunError
-from pyrl.processes import Child, describe_exit
+from pyrl.processes import Child, describe_exit, memory_file
 from pyrl.sim.worker_main import Outcome, serve
 from pyrl.spaces import EnvSpec
 
@@ -70,7 +70,7 @@ class Worker:
         self._failures: list[str] = []
         self._has_started = False
         # The child writes its stack here when it crashes, or when asked to.
-        self._stack_fd = os.memfd_create("pyrl-stack")
+        self._stack_fd = memory_file("pyrl-stack")
         self._spawn()
 
     @property

@@ -11,6 +11,8 @@ import struct
 from functools import cache
 from pathlib import Path
 
+from pyrl.processes import memory_file
+
 _GRAPHICS_LIBRARIES = ("libvulkan.so.1", "libGL.so.1", "libX11.so.6")
 
 
@@ -43,7 +45,7 @@ def can_load(library: str) -> bool:
 
 def load_empty_library(name: str) -> None:
     # The descriptor stays open: the dynamic linker takes a path that it has seen before for the same library.
-    descriptor = os.memfd_create(name)
+    descriptor = memory_file(name)
     os.write(descriptor, _empty_library(name))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
