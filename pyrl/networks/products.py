@@ -1,11 +1,13 @@
 """Large matrix products on the fastest library at hand.
 
-`torch.mm` always calls MKL on x86, which does not use the widest instructions of AMD processors.
-oneDNN ships in the same wheel, and chooses its kernels by instruction set alone.
+`torch.mm` always calls MKL on x86, which does not use the AVX-512 instructions of AMD processors.
+oneDNN ships in the same wheel, and does. On other processors its calls only cost more.
+The choice follows from the processor and not from a timing, so that runs repeat bit for bit.
 """
 
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -67,6 +69,7 @@ def _suits_onednn(weight: Tensor, rows: int) -> bool:
         and min(rows, *weight.shape) >= _MIN_SIDE
         and weight.dtype == product_dtype(weight) == torch.float32
         and bool(torch.backends.mkldnn.enabled)
+        and _mkl_is_held_back()
         and _onednn_works()
     )
 
@@ -79,6 +82,14 @@ def product_dtype(like: Tensor) -> torch.dtype:
 
 def _onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
+
+
+@cache
+def _mkl_is_held_back() -> bool:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "AuthenticAMD" in description.read_text()
 
 
 @cache

@@ -94,6 +94,11 @@ def test_actions_without_a_range_are_not_squashed():
     assert ours.log_prob(ours.sample()).isfinite().all()
 
 
+def test_an_untrained_head_explores_within_a_one_sided_bound():
+    ours = head("GaussianHead", [50, -math.inf], [math.inf, -50], predict_std=False)(torch.zeros(64, 2))
+    assert ours.mode()[0].tolist() == [50, -50] and (ours.sample().std(0) > 0.1).all()
+
+
 def test_log_probabilities_stay_float32_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         ours = head("GaussianHead")(torch.zeros(3, 4, dtype=torch.bfloat16))

@@ -95,8 +95,7 @@ def test_the_gpu_way_of_listing_winners_gives_the_same(monkeypatch):
 
 @pytest.mark.parametrize("onednn", [True, False])
 def test_real_clouds_at_full_size_in_float32(golden, monkeypatch, onednn):
-    if not onednn:
-        monkeypatch.setattr(products, "_onednn_works", lambda: False)
+    monkeypatch.setattr(products, "_mkl_is_held_back", lambda: onednn)
     with h5py.File(golden / "converted_pointcloud.h5", "r") as file:
         obs = {key: torch.tensor(file[f"traj_1/dict_str_obs/dict_str_{key}"][:6]) for key in ("xyz", "rgb")}
     network = trained_looking([64, 128, 512], dtype=torch.float32)

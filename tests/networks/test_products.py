@@ -8,7 +8,8 @@ from pyrl.networks import products
 
 
 @pytest.fixture
-def tensors():
+def tensors(monkeypatch):
+    monkeypatch.setattr(products, "_mkl_is_held_back", lambda: True)
     torch.manual_seed(0)
     return [torch.randn(shape).requires_grad_() for shape in [(300, 130), (100, 130), (100,)]]
 
