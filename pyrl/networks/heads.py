@@ -52,7 +52,7 @@ class CategoricalHead(Head):
 
 
 class ContinuousHead(Head):
-    """Knows the action bounds. A dimension without a finite range has scale 1, bias 0 and no tanh."""
+    """Knows the action bounds. A dimension without a finite range has scale 1 and no tanh."""
 
     lb: Tensor
     ub: Tensor
@@ -71,16 +71,18 @@ class ContinuousHead(Head):
             torch.tensor(bound, dtype=torch.float32) for bound in (spec.action_low, spec.action_high)
         )
         has_range = (low > -_LARGEST_BOUND) & (high < _LARGEST_BOUND) & (low < high)
+        # An untrained mean far outside a one-sided bound would have every sample clipped to the same action.
+        nearest_zero = torch.zeros(size).clamp(low, high)
         self.register_buffer("lb", low)
         self.register_buffer("ub", high)
         self.register_buffer("scale", torch.where(has_range, (high - low) / 2, 1))
-        self.register_buffer("bias", torch.where(has_range, (high + low) / 2, 0))
+        self.register_buffer("bias", torch.where(has_range, (high + low) / 2, nearest_zero))
         self.register_buffer("has_range", has_range, persistent=False)
         self.all_have_range = bool(has_range.all())
 
     def squash(self, outputs: Tensor) -> Tensor:
         squashed = torch.addcmul(self.bias, outputs.tanh(), self.scale)
-        return squashed if self.all_have_range else torch.where(self.has_range, squashed, outputs)
+        return squashed if self.all_have_range else torch.where(self.has_range, squashed, outputs + self.bias)
 
 
 class _LearnedStdHead(ContinuousHead):
