@@ -1,8 +1,9 @@
-.PHONY: quickstart test lint benchmarks setup
+.PHONY: quickstart test lint benchmarks setup setup-ms3 test-ms3
 
 # sapien 2.2.2, which ManiSkill2 needs, has wheels for these Pythons only.
 PYTHON ?= $(shell tools/find_python.sh 3.11 3.10)
 VENV ?= .venv
+VENV_MS3 ?= .venv-ms3
 TESTS ?= not slow
 
 quickstart: setup
@@ -25,4 +26,17 @@ setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	tools/make_venv.sh "$(PYTHON)" "$(VENV)" constraints.txt maniskill2,export,dev
+	touch $@
+
+test-ms3: setup-ms3
+	$(VENV_MS3)/bin/python -m pytest -m maniskill3 tests/sim/maniskill3 $(ARGS)
+
+setup-ms3: $(VENV_MS3)/installed $(VENV_MS3)/vulkan-works
+
+$(VENV_MS3)/installed: pyproject.toml constraints-ms3.txt
+	tools/make_venv.sh "$(PYTHON)" "$(VENV_MS3)" constraints-ms3.txt maniskill3,test
+	touch $@
+
+$(VENV_MS3)/vulkan-works: $(VENV_MS3)/installed
+	$(VENV_MS3)/bin/python -m pyrl.sim.vulkan_software
 	touch $@

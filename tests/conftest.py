@@ -27,6 +27,7 @@ _AVAILABLE = {
     "minari": lambda: importlib.util.find_spec("minari") is not None,
     "mujoco": lambda: importlib.util.find_spec("mujoco") is not None,
     "old_gym": lambda: all(map(importlib.util.find_spec, ("gym", "shimmy"))),
+    "maniskill3": lambda: importlib.util.find_spec("mani_skill") is not None,
     "vulkan": lambda: bool(os.environ.get("VK_ICD_FILENAMES")),
 }
 

@@ -43,12 +43,16 @@ class RolloutStorage:
         """End a piece of an episode at each of `rows`. A row that already ends one stays as it is."""
         rows = rows.to(self._device)
         is_open = ~self._cuts[rows]
-        rows = rows[is_open]
+        self.cut_open(rows[is_open], {key: obs[is_open.to(obs.device)] for key, obs in final_obs.items()})
+
+    def cut_open(self, rows: Tensor, final_obs: TensorObs) -> None:
+        """The same for rows that are known to end no piece yet. It does not wait for the device."""
+        rows = rows.to(self._device)
         first, self._obs_count = self._obs_count, self._obs_count + len(rows)
         self._reserve(self._obs_count, keep=first)
         for key, stored in self._obs.items():
-            stored[first : self._obs_count] = final_obs[key][is_open.to(final_obs[key].device)]
-        self._cuts[rows] = True
+            stored[first : self._obs_count] = final_obs[key]
+        self._cuts.index_fill_(0, rows, True)
         self._next_rows[rows] = torch.arange(first, self._obs_count, device=self._device)
 
     def cut_before(self, row: int) -> None:

@@ -18,7 +18,7 @@ from pyrl.demos.parts import WARN_BELOW_SUCCESS, Tally, demo_setup, parts_for, s
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
-from pyrl.sim.state_replay import is_maniskill2
+from pyrl.sim.state_replay import is_maniskill2, is_maniskill3
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array
 
@@ -29,7 +29,10 @@ CONVERTED = "converted from"
 _SETTLING_STEPS = 10
 _KEEP_FAILED = "Add --keep-failed (in a config, allow_failed=True) to keep failed episodes."
 # The training config chooses these, whatever they were during the recording.
-_OWN_CHOICE = {"obs_mode", "control_mode", "reward_mode", "render_mode", "num_envs", "sim_backend"}
+_OWN_CHOICE = {
+    *("obs_mode", "control_mode", "reward_mode", "render_mode", "num_envs", "sim_backend", "render_backend"),
+    *("shader_dir", "human_render_camera_configs", "viewer_camera_configs"),
+}
 
 
 @dataclass(frozen=True)
@@ -151,14 +154,16 @@ def _replay_as_recorded(env: Env, source: _Source) -> Episode:
 
 
 def _replay_converted(env: Env, source: _Source) -> Episode:
-    if not is_maniskill2(env):
+    if is_maniskill2(env):
+        from pyrl.sim.controller_conversion import follow, joint_targets
+    elif is_maniskill3(env):
+        from pyrl.sim.maniskill3.controller_conversion import follow, joint_targets
+    else:
         raise InputError(
             f"its control_mode is {source.control_mode!r}, but env_cfg.control_mode is "
-            f"{env.spec.identity.get('control_mode')!r}, and pyrl converts controllers in ManiSkill2 only. "
-            "Change the config, or convert the controller with ManiSkill's replay_trajectory first."
+            f"{env.spec.identity.get('control_mode')!r}, and pyrl converts controllers in ManiSkill only. "
+            "Change the config."
         )
-    from pyrl.sim.controller_conversion import follow, joint_targets
-
     # Restored states give the same targets after any reset; only a replay of actions needs an exact one.
     env.reset(source.seed, exact=not source.has_every_state, options=dict(source.entry.reset_options))
     targets = joint_targets(env.native, source.control_mode, source.actions, source.states)

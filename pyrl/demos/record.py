@@ -119,6 +119,10 @@ def _checked(action: Any, spec: EnvSpec, expert: str) -> Any:
         raise InputError(
             f"{expert}.act gave {action!r:.200}, but must give finite numbers of shape {spec.action.shape}."
         )
+    if spec.num_choices is not None and not (0 <= action < spec.num_choices and action % 1 == 0):
+        raise InputError(
+            f"{expert}.act gave {action:g}, but must give a whole number from 0 to {spec.num_choices - 1}."
+        )
     return action.astype(spec.action.dtype)
 
 
@@ -146,6 +150,8 @@ def _sidecar(parts: Parts, setup: WorkerSetup) -> dict[str, Any]:
                 "control_mode": control_mode,
                 "elapsed_steps": len(success),
                 "info": {"elapsed_steps": len(success), "success": bool(success[-1])},
+                # Where ManiSkill3 looks for it.
+                "success": bool(success[-1]),
             }
         )
     env_info = {

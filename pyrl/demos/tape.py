@@ -70,6 +70,7 @@ class Tape:
             executed_actions=None if np.array_equal(labels, executed) else executed,
             seed=self._seed,
             reset_options=self._options,
+            state_parts=self._env.state_parts(),
         )
 
 

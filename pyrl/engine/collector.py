@@ -1,5 +1,6 @@
 """Steps a rank's simulators with a policy, for an exact number of transitions."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from pyrl.data.batches import Rollout, TensorObs
 from pyrl.data.rollout import RolloutStorage
+from pyrl.sim.batched import BatchedSimulators
 from pyrl.sim.episodes import Episode
-from pyrl.sim.simulators import Simulators
+from pyrl.sim.simulators import Episodes, Simulators
 
 Explore = Callable[[TensorObs], tuple[Tensor, dict[str, Tensor]]]
 
@@ -18,22 +20,31 @@ class Collector:
         self.simulators = simulators
         self._device = device
         self._storage = RolloutStorage(simulators.spec, simulators.num_envs, device)
+        self._in_lockstep = isinstance(simulators, BatchedSimulators)
+        self._size = 0
 
     @torch.no_grad()
     def collect(self, size: int, explore: Explore) -> tuple[Rollout, list[Episode]]:
         """The groups of envs take turns in a fixed order, so timing never changes the result."""
         num_envs = self.simulators.num_envs
+        self._size = size
         self._storage.begin(size)
-        episodes: list[Episode] = []
+        ended: list[Episodes] = []
         under_way: dict[range, tuple[range, int]] = {}
         for first_row in range(0, size + num_envs, num_envs):
             for group in self.simulators.groups:
                 if group in under_way:
-                    episodes += self._finish_step(*under_way.pop(group), explore)
-                if envs := range(group.start, min(group.stop, size - first_row)):
+                    ended += self._finish_step(*under_way.pop(group), explore)
+                if wanted := self._stored(group, first_row):
+                    envs = group if self._in_lockstep else wanted
                     self._begin_step(envs, first_row, explore)
                     under_way[group] = envs, first_row
-        return self._storage.finish(self.simulators.observe(range(num_envs))), episodes
+        rollout = self._storage.finish(self.simulators.observe(range(num_envs)))
+        return rollout, list(itertools.chain.from_iterable(ended))
+
+    def _stored(self, envs: range, first_row: int) -> range:
+        """Those of `envs` that have a row in this time step: in the last, it may not be all."""
+        return range(envs.start, min(envs.stop, self._size - first_row))
 
     def _begin_step(self, envs: range, first_row: int, explore: Explore) -> None:
         obs = {
@@ -41,26 +52,37 @@ class Collector:
             for key, value in self.simulators.observe(envs).items()
         }
         actions, acted = explore(obs)
+        kept = len(self._stored(envs, first_row))
+        rows = slice(first_row + envs.start, first_row + envs.start + kept)
         # Stored first: once the action is sent, the simulator overwrites the observation.
-        self._storage.write_choice(slice(first_row + envs.start, first_row + envs.stop), obs, actions, acted)
+        self._storage.write_choice(rows, _first(obs, kept), actions[:kept], _first(acted, kept))
+        if kept < len(envs) and first_row > 0:
+            # The others step too, unrecorded, so their pieces end where they stand now.
+            last_rows = torch.arange(rows.stop - len(envs), first_row)
+            self._storage.cut(last_rows, {key: value[kept:] for key, value in obs.items()})
         self.simulators.send(envs, actions)
 
-    def _finish_step(self, envs: range, first_row: int, explore: Explore) -> list[Episode]:
-        episodes: list[Episode] = []
+    def _finish_step(self, envs: range, first_row: int, explore: Explore) -> list[Episodes]:
+        episodes: list[Episodes] = []
         waiting = [envs]
         while waiting:
             envs = waiting.pop()
             stepped = self.simulators.receive(envs)
-            rows = slice(first_row + envs.start, first_row + envs.stop)
-            self._storage.write_outcome(rows, stepped.rewards, stepped.terminated)
+            kept = len(self._stored(envs, first_row))
+            rows = slice(first_row + envs.start, first_row + envs.start + kept)
+            self._storage.write_outcome(rows, stepped.rewards[:kept], stepped.terminated[:kept])
             if stepped.episodes:
-                episodes += stepped.episodes
-                ended = stepped.ended.nonzero().squeeze(1)
-                final_obs = {key: value[ended] for key, value in stepped.final_obs.items()}
-                self._storage.cut(ended + rows.start, final_obs)
+                episodes.append(stepped.episodes)
+                ended = stepped.ended[:kept].nonzero().squeeze(1)
+                final_obs = {key: value.index_select(0, ended) for key, value in stepped.final_obs.items()}
+                self._storage.cut_open(ended + rows.start, final_obs)
             # A failed simulator made no transition. Its row is taken again, from a new episode.
             for env in stepped.lost:
                 self._storage.cut_before(first_row + env)
                 waiting.append(range(env, env + 1))
                 self._begin_step(waiting[-1], first_row, explore)
         return episodes
+
+
+def _first(tensors: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+    return {key: value if len(value) == count else value[:count] for key, value in tensors.items()}

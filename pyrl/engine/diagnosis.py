@@ -25,6 +25,10 @@ def diagnose(seconds: Mapping[str, float], rank: RankPlan) -> str:
 
 def _remedy(phase: str, rank: RankPlan) -> str:
     on_gpu = rank.device != "cpu"
+    if rank.num_envs and phase in ("physics", "camera", "slowest_simulator", "acting"):
+        if not on_gpu:
+            return "The batched env runs on the CPU: give it a GPU (--gpu-ids 0)."
+        return "Raise rollout_cfg.num_envs, with train_cfg.n_steps, until the card is full; then add GPUs."
     if phase in ("physics", "camera") and rank.num_procs < rank.cores:
         return (
             f"Only {rank.num_procs} of a rank's {rank.cores} cores simulate: "

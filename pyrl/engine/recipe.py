@@ -17,6 +17,7 @@ from pyrl.engine.rollout import Rollout
 from pyrl.engine.settings import LogSettings, ScaleSettings, TrainSettings
 from pyrl.errors import InputError, Problems
 from pyrl.registry import AGENTS, BUFFERS, EVALUATIONS, ROLLOUTS, build, look_up
+from pyrl.sim.settings import BATCHED_BACKENDS
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _DEMO_KEY = "agent_cfg.demo_replay_cfg"
 _RECENT_KEY = "recent_traj_replay_cfg"
 _OFF_POLICY_BUFFERS = ("replay_cfg", _RECENT_KEY)
 _DEFAULT_BATCH_SIZE = 256
+_NOT_BATCHED = (("env_cfg", "extra_wrappers"), ("env_cfg", "fix_seed"), ("train_cfg", "curriculum_cfg"))
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Recipe:
     demos: ReplayMemory | None
     # The section that `demos` came from.
     demo_key: str
+
+    @property
+    def is_batched(self) -> bool:
+        env_cfg = self.cfg.get("env_cfg")
+        return isinstance(env_cfg, dict) and env_cfg.get("sim_backend") in BATCHED_BACKENDS
 
     def build_agent(self, context: AgentContext, batch_size: int) -> Agent:
         agent_cfg = resolve_placeholders(_agent_cfg(self.cfg), context.spec, "agent_cfg")
@@ -97,6 +104,13 @@ def check_for_training(recipe: Recipe) -> None:
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {_DEMO_KEY}.")
     if train.curriculum and (regime == "offline" or recipe.demos is None):
         problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {_DEMO_KEY}.")
+    if recipe.is_batched and regime != "offline":
+        for section, key in _NOT_BATCHED:
+            if _optional(recipe.cfg, section).get(key) not in (None, []):
+                problems.add(
+                    f"{section}.{key} works on one env at a time, so not with a batched one. Remove it, or "
+                    "set env_cfg.sim_backend='cpu'."
+                )
     if (train.n_eval or 0) > 0 and recipe.evaluation is None:
         logger.warning("train_cfg.n_eval is set, but there is no eval_cfg, so nothing is evaluated.")
     if recipe.log.wandb is not False and importlib.util.find_spec("wandb") is None:
@@ -123,6 +137,9 @@ def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str]]:
     for key in ("n_steps", "ep_stats_cfg"):
         if train.get(key) and regime == "offline":
             yield f"train_cfg.{key}", "an offline agent collects no steps"
+    for key in ("num_procs", "envs_per_proc") if recipe.is_batched else ("num_envs",):
+        if key in _optional(cfg, "rollout_cfg") and regime != "offline":
+            yield f"rollout_cfg.{key}", f"env_cfg.sim_backend is {'' if recipe.is_batched else 'not '}'gpu'"
     if regime == "offline" and recipe.rollout is not None:
         yield "rollout_cfg", "an offline agent collects no steps; only its limits apply, to evaluation"
     if regime == "offline" and recipe.replay is not None and recipe.demo_key != "replay_cfg":

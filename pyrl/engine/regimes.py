@@ -21,6 +21,7 @@ from pyrl.engine.phases import PhaseClock
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.sizes import reaches_multiple
 from pyrl.engine.threads import learner_threads, torch_threads
+from pyrl.errors import InputError
 from pyrl.files import atomic_path
 from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.episodes import Episode
@@ -93,8 +94,19 @@ class _Online(Regime):
         assert job.recipe.rollout is not None and job.setup is not None
         watched = {key: reduction for key, (_, reduction, _) in self._train.info_modes.items()}
         setup = job.setup.on_gpus(self._share.sim_gpus)
-        self._simulators = job.recipe.rollout.open(setup, self._share.num_procs, watched, rank.starts)
+        if self._share.num_envs:
+            self._simulators = job.recipe.rollout.open_batched(
+                setup, self._share.num_envs, watched, rank.device
+            )
+        else:
+            self._simulators = job.recipe.rollout.open(setup, self._share.num_procs, watched, rank.starts)
         rank.cleanup.callback(self._simulators.close)
+        shapes = [(spec.obs, spec.action) for spec in (self._simulators.spec, job.spec)]
+        if self._share.num_envs and shapes[0] != shapes[1]:
+            raise InputError(
+                f"The batched env of env_cfg.env_name has observations and actions {shapes[0]}, but the "
+                f"single one, which evaluation uses, has {shapes[1]}. Make them agree."
+            )
         self._collector = Collector(self._simulators, rank.device)
         self._has_episodes = False
 

@@ -1,18 +1,24 @@
 """`rollout_cfg`: how a rank's training simulators are run."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pyrl.config.arguments import invalid, key_path
-from pyrl.config.values import Count, Positive, PositiveCount, parse_bytes
+from pyrl.config.values import Count, Positive, PositiveCount, Range, parse_bytes
 from pyrl.registry import ROLLOUTS
 from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.episodes import Reduction
+from pyrl.sim.settings import EnvSettings
 from pyrl.sim.worker import WorkerSetup
 
 if TYPE_CHECKING:
+    import torch
+
     from pyrl.sim.simulators import Simulators
+
+logger = logging.getLogger(__name__)
 
 
 @ROLLOUTS.register_module()
@@ -20,6 +26,8 @@ if TYPE_CHECKING:
 class Rollout:
     num_procs: PositiveCount | Literal["auto"] = 20
     envs_per_proc: PositiveCount = 1
+    # In place of those two, with env_cfg.sim_backend="gpu".
+    num_envs: Annotated[int, Range(at_least=1, at_most=10**6)] = 1024
     reset_each_iteration: bool | Literal["auto"] = "auto"
     # False leaves the statistics of ep_stats_cfg out of the log.
     with_info: bool = True
@@ -58,6 +66,22 @@ class Rollout:
         return ProcessPool(
             setup, num_procs, self.envs_per_proc, watched if self.with_info or starts else {}, starts
         )
+
+    def open_batched(
+        self, setup: WorkerSetup, num_envs: int, watched: Mapping[str, Reduction], device: "torch.device"
+    ) -> "Simulators":
+        from pyrl.sim.batched import BatchedSimulators
+        from pyrl.sim.make import make_batched_env
+
+        settings = EnvSettings.from_cfg(setup.env_cfg)
+        env = make_batched_env(settings, num_envs, device)
+        if env.num_envs != num_envs:
+            logger.warning(
+                "Without a GPU, %s has %d instance(s) in a rank, not the %s of rollout_cfg.num_envs. To use "
+                "every core, set env_cfg.sim_backend='cpu' and rollout_cfg.num_procs='auto'.",
+                *(settings.env_name, env.num_envs, f"{num_envs:,}"),
+            )
+        return BatchedSimulators(env, settings, watched if self.with_info else {})
 
     def _memory_limit(self) -> int | None:
         return None if self.max_memory is None else parse_bytes(self.max_memory, key_path("max_memory"))

@@ -17,6 +17,8 @@ class RankPlan:
     # Cards as CUDA_VISIBLE_DEVICES names them.
     gpu: str | None = None
     sim_gpus: tuple[str, ...] = ()
+    # Instances of a batched env, which takes the place of the processes.
+    num_envs: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Totals:
     n_eval: int | None
     n_checkpoint: int | None
     warm_steps: int = 0
+    num_envs: int = 0
 
 
 @dataclass(frozen=True)

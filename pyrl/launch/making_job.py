@@ -109,7 +109,7 @@ def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
 
 def estimate_memory(job: Job, fields: tuple[str, ...], local_ranks: int) -> None:
     rank, recipe = job.plan.ranks[0], job.recipe
-    envs = rank.num_procs * (recipe.rollout.envs_per_proc if recipe.rollout else 0)
+    envs = rank.num_envs or rank.num_procs * (recipe.rollout.envs_per_proc if recipe.rollout else 0)
     row_bytes = job.spec.obs_nbytes + job.spec.action.nbytes
     parts = {
         "processes": _RANK_BYTES + rank.num_procs * _SIMULATOR_BYTES,

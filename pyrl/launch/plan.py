@@ -22,12 +22,15 @@ def make_plan(recipe: Recipe, seats: Sequence[Seat], schedule_factor: int | None
             )
         return [written] * world if per_gpu else split(written, world)
 
-    num_procs = n_steps = capacities = [0] * world
+    num_procs = num_envs = n_steps = capacities = [0] * world
     if recipe.regime != "offline" and recipe.rollout is not None:
         written = recipe.rollout.num_procs
-        num_procs = (
-            [s.cores for s in seats] if written == "auto" else shares(written, "rollout_cfg.num_procs")
-        )
+        if recipe.is_batched:
+            num_envs = shares(recipe.rollout.num_envs, "rollout_cfg.num_envs")
+        else:
+            num_procs = (
+                [s.cores for s in seats] if written == "auto" else shares(written, "rollout_cfg.num_procs")
+            )
         n_steps = shares(train.n_steps, "train_cfg.n_steps")
     if recipe.regime == "off_policy" and recipe.replay is not None:
         capacities = shares(recipe.replay.capacity, "replay_cfg.capacity")
@@ -49,11 +52,12 @@ def make_plan(recipe: Recipe, seats: Sequence[Seat], schedule_factor: int | None
         n_eval=_period(train.n_eval, factor),
         n_checkpoint=_period(train.n_checkpoint, factor),
         warm_steps=warm_steps * (world if per_gpu else 1) if recipe.regime == "off_policy" else 0,
+        num_envs=sum(num_envs),
     )
     ranks = tuple(
-        RankPlan(seat.device, procs, steps, batch, capacity, seat.cores, seat.gpu, seat.sim_gpus)
-        for seat, procs, steps, batch, capacity in zip(
-            seats, num_procs, n_steps, batch_sizes, capacities, strict=True
+        RankPlan(seat.device, procs, steps, batch, capacity, seat.cores, seat.gpu, seat.sim_gpus, envs)
+        for seat, procs, steps, batch, capacity, envs in zip(
+            seats, num_procs, n_steps, batch_sizes, capacities, num_envs, strict=True
         )
     )
     return Plan(ranks, totals, factor, tuple(_notes(recipe, ranks, totals)))
@@ -79,6 +83,11 @@ def check_sizes_fit(recipe: Recipe, plan: Plan) -> None:
             f"train_cfg.warm_steps ({totals.warm_steps:,} in total) uses up train_cfg.total_steps "
             f"({totals.total_steps:,}), so nothing would be learned. Lower the first or raise the second."
         )
+    if totals.num_envs > totals.n_steps:
+        problems.add(
+            f"rollout_cfg.num_envs ({totals.num_envs:,} in total) exceeds train_cfg.n_steps "
+            f"({totals.n_steps:,} in total), but all instances step together. Make n_steps a multiple of it."
+        )
     if max(rank.num_procs for rank in ranks) > MAX_PROCS_PER_RANK:
         problems.add(f"rollout_cfg.num_procs is over the limit of {MAX_PROCS_PER_RANK} a rank. Try 'auto'.")
     problems.raise_if_any()
@@ -97,6 +106,8 @@ def _notes(recipe: Recipe, ranks: Sequence[RankPlan], totals: Totals) -> list[st
             f"A rank runs {crowded.num_procs} simulator processes on {crowded.cores} core(s), which costs "
             "memory and gains no speed. rollout_cfg.num_procs='auto' follows the cores."
         )
+    if any(rank.num_envs and rank.sim_gpus not in ((), (rank.gpu,)) for rank in ranks):
+        notes.append("A batched env lives on its rank's own device, so --sim-gpu-ids moves only evaluation.")
     if totals.n_steps > totals.total_steps:
         notes.append(f"The run ends at {totals.total_steps:,} steps, before a full train_cfg.n_steps.")
     return notes

@@ -14,6 +14,7 @@ def plan_table(recipe: Recipe, plan: Plan) -> str:
     rows = [("", "Written as", "Per GPU", "Total")]
     for key, shares in (
         ("rollout_cfg.num_procs", [rank.num_procs for rank in ranks]),
+        ("rollout_cfg.num_envs", [rank.num_envs for rank in ranks]),
         ("train_cfg.n_steps", [rank.n_steps for rank in ranks]),
         ("agent_cfg.batch_size", [rank.batch_size for rank in ranks]),
         ("replay_cfg.capacity", [rank.capacity for rank in ranks]),

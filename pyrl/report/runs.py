@@ -110,7 +110,13 @@ def _read_plan(path: Path) -> RunPlan:
     plan = json.loads(path.read_bytes())
     try:
         ranks = tuple(
-            RankPlan(**{f.name: check_value(rank[f.name], f.type, f.name) for f in fields(RankPlan)})
+            RankPlan(
+                **{
+                    f.name: check_value(rank[f.name], f.type, f.name)
+                    for f in fields(RankPlan)
+                    if f.name in rank
+                }
+            )
             for rank in check_value(plan["ranks"] or None, list[dict[str, Any]], "ranks")
         )
         return RunPlan(ranks, check_value(plan["totals"]["total_steps"], PositiveCount, "total_steps"))

@@ -58,6 +58,10 @@ class Env(ABC):
         """The simulator's state as one flat vector."""
         raise InputError(f"{self.settings.env_name} cannot save its state; only ManiSkill tasks can.")
 
+    def state_parts(self) -> dict[str, int]:
+        """The names and widths of the state's parts, for a simulator whose recordings keep them apart."""
+        return {}
+
     def set_state(self, state: Array) -> Obs:
         """Restore a state within the current episode, and observe it."""
         raise InputError(f"{self.settings.env_name} cannot restore a state; only ManiSkill tasks can.")

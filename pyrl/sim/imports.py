@@ -2,9 +2,11 @@
 
 from pyrl.config.imports import CustomImports
 from pyrl.sim.maniskill2.linking import prepare_sapien_import
+from pyrl.sim.vulkan import offer_bundled_driver
 
 
 def import_user_modules(imports: CustomImports) -> None:
     if imports.modules:
         prepare_sapien_import()
+        offer_bundled_driver()
         imports.apply()

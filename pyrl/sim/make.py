@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import gymnasium as gym
 
@@ -14,6 +15,11 @@ from pyrl.sim.old_gym import is_old_gym_task
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.wrapped_env import WrappedEnv
 
+if TYPE_CHECKING:
+    import torch
+
+    from pyrl.sim.batched_env import BatchedEnv
+
 
 @dataclass(frozen=True)
 class _Simulator:
@@ -24,6 +30,7 @@ class _Simulator:
     # How the names of its own tasks end.
     suffix: str
     how_to_install: str
+    batched_class: str | None = None
 
     @property
     def is_installed(self) -> bool:
@@ -39,6 +46,16 @@ _SIMULATORS = (
         "-v0",
         "run `make setup` and use .venv, or install pyrl with its maniskill2 extra",
     ),
+    _Simulator(
+        "ManiSkill3",
+        "mani_skill",
+        "pyrl.sim.maniskill3.env",
+        "ManiSkill3Env",
+        "-v1",
+        "run `make setup-ms3` and use .venv-ms3, or install pyrl with its maniskill3 extra in an "
+        "environment of its own",
+        "pyrl.sim.maniskill3.batched:ManiSkill3Batch",
+    ),
 )
 
 
@@ -52,18 +69,41 @@ def is_gymnasium_task(name: str) -> bool:
 
 
 def make_env(env_cfg: Cfg) -> Env:
+    """One env on the CPU, whatever `sim_backend` says: evaluation and demonstrations always run there."""
     settings = EnvSettings.from_cfg(env_cfg)
-    name = settings.env_name
-    if is_gymnasium_task(name):
+    simulator = _find_simulator(settings.env_name)
+    if settings.is_batched and not (simulator and simulator.batched_class):
+        from pyrl.sim.batched_env import vector_creator
+
+        # Refused here, a task that cannot be batched stops the run before its demonstrations are made.
+        vector_creator(settings.env_name)
+    if simulator is None:
         return GymnasiumEnv.make(settings)
+    env = getattr(importlib.import_module(simulator.adapter_module), simulator.adapter_class)(settings)
+    return WrappedEnv(env) if settings.extra_wrappers else env
+
+
+def make_batched_env(settings: EnvSettings, num_envs: int, device: "torch.device") -> "BatchedEnv":
+    from pyrl.sim.batched_env import open_registered
+
+    simulator = _find_simulator(settings.env_name)
+    if simulator is None or simulator.batched_class is None:
+        return open_registered(settings, num_envs, device)
+    module, _, name = simulator.batched_class.partition(":")
+    return getattr(importlib.import_module(module), name)(settings, num_envs, device)
+
+
+def _find_simulator(name: str) -> _Simulator | None:
+    """None for a task that needs no adapter of its own."""
+    if is_gymnasium_task(name):
+        return None
     known = set(gym.registry)
     for simulator in _SIMULATORS:
         if simulator.is_installed:
-            adapter = importlib.import_module(simulator.adapter_module)
-            known |= adapter.task_names()
-            if name in known:
-                env = getattr(adapter, simulator.adapter_class)(settings)
-                return WrappedEnv(env) if settings.extra_wrappers else env
+            own = importlib.import_module(simulator.adapter_module).task_names()
+            if name in own:
+                return simulator
+            known |= own
     absent = "".join(
         f" If it is a {simulator.title} task: that is not installed here; {simulator.how_to_install}."
         for simulator in _SIMULATORS

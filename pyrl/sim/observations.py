@@ -18,11 +18,11 @@ Readings = Mapping[str, Mapping[str, Any]]
 
 # Points at or below this height are ground.
 GROUND_HEIGHT = 1e-4
-_GOAL_SPREAD = 0.01
+GOAL_SPREAD = 0.01
 _GOAL_COLOUR = np.array([[0, 255, 0]], np.uint8)
-_CAMERA_ORDER = ("hand_camera", "base_camera")
+CAMERA_ORDER = ("hand_camera", "base_camera")
 # Entries of "extra" that a point-cloud state holds in the observation's frame, or not at all.
-_NOT_COPIED = frozenset(
+NOT_COPIED = frozenset(
     ("tcp_pose", "goal_pos", "goal_pose", "tcp_to_goal_pos", "tcp_to_goal_pose", "joint_axis", "link_pos")
     + ("target_rgb", "target_depth")
 )
@@ -82,13 +82,13 @@ def pointcloud_observation(
         obs["frame_goal_related_poses"] = np.array(poses, np.float32)
         state.append(obs["frame_goal_related_poses"])
     obs["to_frames"] = np.array([invert(frame) @ origin for frame in (base, *hands, *goals)], np.float32)
-    obs[STATE] = flatten(state + [value for key, value in extra.items() if key not in _NOT_COPIED])
+    obs[STATE] = flatten(state + [value for key, value in extra.items() if key not in NOT_COPIED])
     return obs
 
 
 def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: EnvSettings) -> Obs:
     """`images` are by camera name. The hand and base cameras come first, then any others."""
-    names = [name for name in _CAMERA_ORDER if name in images]
+    names = [name for name in CAMERA_ORDER if name in images]
     ordered = [images[name] for name in names + [name for name in images if name not in names]]
     size = settings.img_size or _common_size(ordered)
     extra = _with_hands_stacked(readings["extra"])
@@ -132,7 +132,7 @@ def _points(
             raise InputError(
                 f"env_cfg.n_goal_points is {count}, but {settings.env_name} has no goal. Set it to -1."
             )
-        points[:3, len(xyz) :] = (goal + rng.uniform(-_GOAL_SPREAD, _GOAL_SPREAD, (count, 3))).T
+        points[:3, len(xyz) :] = (goal + rng.uniform(-GOAL_SPREAD, GOAL_SPREAD, (count, 3))).T
         rgb = np.concatenate([rgb, _GOAL_COLOUR.repeat(count, axis=0)])
     obs = {"xyz": points.T.dot(to_frame[:3].T.astype(np.float32)), "rgb": rgb}
     if segmentation is not None:

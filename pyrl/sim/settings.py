@@ -10,6 +10,7 @@ from pyrl.errors import InputError
 
 MAX_POINTS = 1_000_000
 MAX_PIXELS_A_SIDE = 4096
+BATCHED_BACKENDS = ("gpu", "physx_cuda", "cuda")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class EnvSettings:
     n_goal_points: CountOrAll = -1
     img_size: tuple[PositiveCount, PositiveCount] | None = None
     camera_backend: Literal["auto", "vulkan", "embree"] = "auto"
+    # "gpu" trains on one batched env for each rank. The other spellings are ManiSkill3's.
+    sim_backend: Literal["cpu", "gpu", "physx_cpu", "physx_cuda", "cuda"] = "cpu"
     render_mode: Literal["rgb_array", "cameras"] = "rgb_array"
     ignore_dones: bool = False
     horizon: PositiveCount | None = None
@@ -46,6 +49,10 @@ class EnvSettings:
                 raise InputError(
                     f"env_cfg.{key} is {getattr(self, key)}, but the limit is {limit:,}. Lower it."
                 )
+
+    @property
+    def is_batched(self) -> bool:
+        return self.sim_backend in BATCHED_BACKENDS
 
     def time_limit(self, task_horizon: int | None) -> int | None:
         limit = self.horizon or (None if self.unwrapped else task_horizon)

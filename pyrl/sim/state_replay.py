@@ -14,6 +14,10 @@ def is_maniskill2(env: Env) -> bool:
     return any(base.__module__.startswith("mani_skill2.") for base in type(env.native).__mro__)
 
 
+def is_maniskill3(env: Env) -> bool:
+    return any(base.__module__.startswith("mani_skill.") for base in type(env.native).__mro__)
+
+
 def step_to(env: Env, action: Array, state: Array) -> Step:
     """The reward of `action`, and the observation of `state`."""
     if is_maniskill2(env) and np.shape(state) == env.get_state().shape:

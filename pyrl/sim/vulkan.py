@@ -23,6 +23,7 @@ _INSTALL_DRIVER = (
     "Install the GPU's Vulkan driver and the loader (libvulkan1). In a container with an NVIDIA card, set "
     "NVIDIA_DRIVER_CAPABILITIES=all; if the driver's JSON file is elsewhere, name it in VK_ICD_FILENAMES."
 )
+INSTALL_LAVAPIPE = "run `make setup-ms3`, or `python -m pyrl.sim.vulkan_software`"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class VulkanReport:
 
 def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str]:
     """The backend for simulators that see only the card `gpu`, and a sentence that says why."""
+    if has_maniskill3():
+        return _maniskill3_backend(requested, gpu)
     if requested == "embree":
         return "embree", "Cameras use Embree, on the CPU, as env_cfg.camera_backend asks."
     if requested == "auto" and not _may_have_hardware():
@@ -62,12 +65,54 @@ def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str
     return "embree", f"Cameras use Embree, on the CPU, because {cause}."
 
 
+def has_maniskill3() -> bool:
+    """The two versions need different SAPIENs, so an environment holds one of them."""
+    return importlib.util.find_spec("mani_skill") is not None
+
+
+def _maniskill3_backend(requested: str, gpu: str | None) -> tuple[Backend, str]:
+    """There is nothing to choose from, so nothing is probed: a missing driver shows when a task is built."""
+    if requested == "embree":
+        raise InputError(
+            "env_cfg.camera_backend is 'embree', but ManiSkill3 draws with Vulkan only. Remove the key."
+        )
+    return "vulkan", f"Cameras use Vulkan, on the {'GPU' if draws_on_card(gpu) else 'CPU'}."
+
+
+def lavapipe_folder() -> Path:
+    return Path(sys.prefix, "lavapipe")
+
+
+def bundled_driver() -> Path | None:
+    """The JSON file of the software driver that `make setup-ms3` installed, if it had to."""
+    return next(lavapipe_folder().glob("share/vulkan/icd.d/lvp_icd*.json"), None)
+
+
+def offer_bundled_driver() -> None:
+    """Call before SAPIEN starts Vulkan. A driver that the user has named stays."""
+    if driver := _bundled_driver_for(visible_gpu()):
+        os.environ["VK_ICD_FILENAMES"] = str(driver)
+
+
+def draws_on_card(gpu: str | None) -> bool:
+    """Whether SAPIEN 3 has a driver for this NVIDIA card. It brings the JSON file if the machine has none."""
+    if not (gpu and _has_nvidia_card()) or _bundled_driver_for(gpu):
+        return False
+    return not _named_drivers() or _may_have_hardware()
+
+
+def _bundled_driver_for(gpu: str | None) -> Path | None:
+    # An environment that was set up on a cluster's login node also serves the nodes that have cards.
+    has_own = gpu and _has_nvidia_card() and any("nvidia" in file.name for file in _system_drivers())
+    return None if _named_drivers() or has_own else bundled_driver()
+
+
 @cache
 def probe_vulkan(gpu: str | None, time_limit: float = PROBE_SECONDS) -> VulkanReport:
     """Render one frame in a child that sees only the card `gpu`. A bad driver may crash or hang it."""
     if importlib.util.find_spec("sapien") is None:
         return VulkanReport(False, problem="SAPIEN is not installed", remedy="Install pyrl[maniskill2].")
-    if not driver_files():
+    if not driver_files() and not _bundled_driver_for(gpu) and not (has_maniskill3() and draws_on_card(gpu)):
         return VulkanReport(False, problem="no Vulkan driver is installed", remedy=_INSTALL_DRIVER)
     environment = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
     try:
@@ -119,9 +164,16 @@ def renderer_options() -> dict[str, Any]:
 
 def driver_files() -> list[Path]:
     """The JSON files through which the Vulkan loader finds drivers."""
-    named = os.environ.get("VK_DRIVER_FILES") or os.environ.get("VK_ICD_FILENAMES")
-    if named:
+    if named := _named_drivers():
         return [Path(name) for name in named.split(":") if Path(name).exists()]
+    return _system_drivers()
+
+
+def _named_drivers() -> str | None:
+    return os.environ.get("VK_DRIVER_FILES") or os.environ.get("VK_ICD_FILENAMES")
+
+
+def _system_drivers() -> list[Path]:
     roots = ["/etc", "/usr/local/share", "/usr/share", "~/.local/share"]
     roots += os.environ.get("XDG_DATA_DIRS", "").split(":")
     folders = {Path(root, "vulkan/icd.d").expanduser() for root in roots if root}

@@ -3,11 +3,12 @@
 import ctypes
 import importlib
 import json
+import os
 import struct
 from importlib.metadata import version
 from typing import Any
 
-from pyrl.sim.vulkan import renderer_options
+from pyrl.sim.vulkan import offer_bundled_driver, renderer_options
 from pyrl.spaces import Array
 
 _CPU_DEVICE = 4
@@ -16,6 +17,7 @@ _SIZE = 32
 
 
 def main() -> None:
+    offer_bundled_driver()
     devices = _devices()
     colours = _draw_with_sapien_2() if version("sapien").startswith("2.") else _draw_with_sapien_3()
     # SAPIEN does not say which device it took. It prefers hardware, and NVIDIA's when it is told a card.
@@ -29,7 +31,7 @@ def _devices() -> list[tuple[bool, bool, str]]:
     if not version("sapien").startswith("2."):
         # It brings a loader of its own for machines that have none.
         importlib.import_module("sapien")
-    vulkan = ctypes.CDLL("libvulkan.so.1")
+    vulkan = ctypes.CDLL(os.environ.get("SAPIEN_VULKAN_LIBRARY_PATH", "libvulkan.so.1"))
     instance, count = ctypes.c_void_p(), ctypes.c_uint32(64)
     # A VkInstanceCreateInfo that is empty but for its type.
     status = vulkan.vkCreateInstance(struct.pack("<I60x", 1), None, ctypes.byref(instance))

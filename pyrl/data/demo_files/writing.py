@@ -35,6 +35,8 @@ class Episode:
     executed_actions: Array | None = None
     seed: int | None = None
     reset_options: Mapping[str, Any] = field(default_factory=dict)
+    # The names and widths of the parts of a ManiSkill3 state.
+    state_parts: Mapping[str, int] = field(default_factory=dict)
 
 
 class _ErrorKeepingFile(io.FileIO):
@@ -120,12 +122,24 @@ def write_episode(group: h5py.Group, episode: Episode) -> None:
 
 
 def write_raw_episode(group: h5py.Group, episode: Episode) -> None:
-    """The layout of ManiSkill2's recorder with `obs_mode="none"`."""
+    """The layout of the simulator's own recorder with `obs_mode="none"`."""
     assert episode.states is not None and episode.success is not None
     group.create_group("obs")
     group["actions"] = episode.actions
     group["success"] = episode.success.astype(bool)
-    group["env_states"] = episode.states.astype(np.float32)
+    if not episode.state_parts:
+        group["env_states"] = episode.states.astype(np.float32)
+        return
+    group["terminated"] = episode.dones.astype(bool)
+    group["truncated"] = np.zeros(len(episode.dones), bool)
+    states, start = group.create_group("env_states", track_order=True), 0
+    for name, width in episode.state_parts.items():
+        kind = name.partition("/")[0]
+        if kind not in states:
+            # The order of the parts is that of the flat state.
+            states.create_group(kind, track_order=True)
+        states[name] = episode.states[:, start : start + width].astype(np.float32)
+        start += width
 
 
 def _store(group: h5py.Group, name: str, values: Array) -> None:

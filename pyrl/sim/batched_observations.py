@@ -1,0 +1,161 @@
+"""The observations of `observations.py` for a batch of envs at once, in torch, on any device.
+
+Every tensor has a row for each env. Nothing here waits for the device or loops over envs.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pyrl.errors import InputError
+from pyrl.sim.observations import CAMERA_ORDER, GOAL_SPREAD, NOT_COPIED, Readings
+from pyrl.sim.settings import EnvSettings
+from pyrl.spaces import STATE
+
+
+class Clouds(NamedTuple):
+    """(B, P, 3) points in the world frame, their colours in bytes, and (B, P) which of them count."""
+
+    xyz: Tensor
+    rgb: Tensor
+    valid: Tensor
+
+
+class Images(NamedTuple):
+    """One camera's pictures, with channels last: bytes and metres."""
+
+    rgb: Tensor
+    depth: Tensor
+
+
+def sample_clouds(clouds: Clouds, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """`count` valid points of each cloud in random order, repeated cyclically where there are fewer.
+
+    An empty cloud becomes black points at the world's origin.
+    """
+    valid, device = clouds.valid, clouds.valid.device
+    priorities = torch.rand(valid.shape, generator=generator, device=device).masked_fill_(~valid, -1)
+    shuffled = priorities.topk(min(count, valid.shape[1]), dim=1).indices
+    available = valid.sum(1, keepdim=True)
+    rows = shuffled.gather(1, torch.arange(count, device=device) % available.clamp(min=1))
+    index, is_empty = rows[..., None].expand(-1, -1, 3), available[..., None] == 0
+    xyz, rgb = (column.gather(1, index).masked_fill_(is_empty, 0) for column in (clouds.xyz, clouds.rgb))
+    return xyz, rgb
+
+
+def pointcloud_observations(
+    readings: Readings, clouds: Clouds, settings: EnvSettings, generator: torch.Generator
+) -> dict[str, Tensor]:
+    agent, extra = readings["agent"], readings["extra"]
+    hands = [extra["tcp_pose"]] if "tcp_pose" in extra else []
+    goal_poses = [extra["goal_pose"]] if "goal_pose" in extra else []
+    if settings.obs_frame == "ee" and not hands:
+        raise InputError(f"env_cfg.obs_frame is 'ee', but {settings.env_name} has no tcp_pose. Use 'base'.")
+    from_origin = _inverse(hands[0] if settings.obs_frame == "ee" else agent["base_pose"])
+    to_frame, goal = _matrices(from_origin), _goal_positions(extra)
+
+    xyz, rgb = sample_clouds(clouds, settings.n_points, generator)
+    if (count := settings.n_goal_points) > 0:
+        if goal is None:
+            raise InputError(
+                f"env_cfg.n_goal_points is {count}, but {settings.env_name} shows no goal. Set it to -1."
+            )
+        offsets = xyz.new_empty(len(xyz), count, 3).uniform_(-GOAL_SPREAD, GOAL_SPREAD, generator=generator)
+        green = rgb.new_zeros(offsets.shape)
+        green[..., 1] = 255
+        xyz, rgb = torch.cat([xyz, goal[:, None] + offsets], 1), torch.cat([rgb, green], 1)
+
+    landmarks = [pose[:, :3] for pose in (agent["base_pose"], *hands)]
+    if goal is not None:
+        landmarks += [goal, *(goal - hand[:, :3] for hand in hands)]
+    obs = {"xyz": transform(to_frame, xyz), "rgb": rgb}
+    obs["frame_related_states"] = transform(to_frame, torch.stack(landmarks, 1))
+    state = [agent["qpos"], agent["qvel"], obs["frame_related_states"]]
+    if goal_poses:
+        in_frame = _compose(from_origin, goal_poses[0])
+        poses = [in_frame, *(_compose(in_frame, _inverse(hand)) for hand in hands)]
+        obs["frame_goal_related_poses"] = torch.stack(poses, 1)
+        state.append(obs["frame_goal_related_poses"])
+    frames = torch.stack([agent["base_pose"], *hands, *goal_poses], 1)
+    obs["to_frames"] = _matrices(_inverse(_compose(from_origin[:, None].expand_as(frames), frames)))
+    obs[STATE] = flatten(state + [value for key, value in extra.items() if key not in NOT_COPIED])
+    return obs
+
+
+def rgbd_observations(
+    readings: Readings, images: Mapping[str, Images], settings: EnvSettings
+) -> dict[str, Tensor]:
+    """`images` are by camera name. The hand and base cameras come first, then any others."""
+    names = [name for name in CAMERA_ORDER if name in images]
+    ordered = [images[name] for name in names + [name for name in images if name not in names]]
+    sizes = sorted({(each.rgb.shape[2], each.rgb.shape[1]) for each in ordered})
+    if len(sizes) > 1 and settings.img_size is None:
+        raise InputError(
+            f"The cameras' images differ in size ({sizes}), so they cannot be stacked. "
+            "Give them one size in env_cfg.sensor_configs, or set env_cfg.img_size."
+        )
+    size, extra = settings.img_size or sizes[0], dict(readings["extra"])
+    goal = _goal_positions(extra)
+    if goal is not None and "tcp_pose" in extra:
+        extra["tcp_to_goal_pos"] = goal - extra["tcp_pose"][:, :3]
+    return {
+        "rgb": torch.cat([_planes(each.rgb, size).to(torch.uint8) for each in ordered], 1),
+        "depth": torch.cat([_planes(each.depth, size).half() for each in ordered], 1),
+        STATE: flatten([readings["agent"], extra]),
+    }
+
+
+def flatten(values: Iterable[Any]) -> Tensor:
+    """Tensors and nested dicts of them, in order, as one float32 row for each env."""
+    return torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in _leaves(values)], 1)
+
+
+def transform(matrices: Tensor, points: Tensor) -> Tensor:
+    """Apply (B, 4, 4) to (B, P, 3)."""
+    return torch.baddbmm(matrices[:, None, :3, 3], points, matrices[:, :3, :3].mT)
+
+
+def _leaves(values: Iterable[Any]) -> Iterable[Tensor]:
+    for value in values:
+        yield from _leaves(value.values()) if isinstance(value, Mapping) else [value]
+
+
+def _goal_positions(extra: Mapping[str, Any]) -> Tensor | None:
+    goal = extra.get("goal_pos", extra.get("goal_pose"))
+    return None if goal is None else goal[:, :3]
+
+
+def _planes(images: Tensor, size: tuple[int, int]) -> Tensor:
+    planes = images.permute(0, 3, 1, 2)
+    if planes.shape[2:] == (size[1], size[0]):
+        return planes
+    return functional.interpolate(planes.float(), (size[1], size[0]), mode="bilinear")
+
+
+def _rotate(quaternions: Tensor, vectors: Tensor) -> Tensor:
+    real, axis = quaternions[..., :1], quaternions[..., 1:]
+    across = 2 * torch.linalg.cross(axis, vectors)
+    return vectors + real * across + torch.linalg.cross(axis, across)
+
+
+def _compose(first: Tensor, second: Tensor) -> Tensor:
+    (a, u), (b, v) = (pose[..., 3:].split([1, 3], -1) for pose in (first, second))
+    position = first[..., :3] + _rotate(first[..., 3:], second[..., :3])
+    real = a * b - (u * v).sum(-1, keepdim=True)
+    return torch.cat([position, real, a * v + b * u + torch.linalg.cross(u, v)], -1)
+
+
+def _inverse(poses: Tensor) -> Tensor:
+    turned_back = torch.cat([poses[..., 3:4], -poses[..., 4:]], -1)
+    return torch.cat([-_rotate(turned_back, poses[..., :3]), turned_back], -1)
+
+
+def _matrices(poses: Tensor) -> Tensor:
+    matrices = torch.eye(4, device=poses.device).repeat(*poses.shape[:-1], 1, 1)
+    # The rows of the identity, turned, are the columns of the rotation.
+    matrices[..., :3, :3] = _rotate(poses[..., None, 3:], matrices[..., :3, :3]).mT
+    matrices[..., :3, 3] = poses[..., :3]
+    return matrices

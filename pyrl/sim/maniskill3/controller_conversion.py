@@ -1,0 +1,61 @@
+"""Re-expresses a recorded ManiSkill3 episode in another controller, through the joint targets of both."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyrl.errors import InputError
+from pyrl.sim.maniskill3.arm_control import CONTROL_MODES, ArmControl
+from pyrl.spaces import Array
+
+SOURCE_MODES = (*CONTROL_MODES, "pd_ee_pose")
+# A target beyond one step's reach gets a further step.
+_STEPS_A_TARGET = 2
+
+
+def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) -> Array:
+    """Each step's arm targets followed by its gripper action. Call it after a reset; it disturbs the env."""
+    agent, own_mode = native.agent, native.control_mode
+    # It refuses a robot or a controller that nothing can be converted to.
+    ArmControl(native)
+    if mode not in SOURCE_MODES or mode not in agent.supported_control_modes:
+        raise InputError(
+            f"its controller {mode!r} cannot be converted to {own_mode!r}. Set "
+            f"env_cfg.control_mode={mode}, or use demonstrations in one of: {', '.join(SOURCE_MODES)}."
+        )
+    stored = None if states is None else torch.tensor(states, dtype=torch.float32)[:, None]
+    if stored is not None:
+        parts = [part for kind in native.scene.get_sim_state().values() for part in kind.values()]
+        if stored.shape[2] != sum(part.shape[1] for part in parts):
+            raise InputError("its states come from another task, robot or object. Use the recorded env_cfg.")
+        native.set_state(stored[0])
+    agent.set_control_mode(mode)
+    try:
+        if actions.shape[1:] != agent.single_action_space.shape:
+            raise InputError(f"its actions have shape {actions.shape[1:]}, which is not that of {mode}.")
+        agent.controller.reset()
+        targets = []
+        for step, action in enumerate(torch.tensor(actions)[:, None]):
+            if stored is not None and len(stored) > len(actions):
+                native.set_state(stored[step])
+                agent.set_action(action)
+            else:
+                native._step_action(action)
+            arm_targets = agent.controller.controllers["arm"]._target_qpos
+            targets.append(np.append(arm_targets[0].numpy(), actions[step, -1]))
+    finally:
+        agent.set_control_mode(own_mode)
+    return np.array(targets)
+
+
+def follow(native: Any, targets: Array) -> Iterator[Array]:
+    """Actions in the env's own controller. Each must be executed before the next is asked for."""
+    arm = ArmControl(native)
+    for target in targets:
+        for _ in range(_STEPS_A_TARGET):
+            action, within_reach = arm.toward_joints(target[:-1])
+            yield np.append(action, target[-1])
+            if within_reach:
+                break

@@ -1,0 +1,99 @@
+"""From a ManiSkill3 task to our observations. One env in a process and thousands on a card share it."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrl.errors import InputError
+from pyrl.sim import batched_observations
+from pyrl.sim.batched_env import describe_rows, take_rows
+from pyrl.sim.batched_observations import Clouds, Images
+from pyrl.sim.maniskill3.options import TaskPlan
+from pyrl.sim.maniskill3.simulator import camera
+from pyrl.sim.settings import EnvSettings
+from pyrl.spaces import STATE, EnvSpec
+
+# Positions come in whole millimetres, so a height cannot tell the table from what lies on it.
+_SCENERY = ("ground", "table-workspace")
+# ManiSkill3 gives it with its cameras too, but reads it from the contact forces on one object.
+_PRIVILEGED = ("is_grasped",)
+_METRES = 1e-3
+
+
+class Observer:
+    """Takes over this one task's cameras, so that they draw when asked and not within every step."""
+
+    def __init__(self, task: Any, plan: TaskPlan, settings: EnvSettings) -> None:
+        self._task, self._plan, self._settings = task, plan, settings
+        self._generator = torch.Generator(task.device)
+        self.camera_seconds = 0.0
+        if plan.is_visual:
+            if not any(isinstance(sensor, camera.Camera) for sensor in task._sensors.values()):
+                raise InputError(f"{plan.name} has no cameras. Set env_cfg.obs_mode='state'.")
+            self._draw = task._get_obs_sensor_data
+            task._get_obs_sensor_data = lambda *_: {}
+
+    def seed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
+    def observe(self, raw: Any, rows: Tensor | None = None) -> dict[str, Tensor]:
+        """`raw` is what the task has just returned. The result has only `rows`, if they are given."""
+        if not self._plan.is_visual:
+            return {STATE: take_rows(raw, rows).float()}
+        started = time.perf_counter()
+        extra = {key: value for key, value in raw["extra"].items() if key not in _PRIVILEGED}
+        agent = {**raw["agent"], "base_pose": self._task.agent.robot.pose.raw_pose}
+        # With a card that draws for physics on the CPU, the pictures are on that card.
+        seen = {"agent": agent, "extra": extra, "pictures": self._draw(), "lenses": raw["sensor_param"]}
+        seen = take_rows(seen, rows, self._task.device)
+        if self._plan.obs_mode == "pointcloud":
+            clouds = self._clouds(seen["pictures"], seen["lenses"])
+            obs = batched_observations.pointcloud_observations(seen, clouds, self._settings, self._generator)
+        else:
+            # Beyond 32 m the millimetres overflow.
+            images = {
+                name: Images(picture["rgb"], picture["depth"].clamp(min=0) * _METRES)
+                for name, picture in seen["pictures"].items()
+            }
+            obs = batched_observations.rgbd_observations(seen, images, self._settings)
+        self.camera_seconds += time.perf_counter() - started
+        return obs
+
+    def describe(self) -> EnvSpec:
+        task, plan, settings = self._task, self._plan, self._settings
+        identity: dict[str, Any] = {
+            "env_name": plan.name,
+            "control_mode": task.control_mode,
+            "obs_mode": plan.obs_mode,
+            "reward_mode": task.reward_mode,
+            "versions": {name: version(name) for name in ("mani_skill", "sapien")},
+        }
+        if plan.is_visual:
+            identity["camera_backend"] = "vulkan"
+        if plan.obs_mode == "pointcloud":
+            identity |= {key: getattr(settings, key) for key in ("obs_frame", "n_points", "n_goal_points")}
+        return EnvSpec(
+            obs=describe_rows(self.observe(task.get_obs())),
+            action_low=tuple(task.single_action_space.low.tolist()),
+            action_high=tuple(task.single_action_space.high.tolist()),
+            horizon=settings.time_limit(plan.horizon),
+            identity=identity,
+        )
+
+    def _clouds(self, pictures: dict[str, Any], lenses: dict[str, Any]) -> Clouds:
+        xyz, rgb, labels = [], [], []
+        for name, picture in pictures.items():
+            in_camera = picture["position"].flatten(1, 2) * _METRES
+            xyz.append(batched_observations.transform(lenses[name]["cam2world_gl"], in_camera))
+            rgb.append(picture["rgb"].flatten(1, 2))
+            labels.append(picture["segmentation"].flatten(1))
+        seen = torch.cat(labels, 1)
+        # Label 0 is where a ray met nothing.
+        valid = seen != 0
+        for label, part in self._task.segmentation_id_map.items():
+            if part.name in _SCENERY:
+                valid &= seen != label
+        return Clouds(torch.cat(xyz, 1), torch.cat(rgb, 1), valid)

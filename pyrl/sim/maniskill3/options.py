@@ -1,0 +1,103 @@
+"""Checks the keys of `env_cfg` that go to ManiSkill3, and turns them into a task's arguments."""
+
+import copy
+import inspect
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from pyrl.config.values import Count, check_value
+from pyrl.errors import InputError, Problems, suggest
+from pyrl.sim.maniskill3.simulator import assets, registration, sapien_env
+from pyrl.sim.settings import EnvSettings
+
+# What the task is asked to draw for each of our modes. None of the visual ones reveals objects' poses.
+_NATIVE_MODES = {"state": "state", "pointcloud": "rgb+position+segmentation", "rgbd": "rgbd"}
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("obs_mode", "control_mode", "reward_mode", "shader_dir"), str | None),
+    **dict.fromkeys(("sensor_configs", "human_render_camera_configs", "sim_config"), dict),
+    **dict.fromkeys(("enable_shadow", "enhanced_determinism"), bool),
+    "render_backend": str,
+    "reconfiguration_freq": Count | None,
+}
+_ELSEWHERE = {
+    "num_envs": "Set rollout_cfg.num_envs, which scales with the GPUs, and env_cfg.sim_backend='gpu'.",
+    "max_episode_steps": "Set env_cfg.horizon.",
+    "camera_cfgs": "ManiSkill3 calls it sensor_configs.",
+    "render_camera_cfgs": "ManiSkill3 calls it human_render_camera_configs.",
+    "robot": "ManiSkill3 calls it robot_uids.",
+    "parallel_in_single_scene": "It serves ManiSkill3's viewer. Remove it.",
+}
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    name: str
+    task: type
+    horizon: int | None
+    obs_mode: str
+    arguments: dict[str, Any]
+
+    @property
+    def is_visual(self) -> bool:
+        return self.obs_mode != "state"
+
+
+def task_names() -> set[str]:
+    return set(registration.REGISTERED_ENVS)
+
+
+def plan_task(settings: EnvSettings) -> TaskPlan:
+    name, problems = settings.env_name, Problems()
+    registered = registration.REGISTERED_ENVS[name]
+    known = _parameters(registered.cls) - _ELSEWHERE.keys()
+    arguments = copy.deepcopy(registered.default_kwargs)
+    for key, value in copy.deepcopy(settings.simulator_options).items():
+        with problems.gather():
+            if key not in known:
+                hint = _ELSEWHERE.get(key) or suggest(key, known | EnvSettings.own_keys())
+                raise InputError(f"env_cfg.{key} is not a known key for {name}. {hint}")
+            arguments[key] = check_value(value, _TYPES.get(key, Any), f"env_cfg.{key}")
+    choices = {"obs_mode": _NATIVE_MODES, "reward_mode": registered.cls.SUPPORTED_REWARD_MODES}
+    for key, valid in choices.items():
+        if arguments.get(key) is not None and arguments[key] not in valid:
+            problems.add(not_a_choice(name, key, arguments[key], valid))
+    if settings.camera_backend == "embree":
+        problems.add("env_cfg.camera_backend is 'embree', but ManiSkill3 draws with Vulkan only. Remove it.")
+    if _lacks_assets(name):
+        problems.add(f"{name} needs files that are not here. {how_to_download(name)}")
+    problems.raise_if_any()
+    obs_mode = arguments.get("obs_mode") or "state"
+    # ManiSkill3 changes these in place, and its defaults are shared by every task of the process.
+    cameras = {key: {} for key in ("sensor_configs", "human_render_camera_configs", "viewer_camera_configs")}  # type: ignore[var-annotated]
+    arguments = {**cameras, **arguments, "obs_mode": _NATIVE_MODES[obs_mode]}
+    return TaskPlan(name, registered.cls, registered.max_episode_steps, obs_mode, arguments)
+
+
+def not_a_choice(task: str, key: str, value: Any, valid: Collection[str]) -> str:
+    return f"env_cfg.{key} is {value!r}, which {task} does not have here. Choose from: {', '.join(valid)}."
+
+
+def how_to_download(name: str) -> str:
+    return (
+        f"Run `python -m mani_skill.utils.download_asset {name}`, or name the folder that holds "
+        "ManiSkill3's downloads in MS_ASSET_DIR."
+    )
+
+
+def _lacks_assets(name: str) -> bool:
+    """ManiSkill3 would ask on the terminal, which a simulator process does not have."""
+    sources = assets.expand_data_group_into_individual_data_source_ids(name)
+    return not all(map(assets.is_data_source_downloaded, sources))
+
+
+def _parameters(task: type) -> set[str]:
+    """Tasks pass the arguments that they do not take on to their base class."""
+    found = set()
+    for base in task.__mro__[: task.__mro__.index(sapien_env.BaseEnv) + 1]:
+        if "__init__" in vars(base):
+            _, *declared = inspect.signature(vars(base)["__init__"]).parameters.values()
+            found |= {one.name for one in declared if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+            if all(one.kind is not one.VAR_KEYWORD for one in declared):
+                break
+    return found
