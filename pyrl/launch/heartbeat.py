@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
+from pyrl.background import background
 from pyrl.distributed import Group, LostRankError
 
 _BEAT_SECONDS = 1.0
@@ -46,9 +47,8 @@ def heartbeat(store: dist.Store, group: Group, on_silence: Callable[[LostRankErr
             if silent == _SILENT_BEATS:
                 return alarm("the first host")
 
-    for work in (beat, listen):
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
+    with background(beat), background(listen):
+        try:
+            yield
+        finally:
+            done.set()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from pyrl.background import background
 from pyrl.errors import PyrlError, Stopped
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class StopGuard:
             return self
         reader, writer = socket.socketpair()
         writer.setblocking(False)
+        self._undo.enter_context(background(self._watch, reader))
         self._undo.callback(writer.close)
         self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
         for number in STOP_SIGNALS:
@@ -44,7 +46,6 @@ class StopGuard:
                 self._undo.callback(
                     signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL
                 )
-        threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -66,12 +67,12 @@ class StopGuard:
             raise self._cause or Stopped(number)
 
     def _watch(self, reader: socket.socket) -> None:
-        with reader:
+        with reader, contextlib.ExitStack() as threads:
             first = _next_stop(reader, STOP_SIGNALS)
             if first is None:
                 return
             cause = self._cause or Stopped(first)
-            threading.Thread(target=self._force, args=(cause,), daemon=True).start()
+            threads.enter_context(background(self._force, cause))
             if _next_stop(reader, (signal.SIGINT,)) is not None:
                 os._exit(128 + signal.SIGINT)
 
