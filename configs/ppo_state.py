@@ -10,4 +10,4 @@ eval_cfg = dict(env_cfg=dict(horizon=None))
 
 agent_cfg = dict(batch_size=125, num_epoch=10, gamma=0.9)
 train_cfg = dict(total_steps=200_000, n_steps=2000, n_eval=40_000, n_checkpoint=20_000)
-rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=4)
+rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=8)

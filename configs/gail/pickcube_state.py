@@ -12,7 +12,7 @@ agent_cfg = dict(
     discriminator_update_n=5,
     discriminator_cfg=dict(
         type="ContinuousCritic",
-        nn_cfg=dict(type="LinearMLP", mlp_spec=["obs_shape + action_shape", 256, 256, 1], norm_cfg=None),
+        nn_cfg=dict(type="LinearMLP", mlp_spec=["obs_shape + action_shape", 128, 128, 1], norm_cfg=None),
         optim_cfg=dict(type="Adam", lr=3e-4),
     ),
 )

@@ -8,6 +8,7 @@ env_cfg = dict(horizon=50)
 eval_cfg = dict(env_cfg=dict(horizon=200))
 
 agent_cfg = dict(
+    batch_size=128,
     gamma=0.9,
     alpha=0.05,
     update_coeff=0.01,
@@ -15,12 +16,21 @@ agent_cfg = dict(
     obs_norm=True,
     demo_ratio=0.5,
     demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=100)),
-    # LayerNorm keeps Q from growing without bound on actions that the demonstrations do not cover.
-    critic_cfg=dict(nn_cfg=dict(norm_cfg=dict(_delete_=True, type="LN1d"))),
+    alpha_optim_cfg=dict(lr=1e-3),
+    actor_cfg=dict(
+        nn_cfg=dict(mlp_spec=["obs_shape", 128, 128, "action_shape * 2"]), optim_cfg=dict(lr=1e-3)
+    ),
+    critic_cfg=dict(
+        # LayerNorm keeps Q from growing without bound on actions that the demonstrations do not cover.
+        nn_cfg=dict(
+            mlp_spec=["obs_shape + action_shape", 128, 128, 1], norm_cfg=dict(_delete_=True, type="LN1d")
+        ),
+        optim_cfg=dict(lr=1e-3),
+    ),
 )
 
 train_cfg = dict(
     total_steps=100_000, warm_steps=2000, n_steps=8, n_updates=4, n_eval=10_000, n_checkpoint=10_000
 )
-rollout_cfg = dict(type="Rollout", num_procs=2, envs_per_proc=2)
+rollout_cfg = dict(type="Rollout", num_procs=2, envs_per_proc=4)
 replay_cfg = dict(type="ReplayMemory", capacity=1e6)
