@@ -4,7 +4,7 @@ _base_ = "../_base_/ppo_gymnasium.py"
 
 env_cfg = dict(env_name="InvertedPendulum-v5")
 
-# Noise is a share of the actions' range, and a third of this motor's would topple the pole at once.
+# Noise is a share of the actions' range, of which balancing uses little.
 agent_cfg = dict(actor_cfg=dict(head_cfg=dict(init_log_std=-2)))
 # MuJoCo draws with OpenGL, which a server may lack.
 eval_cfg = dict(save_video=False)

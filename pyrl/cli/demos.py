@@ -116,6 +116,7 @@ def _merge(args: argparse.Namespace) -> None:
 def _inspect(args: argparse.Namespace) -> None:
     from pyrl.data.demo_files.scanning import scan
     from pyrl.data.demo_files.search import find_files
+    from pyrl.demos.from_minari import readable
     from pyrl.demos.summary import summarize
 
     paths = find_files(args.file, "FILE")
@@ -123,7 +124,7 @@ def _inspect(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.file} matches {len(paths)} files, such as {paths[0]}. Inspect one at a time."
         )
-    file = scan(paths[0])
+    file = scan(readable(paths[0]))
     if args.picture or args.video:
         _draw(file, args)
     summary = summarize(file)

@@ -20,6 +20,7 @@ from pyrl.data.demo_files.search import find_files
 from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.cache import cache_path, make_once
 from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert
+from pyrl.demos.from_minari import awaits_translation, readable
 from pyrl.demos.parts import settings_hash
 from pyrl.demos.record import record_ready, with_defaults
 from pyrl.errors import InputError, Problems
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 # A set with more observations than this is checked only as it is streamed.
 _READ_IN_ADVANCE_BYTES = 32 * 10**6
+_MAX_GUESSED_CHOICES = 100_000
 
 
 class StartStates(NamedTuple):
@@ -71,7 +73,7 @@ def prepare_demos(
 
 def spec_from_demos(files: Sequence[Path], keys_map: Mapping[str, str] | None = None) -> EnvSpec:
     """The spec of an environment that is not at hand, from the observations and actions of its files."""
-    return _spec_of([scan(path, keys_map) for path in files])
+    return _spec_of([scan(readable(path), keys_map) for path in files])
 
 
 def read_start_states(files: Sequence[Path]) -> list[StartStates]:
@@ -145,8 +147,13 @@ def _from_files(
     files = []
     for path in find_files(memory.buffer_filenames, f"{key}.buffer_filenames"):
         with problems.gather():
-            files.append(memory.scan(path))
+            if dry_run and awaits_translation(path):
+                logger.info("Training would translate the Minari data set in %s.", path.parent)
+            else:
+                files.append(memory.scan(readable(path)))
     problems.raise_if_any()
+    if not files:
+        return []
     if not memory.allow_failed:
         check_success(files, f"Name other files, or set {key}.allow_failed=True to learn from failures.")
     spec = spec or _spec_of(files)
@@ -230,6 +237,11 @@ def _spec_of(files: Sequence[DemoFile]) -> EnvSpec:
     largest = np.max([_largest_action(file) for file in files if file.action == first.action], axis=0)
     spec = EnvSpec(dict(first.obs), identity=dict(first.identity))
     if not first.action.shape:
+        if largest >= _MAX_GUESSED_CHOICES:
+            raise InputError(
+                f"{first.path} has discrete actions as large as {largest:g}, and without an env pyrl takes "
+                f"at most {_MAX_GUESSED_CHOICES:,} choices. Count them from 0, or give the config an env_cfg."
+            )
         return replace(spec, num_choices=int(largest) + 1)
     # ManiSkill and robomimic scale actions to [-1, 1]; anything else gets bounds that hold its data.
     high = np.maximum(largest, 1.0)

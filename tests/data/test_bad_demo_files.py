@@ -218,3 +218,19 @@ def test_a_reward_scale_that_cannot_be_checked_is_mentioned(tmp_path, caplog, sc
     setup = WorkerSetup({"env_name": "Count-v0", "reward_scale": scale})
     prepare_demos(memory, setup, counting_spec(), TRANSITIONS, key="demos", num_procs=1)
     assert ("reward_scale" in caplog.text) == (scale != 1)
+
+
+@pytest.mark.parametrize("bad", [3, -1, 0.5])
+def test_a_discrete_action_must_be_one_of_the_envs_choices(tmp_path, bad):
+    arrays = {f"traj_{number}/obs": np.zeros((3, 2)) for number in (0, 1)}
+    path = write_arrays(
+        tmp_path / "a.h5", {**arrays, "traj_0/actions": [0, 1, 2], "traj_1/actions": [2, bad, 0]}
+    )
+    with pytest.raises(InputError, match=f"traj_1 has {bad} in its actions at step 1, .* choices are 0 to 2"):
+        prepare(path, replace(counting_spec(), num_choices=3))
+
+
+def test_choices_are_not_guessed_from_an_absurd_action(tmp_path):
+    path = write_arrays(tmp_path / "a.h5", {"traj_0/obs": np.zeros((2, 2)), "traj_0/actions": [0, 10**12]})
+    with pytest.raises(InputError, match="discrete actions as large as 1e"):
+        prepare(path)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from pyrl.data.demo_files.contents import DemoFile, Layout
+from pyrl.data.demo_files.hdf5 import open_hdf5
+from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.errors import InputError, Problems
 from pyrl.spaces import EnvSpec
 
@@ -58,6 +60,8 @@ def check_agreement(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> Non
             "`pyrl demos convert RAW.h5 OUT.h5 --config CONFIG`."
         )
     problems.raise_if_any()
+    if spec.num_choices is not None:
+        _check_choices(file, spec.num_choices)
     for key in differences(file.identity, spec.identity, SHOULD_AGREE):
         logger.warning(
             "%s was made with %s %s, and this run has %s. Observations may differ slightly.",
@@ -81,6 +85,21 @@ def check_success(files: list[DemoFile], remedy: str) -> None:
         raise InputError(f"{names} has no successful episode among its {len(outcomes)}. {remedy}")
     if not any(outcomes) and all(file.layout is Layout.MANISKILL2_LEARN for file in files):
         logger.warning("%s shows no successful episode: `dones` is never true.", names)
+
+
+def _check_choices(file: DemoFile, count: int) -> None:
+    """A choice that the policy has no output for would crash an update, some way into the run."""
+    with open_hdf5(file.path) as handle:
+        for episode in file.episodes:
+            for name in sorted(episode.columns.keys() & {"actions", "executed_actions"}):
+                # Floats, since the file's type was judged by its first episode alone.
+                choices = EpisodeReader(handle, file, episode).rows(name, "float64")
+                for step in np.flatnonzero((choices < 0) | (choices >= count) | (choices % 1 != 0))[:1]:
+                    raise InputError(
+                        f"{file.path}: {episode.group} has {choices[step]:g} in its {name} at step "
+                        f"{episode.first_row + step}, but the choices are 0 to {count - 1}. Use "
+                        "demonstrations of this env, with choices counted from 0."
+                    )
 
 
 def _obs_mismatches(file: DemoFile, spec: EnvSpec) -> list[str]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from pyrl.data.demo_files.contents import FORMAT_NAME, FORMAT_VERSION, Layout
 from pyrl.data.demo_files.hdf5 import Stored
+from pyrl.data.demo_files.minari_sets import METADATA, task_of
 from pyrl.data.demo_files.sidecar import ListedEpisode, parse_json, read_json, read_sidecar
 from pyrl.errors import InputError
 from pyrl.spaces import STATE, ArraySpec, EnvSpec
@@ -150,9 +151,8 @@ def _outline_robomimic(path: Path, file: h5py.File, groups: Mapping[str, Columns
 
 def _outline_minari(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
     # Early versions keep the metadata in attributes.
-    beside = path.with_name("metadata.json")
-    metadata = read_json(beside) if beside.exists() else file.attrs
-    task = parse_json(metadata.get("env_spec") or "{}", f"{path}: the metadata's env_spec").get("id")
+    beside = path.with_name(METADATA)
+    task = task_of(read_json(beside) if beside.exists() else file.attrs, path)
     episodes = [_bare(name, file[name].attrs.get("seed")) for name in groups]
     return Outline(Layout.MINARI, episodes, {"task": task, "identity": {"env_name": task} if task else {}})
 

@@ -123,7 +123,9 @@ def _check_shapes(where: str, columns: Columns, first: Columns) -> None:
         if successor in ("next_obs", "final_obs"):
             expected[f"{successor}/{key}"] = (steps if successor == "next_obs" else 1, *array.shape[1:])
     for name in columns.keys() & _ONE_NUMBER_A_STEP:
-        expected[name] = (steps, 1)[: len(columns[name].shape)]
+        # Minari's infos begin with that of the reset.
+        with_reset = columns[name].path.startswith("infos/") and columns[name].shape[0] == steps + 1
+        expected[name] = (steps + with_reset, 1)[: len(columns[name].shape)]
     for name, shape in expected.items():
         if name not in columns:
             raise InputError(f"{where} lacks {name}, which the first episode has. {_AGAIN}")
@@ -169,6 +171,8 @@ def _entries(
     shared = previous if paths == previous else paths
     whole = EpisodeEntry(listed.group, steps, shared, 0, listed.success, listed.seed, listed.reset_options)
     success = read("success")
+    if success is not None:
+        success = success[-steps:]
     # ManiSkill2-Learn keeps success as `dones`, so an episode without one may have failed or just been cut.
     dones = read("dones") if success is None and layout is Layout.MANISKILL2_LEARN else None
     ends = [steps]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pyrl.config.values import format_bytes
+from pyrl.data.demo_files.minari_sets import METADATA, main_file
 from pyrl.errors import InputError, Problems
 
 MINARI_PREFIX = "minari:"
@@ -72,6 +73,8 @@ def _listed_in(path: Path, where: str) -> list[str]:
 
 def _in_folder(folder: Path) -> list[Path]:
     """Like ManiSkill2-Learn, look in the folder and one level down."""
+    if (data_set := main_file(folder)) and data_set.name == METADATA:
+        return [data_set]
     paths = [*folder.glob("*"), *folder.glob("*/*")]
     return sorted(
         (
@@ -99,11 +102,11 @@ def _usable(path: Path, where: str) -> Path:
 
 def _minari_file(dataset_id: str, where: str) -> Path:
     root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
-    path = root / dataset_id / "data" / "main_data.hdf5"
-    if not path.is_file():
+    path = main_file(root / dataset_id)
+    if path is None:
         raise InputError(
-            f"{where} names the Minari data set {dataset_id}, but {path} does not exist. Fetch it with "
-            f"`minari download {dataset_id}`; a set of your own must have data_format='hdf5'."
+            f"{where} names the Minari data set {dataset_id}, which does not exist in {root}. Fetch it with "
+            f"`minari download {dataset_id}`, or set MINARI_DATASETS_PATH to the folder that holds it."
         )
     return path
 
