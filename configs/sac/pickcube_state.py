@@ -30,7 +30,7 @@ agent_cfg = dict(
 )
 
 train_cfg = dict(
-    total_steps=100_000, warm_steps=2000, n_steps=8, n_updates=4, n_eval=10_000, n_checkpoint=10_000
+    total_steps=30_000, warm_steps=2000, n_steps=8, n_updates=4, n_eval=10_000, n_checkpoint=10_000
 )
 rollout_cfg = dict(type="Rollout", num_procs=2, envs_per_proc=4)
 replay_cfg = dict(type="ReplayMemory", capacity=1e6)

@@ -53,7 +53,7 @@ def test_demonstration_starts_are_logged_apart_and_never_evaluated(tmp_path, mon
         "rollout_cfg": dict(num_procs=1, envs_per_proc=1),
         "eval_cfg": dict(num=1, save_video=False, env_cfg=dict(horizon=12)),
     }
-    result = pyrl.run("few_demos/pickcube", cfg_options=changes, seed=0)
+    result = pyrl.run("ppo_dapg_state", cfg_options=changes, seed=0)
     first, _ = rows(result.work_dir)
     # An untrained policy succeeds only because it starts with the cube at the goal.
     assert first["curriculum/success"] > 0 and "env/success_mean" not in first
