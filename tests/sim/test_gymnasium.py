@@ -37,7 +37,7 @@ def length(env):
 
 
 @pytest.mark.parametrize(
-    "name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "FrozenLake-v1", "Blackjack-v1"]
+    "name", ["CartPole-v1", "Pendulum-v1", "MountainCar-v0", "FrozenLake-v1", "Blackjack-v1"]
 )
 def test_an_episode_is_the_one_that_gymnasium_plays(name):
     ours, theirs = make_env(dict(env_name=name)), gym.make(name)
