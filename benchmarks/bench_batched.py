@@ -1,0 +1,64 @@
+"""What the collector adds to a batched env and the policy of the GPU recipe. Needs no simulator."""
+
+from collections.abc import Iterable
+
+import torch
+
+from benchmarks import torch_env
+from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
+from pyrl.agents.base import AgentContext
+from pyrl.config.load import load_config
+from pyrl.engine.collector import Collector
+from pyrl.engine.recipe import read_recipe
+from pyrl.engine.rollout import Rollout
+from pyrl.engine.threads import torch_threads
+from pyrl.sim.worker import WorkerSetup
+
+INSTANCES, STEPS = 4096, 16
+# Short turns, so that a change in the machine's speed meets both sides.
+_TURNS_A_ROUND = 6
+
+
+def run(options: Options) -> Iterable[Row]:
+    device = torch.device(options.device)
+    setup = WorkerSetup({"env_name": torch_env.NAME, "sim_backend": "gpu"})
+    simulators = Rollout().open_batched(setup, INSTANCES, {"success": "max"}, device)
+    simulators.reset(seed=0)
+    collector = Collector(simulators, device)
+    recipe = read_recipe(load_config("maniskill3/gpu_state"))
+    explore = recipe.build_agent(AgentContext(simulators.spec, device), batch_size=256).explore
+    env = torch_env.Springs(INSTANCES, device)
+    state, _ = env.reset()
+    lengths = torch.zeros(INSTANCES, device=device)
+
+    @torch.no_grad()
+    def bare() -> None:
+        """The least that any loop must do: act, step, and reset what has ended. Nothing is kept."""
+        for _ in range(STEPS):
+            _, _, terminated, _, _ = env.step(explore({"state": state})[0])
+            rows = (terminated | (lengths.add_(1) >= torch_env.HORIZON)).nonzero().squeeze(1)
+            lengths[rows] = 0
+            env.reset(options={"env_idx": rows})
+        _wait_for(device)
+
+    def collect() -> None:
+        collector.collect(STEPS * INSTANCES, explore)
+        _wait_for(device)
+
+    with torch_threads(1):
+        turns = interleave({"bare": timed(bare), "ours": timed(collect)}, options.rounds * _TURNS_A_ROUND)
+    times = {
+        name: torch.tensor(seconds).view(options.rounds, -1).mean(1).div(STEPS).tolist()
+        for name, seconds in turns.items()
+    }
+    yield Row(
+        f"Batched env of {INSTANCES:,} instances: collecting / the env and the policy alone",
+        ratios(times["ours"], times["bare"]),
+        at_most=1.1,
+        detail=f"{milliseconds(times['ours'])} and {milliseconds(times['bare'])} a step, on {device}",
+    )
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,129 @@
+"""The batched path through ManiSkill3's own vector wrapper, and what it assumes of ManiSkill3."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from mani_skill.envs.utils.system import backend
+from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
+
+from pyrl.data.rollout import as_transitions
+from pyrl.engine.collector import Collector
+from pyrl.engine.rollout import Rollout
+from pyrl.errors import InputError
+from pyrl.seeds import training_seed
+from pyrl.sim.experts.base import find_expert
+from pyrl.sim.make import make_env
+from pyrl.sim.maniskill3 import batched
+from pyrl.sim.maniskill3.building import own_renderer
+from pyrl.sim.maniskill3.options import plan_task
+from pyrl.sim.settings import EnvSettings
+from pyrl.sim.worker import WorkerSetup
+
+pytestmark = pytest.mark.maniskill3
+
+CPU = torch.device("cpu")
+PICK = dict(env_name="PickCube-v1", control_mode="pd_ee_delta_pose", sim_backend="gpu")
+
+
+def collector_for(num_envs=1, device=CPU, **keys):
+    simulators = Rollout().open_batched(WorkerSetup({**PICK, **keys}), num_envs, {"success": "max"}, device)
+    simulators.reset(seed=0)
+    return Collector(simulators, device)
+
+
+def replaying(actions):
+    upcoming = iter(actions)
+    return lambda _: (torch.as_tensor(next(upcoming))[None], {})
+
+
+@pytest.fixture(scope="module")
+def success():
+    """The scripted actions that solve the first episode of a batch that was reset with seed 0."""
+    env = make_env(PICK)
+    env.reset(training_seed(0))
+    expert, actions = find_expert("PickCube-v1")(env), []
+    while not actions or not env.step(actions[-1]).terminated:
+        actions.append(expert.act({}))
+        assert len(actions) < 50
+    return actions
+
+
+@pytest.mark.parametrize("ignore_dones", [False, True])
+def test_transitions_are_those_of_the_wrapper_that_resets_itself(success, ignore_dones):
+    actions = (success + [np.array([0, 0, 0, 0, 0, 0, -1], np.float32)] * 50)[
+        : 50 if ignore_dones else len(success)
+    ]
+    collector = collector_for(ignore_dones=ignore_dones)
+    rollout, episodes = collector.collect(len(actions) + 1, replaying([*actions, actions[0]]))
+    ours = as_transitions(rollout)
+
+    renderer = own_renderer(plan_task(EnvSettings("PickCube-v1")))
+    stock = gym.make("PickCube-v1", control_mode=PICK["control_mode"], render_backend=renderer)
+    wrapper = ManiSkillVectorEnv(stock, ignore_terminations=ignore_dones, record_metrics=True)
+    obs, _ = wrapper.reset(seed=training_seed(0))
+    for row, action in enumerate(actions):
+        torch.testing.assert_close(ours.obs["state"][row], obs[0])
+        obs, reward, terminated, truncated, info = wrapper.step(torch.from_numpy(action)[None])
+        torch.testing.assert_close(ours.next_obs["state"][row], info.get("final_observation", obs)[0])
+        torch.testing.assert_close(ours.rewards[row], reward[0])
+        assert (ours.dones[row], rollout.cuts[row]) == (terminated, terminated | truncated)
+    assert "final_observation" in info and bool(terminated) != ignore_dones
+    assert not torch.allclose(ours.next_obs["state"][row], ours.obs["state"][row + 1], atol=0.01)
+    (episode,), theirs = episodes, info["final_info"]["episode"]
+    assert (episode.length, episode.info) == (theirs["episode_len"], {"success": 1})
+    assert episode.reward == pytest.approx(float(theirs["return"]))
+
+
+@pytest.mark.parametrize("obs_mode", ["pointcloud", "rgbd"])
+def test_a_batch_observes_as_the_single_env_that_evaluates_it(success, obs_mode):
+    keys = dict(obs_mode=obs_mode, obs_frame="ee", n_points=100, n_goal_points=10, horizon=3)
+    collector, single = collector_for(**keys), make_env({**PICK, **keys})
+    assert collector.simulators.spec == single.spec
+    rollout, episodes = collector.collect(5, replaying(success))
+    ours = as_transitions(rollout)
+    single.reset(training_seed(0))
+    for row in range(3):
+        for key, value in single.step(success[row]).obs.items():
+            np.testing.assert_allclose(ours.next_obs[key][row], value, atol=1e-5, err_msg=key)
+    assert len(episodes) == 1 and not torch.equal(ours.next_obs["rgb"][2], ours.obs["rgb"][3])
+    assert 0 < collector.simulators.seconds().camera < collector.simulators.seconds().waited
+
+
+@pytest.mark.parametrize("mode", ["pd_ee_target_delta_pose", "pd_joint_target_delta_pos"])
+def test_a_partial_reset_keeps_the_targets_of_the_instances_that_go_on(mode, monkeypatch):
+    env = batched.ManiSkill3Batch(EnvSettings.from_cfg({**PICK, "control_mode": mode}), 1, CPU)
+    task = env.vector.base_env
+    # The CPU backend cannot place objects in no instance. The rest of a reset runs as it is.
+    monkeypatch.setattr(task, "_initialize_episode", lambda *_: None)
+    nobody = torch.zeros(0, dtype=torch.long)
+
+    def keeps_target(reset):
+        env.step(torch.ones(1, *env.spec.action.shape))
+        (before,) = (target.clone() for target in task.agent.get_controller_state()["arm"].values())
+        reset()
+        (after,) = task.agent.get_controller_state()["arm"].values()
+        return torch.equal(before, after)
+
+    assert not keeps_target(lambda: task.reset(options={"env_idx": nobody}))
+    assert keeps_target(lambda: env.restart(nobody))
+    assert not keeps_target(lambda: env.restart(torch.tensor([0])))
+
+
+def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
+    monkeypatch.setattr(backend.sapien, "Device", str)
+    state, cloud = (plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode=m))) for m in ("state", "pointcloud"))
+    card = torch.device("cuda:3")
+    for has_driver, plan, renderer in ((True, cloud, "cuda:3"), (False, state, None)):
+        monkeypatch.setattr(batched, "draws_on_card", lambda _, answer=has_driver: answer)
+        arguments = batched.backend_arguments(plan, 4096, card)
+        read = backend.parse_sim_and_render_backend(arguments["sim_backend"], arguments["render_backend"])
+        assert (read.device, read.sim_device, read.render_device) == (card, "cuda:3", renderer)
+        assert (read.sim_backend, arguments["num_envs"]) == ("physx_cuda", 4096)
+    with pytest.raises(InputError, match="needs the card's Vulkan driver"):
+        batched.backend_arguments(cloud, 4096, card)
+
+
+def test_without_a_card_a_rank_has_one_instance_and_says_so(caplog):
+    assert collector_for(num_envs=4096).simulators.num_envs == 1
+    assert "has 1 instance(s) in a rank, not the 4,096" in caplog.text
