@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pyrl.doctor.findings import Finding
 from pyrl.doctor.gpus import check_card, check_driver, check_torch, check_vulkan
 from pyrl.doctor.host import check_cores, check_python, check_shared_memory
-from pyrl.doctor.simulator import check_assets, check_simulator, maniskill2_version
+from pyrl.doctor.simulator import check_assets, check_maniskill3, check_simulator, maniskill2_version
 from pyrl.launch.devices import installed_cards, visible_cards
+from pyrl.sim.vulkan import has_maniskill3
 
 
 def examine() -> Iterator[Finding]:
@@ -20,6 +21,9 @@ def examine() -> Iterator[Finding]:
         yield from (check_card(gpu_id, card) for gpu_id, card in enumerate(visible))
     yield check_cores(len(visible))
     yield check_shared_memory(len(visible))
-    yield check_simulator(maniskill2_version())
-    yield check_assets()
+    if has_maniskill3():
+        yield check_maniskill3(visible[0].token if visible else None)
+    else:
+        yield check_simulator(maniskill2_version())
+        yield check_assets()
     yield from check_vulkan(installed, visible)

@@ -9,7 +9,7 @@ from pyrl.config.values import format_bytes
 from pyrl.doctor.findings import Finding, Status
 from pyrl.doctor.probes import ProbeFailure, card_computes, run_probe, torch_build
 from pyrl.launch.devices import Card
-from pyrl.sim.vulkan import choose_camera_backend, probe_vulkan
+from pyrl.sim.vulkan import INSTALL_LAVAPIPE, choose_camera_backend, has_maniskill3, probe_vulkan
 
 _CUDA_BUILD = "Install a build of torch for this card, and for a CUDA no newer than `nvidia-smi` shows."
 # What torch says, in lower case, and what helps.
@@ -108,9 +108,12 @@ def check_vulkan(installed: Sequence[Card], visible: Sequence[Card]) -> Iterator
 
 
 def _check_frame(check: str, gpu: str | None) -> Finding:
-    """Never a fault, since Embree takes over."""
+    """Never a fault: Embree takes over for ManiSkill2, and ManiSkill3 has a check of its own."""
     report = probe_vulkan(gpu)
     cameras = f"Cameras use {'Vulkan' if choose_camera_backend('auto', gpu)[0] == 'vulkan' else 'Embree'}"
+    if not report.lit and has_maniskill3():
+        remedy = f"{report.remedy} For a software driver, {INSTALL_LAVAPIPE}."
+        return Finding(check, "warning", f"ManiSkill3 draws with Vulkan only, but {report.problem}.", remedy)
     if not report.lit:
         status: Status = "warning" if report.works or gpu else "note"
         problem = f"{report.problem[:1].upper()}{report.problem[1:]}"

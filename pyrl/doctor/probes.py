@@ -76,3 +76,13 @@ def simulator_steps() -> Facts:
     env = make_env({"env_name": "PickCube-v0", "obs_mode": "pointcloud", "camera_backend": "embree"})
     env.reset(0)
     return {"points": len(env.step(np.zeros(env.spec.action.shape, np.float32)).obs["xyz"])}
+
+
+def maniskill3_steps() -> Facts:
+    import numpy as np
+
+    from pyrl.sim.make import make_env
+
+    env = make_env({"env_name": "PickCube-v1"})
+    env.reset(0)
+    return {"reward": env.step(np.zeros(env.spec.action.shape, np.float32)).reward}

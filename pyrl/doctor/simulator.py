@@ -1,11 +1,11 @@
-"""Checks of ManiSkill2 and its assets."""
+"""Checks of ManiSkill, and of ManiSkill2's assets."""
 
 import os
 from importlib import metadata
 from pathlib import Path
 
 from pyrl.doctor.findings import Finding
-from pyrl.doctor.probes import ProbeFailure, run_probe, simulator_steps
+from pyrl.doctor.probes import ProbeFailure, maniskill3_steps, run_probe, simulator_steps
 
 _INSTALL = "Run `make setup`, or `pip install '.[maniskill2]'` in pyrl's folder, with Python 3.10 or 3.11."
 # Where ManiSkill2's downloader puts the files of each task.
@@ -36,6 +36,16 @@ def check_simulator(version: str | None) -> Finding:
     except ProbeFailure as failure:
         return Finding("ManiSkill2", "fault", f"{version} cannot step PickCube-v0: {failure}.", _INSTALL)
     return Finding("ManiSkill2", "ok", f"{version} stepped PickCube-v0, and Embree gave {points:,} points.")
+
+
+def check_maniskill3(gpu: str | None) -> Finding:
+    version = metadata.version("mani_skill")
+    try:
+        run_probe(maniskill3_steps, gpu)
+    except ProbeFailure as failure:
+        remedy = "Run `make setup-ms3`, which also sees to Vulkan."
+        return Finding("ManiSkill3", "fault", f"{version} cannot step PickCube-v1: {failure}.", remedy)
+    return Finding("ManiSkill3", "ok", f"{version} stepped PickCube-v1 on its CPU backend.")
 
 
 def check_assets() -> Finding:
