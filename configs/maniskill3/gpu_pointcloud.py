@@ -13,3 +13,5 @@ agent_cfg = dict(
 
 rollout_cfg = dict(type="Rollout", num_envs=256)
 train_cfg = dict(n_steps=32 * 256, total_steps=600 * 32 * 256, n_eval=1e6, n_checkpoint=5e5)
+# Each of these processes simulates on the CPU, and takes memory on the card to draw.
+eval_cfg = dict(num_procs=5)

@@ -16,3 +16,5 @@ agent_cfg = dict(
 # 16 steps of each instance an update. Episodes carry over from one update to the next.
 rollout_cfg = dict(type="Rollout", num_envs=4096)
 train_cfg = dict(n_steps=16 * 4096, total_steps=160 * 16 * 4096, n_eval=2e6, n_checkpoint=1e6)
+# Each of these processes simulates on the CPU, and takes memory on the card to draw.
+eval_cfg = dict(num_procs=5)

@@ -1,7 +1,9 @@
-# The point-cloud quick start on ManiSkill3. Without a GPU, most of its time is the software camera's.
+# The point-cloud quick start on ManiSkill3. Without a GPU its camera draws in software, so all is smaller.
 _base_ = "../quickstart.py"
 
 # The one camera sees the cube in a few dozen pixels, so more of them are kept.
 env_cfg = dict(env_name="PickCube-v1", n_points=480)
 
-agent_cfg = dict(demo_replay_cfg=dict(record=dict(num=200)))
+agent_cfg = dict(clone_cfg=dict(steps=1500), demo_replay_cfg=dict(record=dict(num=100)))
+train_cfg = dict(total_steps=800, n_steps=400)
+eval_cfg = dict(num=20, num_videos=1)

@@ -8,11 +8,11 @@ env_cfg = dict(env_name="PickCube-v1")
 agent_cfg = dict(
     batch_size=200,
     num_epoch=2,
-    clone_cfg=dict(steps=8000, batch_size=128, lr=1e-3),
-    demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=300)),
+    clone_cfg=dict(steps=4000, batch_size=128, lr=1e-3),
+    demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=200)),
     # Little noise and small steps, so that PPO refines the cloned policy instead of undoing it.
     actor_cfg=dict(head_cfg=dict(init_log_std=-2), optim_cfg=dict(lr=3e-5)),
 )
 
-train_cfg = dict(total_steps=6000, n_steps=2000)
+train_cfg = dict(total_steps=4000, n_steps=2000)
 rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=2)

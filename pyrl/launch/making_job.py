@@ -25,8 +25,9 @@ from pyrl.networks.policy import build_policy
 logger = logging.getLogger(__name__)
 
 _SHOULD_MATCH = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_goal_points")
-# A ManiSkill2 process, and a rank with torch loaded, before either holds any data.
+# A process of each ManiSkill, and a rank with torch loaded, before any holds data.
 _SIMULATOR_BYTES = 300e6
+_MANISKILL3_BYTES = 800e6
 _RANK_BYTES = 500e6
 
 
@@ -111,8 +112,9 @@ def estimate_memory(job: Job, fields: tuple[str, ...], local_ranks: int) -> None
     rank, recipe = job.plan.ranks[0], job.recipe
     envs = rank.num_envs or rank.num_procs * (recipe.rollout.envs_per_proc if recipe.rollout else 0)
     row_bytes = job.spec.obs_nbytes + job.spec.action.nbytes
+    each = _MANISKILL3_BYTES if "mani_skill" in job.spec.identity.get("versions", ()) else _SIMULATOR_BYTES
     parts = {
-        "processes": _RANK_BYTES + rank.num_procs * _SIMULATOR_BYTES,
+        "processes": _RANK_BYTES + rank.num_procs * each,
         "rollout": (rank.n_steps + 3 * envs) * row_bytes,
         "replay buffer": rank.capacity * row_bytes,
         "demonstrations": recipe.demos.window_bytes(job.demo_files, job.spec, fields)
