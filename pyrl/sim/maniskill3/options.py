@@ -20,6 +20,7 @@ _TYPES: dict[str, Any] = {
     "render_backend": str,
     "reconfiguration_freq": Count | None,
 }
+_CAMERA_KINDS = ("sensor", "human_render_camera", "viewer_camera")
 _ELSEWHERE = {
     "num_envs": "Set rollout_cfg.num_envs, which scales with the GPUs, and env_cfg.sim_backend='gpu'.",
     "max_episode_steps": "Set env_cfg.horizon.",
@@ -69,7 +70,7 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
     problems.raise_if_any()
     obs_mode = arguments.get("obs_mode") or "state"
     # ManiSkill3 changes these in place, and its defaults are shared by every task of the process.
-    cameras = {key: {} for key in ("sensor_configs", "human_render_camera_configs", "viewer_camera_configs")}  # type: ignore[var-annotated]
+    cameras: dict[str, Any] = {f"{kind}_configs": {} for kind in _CAMERA_KINDS}
     arguments = {**cameras, **arguments, "obs_mode": _NATIVE_MODES[obs_mode]}
     return TaskPlan(name, registered.cls, registered.max_episode_steps, obs_mode, arguments)
 

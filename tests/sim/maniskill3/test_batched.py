@@ -7,8 +7,11 @@ import torch
 from mani_skill.envs.utils.system import backend
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
+from pyrl.agents.base import AgentContext, Experience
+from pyrl.config.load import load_config
 from pyrl.data.rollout import as_transitions
 from pyrl.engine.collector import Collector
+from pyrl.engine.recipe import read_recipe
 from pyrl.engine.rollout import Rollout
 from pyrl.errors import InputError
 from pyrl.seeds import training_seed
@@ -88,6 +91,14 @@ def test_a_batch_observes_as_the_single_env_that_evaluates_it(success, obs_mode)
             np.testing.assert_allclose(ours.next_obs[key][row], value, atol=1e-5, err_msg=key)
     assert len(episodes) == 1 and not torch.equal(ours.next_obs["rgb"][2], ours.obs["rgb"][3])
     assert 0 < collector.simulators.seconds().camera < collector.simulators.seconds().waited
+
+
+def test_the_image_recipe_of_maniskill2_updates_with_only_the_task_renamed():
+    recipe = read_recipe(load_config("ppo_dapg_rgbd", {"env_cfg.env_name": "PickCube-v1"}))
+    collector = collector_for(**recipe.cfg["env_cfg"])
+    agent = recipe.build_agent(AgentContext(collector.simulators.spec), batch_size=4)
+    metrics = agent.update(Experience(rollout=collector.collect(4, agent.explore)[0]))
+    assert 0 < metrics["grad/visual_grad"] < np.inf
 
 
 @pytest.mark.parametrize("mode", ["pd_ee_target_delta_pose", "pd_joint_target_delta_pos"])
