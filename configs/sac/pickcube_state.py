@@ -4,18 +4,20 @@ _base_ = ["../_base_/sac_mlp.py", "../_base_/pickcube_state.py", "../_base_/eval
 scale_cfg = dict(sizes="total", schedule="total")
 
 # A demonstration takes about 20 steps, so short training episodes waste less on going nowhere.
-env_cfg = dict(horizon=50)
+env_cfg = dict(horizon=40)
 eval_cfg = dict(env_cfg=dict(horizon=200))
 
 agent_cfg = dict(
     batch_size=128,
     gamma=0.9,
     alpha=0.05,
+    # Success needs the arm at rest, which the usual noise would rarely allow.
+    target_entropy=-14,
     update_coeff=0.01,
     backup_entropy=False,
     obs_norm=True,
     demo_ratio=0.5,
-    demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=100)),
+    demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=100, hold_steps=8)),
     alpha_optim_cfg=dict(lr=1e-3),
     actor_cfg=dict(
         nn_cfg=dict(mlp_spec=["obs_shape", 128, 128, "action_shape * 2"]), optim_cfg=dict(lr=1e-3)
@@ -30,7 +32,7 @@ agent_cfg = dict(
 )
 
 train_cfg = dict(
-    total_steps=30_000, warm_steps=2000, n_steps=8, n_updates=4, n_eval=10_000, n_checkpoint=10_000
+    total_steps=24_000, warm_steps=1000, n_steps=16, n_updates=10, n_eval=4000, n_checkpoint=4000
 )
-rollout_cfg = dict(type="Rollout", num_procs=2, envs_per_proc=4)
+rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=8)
 replay_cfg = dict(type="ReplayMemory", capacity=1e6)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from pyrl.errors import InputError
 from pyrl.networks.mlp import LinearMLP
 
 
@@ -36,3 +37,12 @@ def test_initialisers_take_a_gain_and_a_bias(kind):
     layer = LinearMLP([100, 100], linear_init_cfg=dict(type=kind, gain=3, bias=0.5)).mlp.linear0
     assert layer.weight.std().item() == pytest.approx(0.3, rel=0.03)
     assert (layer.bias == 0.5).all()
+
+
+def test_only_the_chosen_columns_are_read():
+    network, inputs = LinearMLP([2, 3], columns=[4, 1]), torch.randn(6, 5)
+    torch.testing.assert_close(network(inputs), network.mlp.linear0(inputs[:, [4, 1]]))
+    with pytest.raises(InputError, match="names 4, but the input's columns are 0 to 3"):
+        network(inputs[:, :4])
+    with pytest.raises(InputError, match="is 3, but columns names 2"):
+        LinearMLP([3, 3], columns=[4, 1])
