@@ -1,6 +1,5 @@
 """Steps a rank's simulators with a policy, for an exact number of transitions."""
 
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -9,8 +8,9 @@ from torch import Tensor
 from pyrl.data.batches import Rollout, TensorObs
 from pyrl.data.rollout import RolloutStorage
 from pyrl.sim.batched import BatchedSimulators
-from pyrl.sim.episodes import Episode
-from pyrl.sim.simulators import Episodes, Simulators
+from pyrl.sim.batched_episodes import EndedEpisodes
+from pyrl.sim.episodes import Episode, EpisodeLog
+from pyrl.sim.simulators import Simulators
 
 Explore = Callable[[TensorObs], tuple[Tensor, dict[str, Tensor]]]
 
@@ -24,12 +24,12 @@ class Collector:
         self._size = 0
 
     @torch.no_grad()
-    def collect(self, size: int, explore: Explore) -> tuple[Rollout, list[Episode]]:
+    def collect(self, size: int, explore: Explore) -> tuple[Rollout, EpisodeLog]:
         """The groups of envs take turns in a fixed order, so timing never changes the result."""
         num_envs = self.simulators.num_envs
         self._size = size
         self._storage.begin(size)
-        ended: list[Episodes] = []
+        ended: list[Episode | EndedEpisodes] = []
         under_way: dict[range, tuple[range, int]] = {}
         for first_row in range(0, size + num_envs, num_envs):
             for group in self.simulators.groups:
@@ -40,7 +40,10 @@ class Collector:
                     self._begin_step(envs, first_row, explore)
                     under_way[group] = envs, first_row
         rollout = self._storage.finish(self.simulators.observe(range(num_envs)))
-        return rollout, list(itertools.chain.from_iterable(ended))
+        singles = [each for each in ended if isinstance(each, Episode)]
+        return rollout, EpisodeLog(
+            singles, [each.fetch() for each in ended if isinstance(each, EndedEpisodes)]
+        )
 
     def _stored(self, envs: range, first_row: int) -> range:
         """Those of `envs` that have a row in this time step: in the last, it may not be all."""
@@ -62,8 +65,8 @@ class Collector:
             self._storage.cut(last_rows, {key: value[kept:] for key, value in obs.items()})
         self.simulators.send(envs, actions)
 
-    def _finish_step(self, envs: range, first_row: int, explore: Explore) -> list[Episodes]:
-        episodes: list[Episodes] = []
+    def _finish_step(self, envs: range, first_row: int, explore: Explore) -> list[Episode | EndedEpisodes]:
+        episodes: list[Episode | EndedEpisodes] = []
         waiting = [envs]
         while waiting:
             envs = waiting.pop()
@@ -72,7 +75,7 @@ class Collector:
             rows = slice(first_row + envs.start, first_row + envs.start + kept)
             self._storage.write_outcome(rows, stepped.rewards[:kept], stepped.terminated[:kept])
             if stepped.episodes:
-                episodes.append(stepped.episodes)
+                episodes += stepped.episodes if isinstance(stepped.episodes, list) else [stepped.episodes]
                 ended = stepped.ended[:kept].nonzero().squeeze(1)
                 final_obs = {key: value.index_select(0, ended) for key, value in stepped.final_obs.items()}
                 self._storage.cut_open(ended + rows.start, final_obs)

@@ -24,7 +24,7 @@ from pyrl.engine.threads import learner_threads, torch_threads
 from pyrl.errors import InputError
 from pyrl.files import atomic_path
 from pyrl.sim.demo_starts import DemoStarts
-from pyrl.sim.episodes import Episode
+from pyrl.sim.episodes import EpisodeLog
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Iteration:
     # Over all ranks. The rest is this rank's.
     steps: int = 0
     updates: list[Metrics] = field(default_factory=list)
-    episodes: list[Episode] = field(default_factory=list)
+    episodes: EpisodeLog = field(default_factory=EpisodeLog)
 
 
 class Regime(ABC):

@@ -9,7 +9,7 @@ import torch
 from pyrl.agents.base import Metrics
 from pyrl.engine.metrics import Row
 from pyrl.engine.settings import TrainSettings
-from pyrl.sim.episodes import Episode
+from pyrl.sim.episodes import EpisodeLog
 
 
 def mean_metrics(records: Iterable[Metrics]) -> Row:
@@ -27,18 +27,13 @@ def _mean(values: Sequence[torch.Tensor | float]) -> float:
     return fmean(values)
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> Row:
-    columns: dict[str, list[float]] = defaultdict(list)
-    for episode in episodes:
-        own = {"rewards": episode.reward, "max_single_R": episode.max_step_reward, "lens": episode.length}
-        for key, value in {**own, **episode.info}.items():
-            columns[key].append(value)
+def episode_metrics(episodes: EpisodeLog) -> Row:
     row: Row = {}
-    for key, values in columns.items():
+    for key, values in episodes.columns().items():
         row |= {
-            f"env/{key}_mean": fmean(values),
-            f"env/{key}_min": min(values),
-            f"env/{key}_max": max(values),
+            f"env/{key}_mean": values.mean().item(),
+            f"env/{key}_min": values.min().item(),
+            f"env/{key}_max": values.max().item(),
         }
     return row
 

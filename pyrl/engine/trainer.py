@@ -27,6 +27,7 @@ from pyrl.engine.snapshots import Snapshots
 from pyrl.engine.threads import learner_threads, torch_threads
 from pyrl.progress import Bar, progress_bar
 from pyrl.seeds import derive_seed
+from pyrl.sim.episodes import EpisodeLog
 
 logger = logging.getLogger(__name__)
 
@@ -129,19 +130,19 @@ class Trainer:
     def _finish(self, iteration: Iteration) -> None:
         progress = self._progress
         shares = self._group.gather((mean_metrics(iteration.updates), iteration.episodes))
-        episodes = [episode for _, own in shares for episode in own]
+        episodes = sum((own for _, own in shares), EpisodeLog())
         progress.step += iteration.steps
         progress.episodes += len(episodes)
         progress.updates += len(iteration.updates) if iteration.steps else 0
         progress.unreported = {
             **mean_metrics(learned for learned, _ in shares),
-            **episode_metrics([episode for episode in episodes if episode.start is None]),
+            **episode_metrics(episodes),
             "train/num_episodes": len(episodes),
             "train/total_episodes": progress.episodes,
             "train/total_updates": progress.updates,
         }
         if self._curriculum is not None:
-            progress.unreported |= self._curriculum.follow(episodes, progress.step / self._last_step)
+            progress.unreported |= self._curriculum.follow(episodes.singles, progress.step / self._last_step)
             progress.curriculum = self._curriculum.state_dict()
         with self._clock.phase("checkpoint"):
             self.snapshots.take(progress)

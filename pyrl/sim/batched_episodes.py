@@ -1,13 +1,13 @@
 """The statistics of `episodes.py` for a batch of envs, kept on their device."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrl.sim.episodes import Episode, Reduction
+from pyrl.sim.episodes import EpisodeTable, Reduction
 
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "min": math.inf, "max": -math.inf}
 _COMBINE = {"sum": torch.add, "mean": torch.add, "min": torch.minimum, "max": torch.maximum}
@@ -16,7 +16,7 @@ _OWN: tuple[Reduction, ...] = ("sum", "sum", "max")
 
 
 class EndedEpisodes:
-    """Their number is known at once. Their statistics leave the device only when they are read."""
+    """Their number is known at once. Their statistics leave the device only when they are fetched."""
 
     def __init__(self, totals: Tensor, reductions: Mapping[str, Reduction], seen: frozenset[str]) -> None:
         self._totals, self._reductions, self._seen = totals, reductions, seen
@@ -24,14 +24,14 @@ class EndedEpisodes:
     def __len__(self) -> int:
         return self._totals.shape[1]
 
-    def __iter__(self) -> Iterator[Episode]:
-        for length, reward, best, *watched in self._totals.T.tolist():
-            info = {
-                key: total / length if reduction == "mean" else total
-                for (key, reduction), total in zip(self._reductions.items(), watched, strict=True)
-                if key in self._seen
-            }
-            yield Episode(int(length), reward, best, info)
+    def fetch(self) -> EpisodeTable:
+        lengths, rewards, best, *watched = self._totals.cpu().double().numpy()
+        info = {
+            key: totals / lengths if reduction == "mean" else totals
+            for (key, reduction), totals in zip(self._reductions.items(), watched, strict=True)
+            if key in self._seen
+        }
+        return EpisodeTable(lengths.astype(int), rewards, best, info)
 
 
 class BatchTally:

@@ -1,10 +1,15 @@
 """Statistics of an episode, gathered step by step."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from pyrl.sim.demo_starts import DemoStart
+from pyrl.spaces import Array
 
 Reduction = Literal["sum", "mean", "min", "max"]
 _REDUCE: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": fmean, "min": min, "max": max}
@@ -18,6 +23,45 @@ class Episode(NamedTuple):
     info: dict[str, float]
     # The demonstration and the step of it that the episode began at, under a curriculum.
     start: tuple[int, int] | None = None
+
+
+class EpisodeTable(NamedTuple):
+    """The fields of many episodes, with a row for each. A batched env ends thousands in a collection."""
+
+    length: Array
+    reward: Array
+    max_step_reward: Array
+    info: dict[str, Array]
+
+
+@dataclass
+class EpisodeLog:
+    """Episodes that have ended, in whichever form their simulators gave them."""
+
+    singles: list[Episode] = field(default_factory=list)
+    tables: list[EpisodeTable] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.singles) + sum(len(table.length) for table in self.tables)
+
+    def __iter__(self) -> Iterator[Episode]:
+        yield from self.singles
+        for lengths, rewards, best, info in self.tables:
+            for row, length in enumerate(lengths):
+                own = {key: float(values[row]) for key, values in info.items()}
+                yield Episode(int(length), float(rewards[row]), float(best[row]), own)
+
+    def __add__(self, other: "EpisodeLog") -> "EpisodeLog":
+        return EpisodeLog(self.singles + other.singles, self.tables + other.tables)
+
+    def columns(self) -> dict[str, Array]:
+        """Each statistic under its name in the log, over the episodes that began at an ordinary reset."""
+        parts = defaultdict(list)
+        for each in (*(episode for episode in self.singles if episode.start is None), *self.tables):
+            own = {"rewards": each.reward, "max_single_R": each.max_step_reward, "lens": each.length}
+            for key, values in {**own, **each.info}.items():
+                parts[key].append(values)
+        return {key: np.hstack(values) for key, values in parts.items()}
 
 
 class EpisodeTally:

@@ -1,20 +1,13 @@
 """What the collector needs from one rank's simulators, whether they are processes or one batched env."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from pyrl.sim.batched_episodes import EndedEpisodes
 from pyrl.sim.episodes import Episode
 from pyrl.spaces import EnvSpec
-
-
-class Episodes(Protocol):
-    """A list, or statistics that are fetched from a device only when they are read."""
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[Episode]: ...
 
 
 class Stepped(NamedTuple):
@@ -26,7 +19,7 @@ class Stepped(NamedTuple):
     # The last observation of an episode, in the rows where `ended` is set.
     final_obs: dict[str, Tensor]
     # One for each row where `ended` is set.
-    episodes: Episodes
+    episodes: list[Episode] | EndedEpisodes
     # Envs whose simulator failed. They made no step, and now stand at the start of a new episode.
     lost: Sequence[int] = ()
 

@@ -1,5 +1,6 @@
 """The batched path, on a torch env with thousands of instances, and against the process pool."""
 
+import gc
 import sys
 from contextlib import closing
 
@@ -14,6 +15,7 @@ from pyrl.distributed import Group
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.engine.rollout import Rollout
+from pyrl.engine.rows import episode_metrics
 from pyrl.errors import InputError, RunError
 from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat
@@ -94,23 +96,27 @@ def test_the_pool_and_the_batch_give_the_same_advantages_on_the_same_transitions
             for one, other in zip(our_episodes, their_episodes, strict=False):
                 assert one[:3] == pytest.approx(other[:3], abs=1e-5)
                 assert one.info == pytest.approx(other.info, abs=1e-5)
+            if size % 6 == 0:
+                assert episode_metrics(our_episodes) == pytest.approx(
+                    episode_metrics(their_episodes), abs=1e-5
+                )
 
 
-def test_a_step_makes_as_many_python_calls_for_4096_instances_as_for_256():
+def test_collecting_and_logging_make_as_many_python_calls_for_4096_instances_as_for_512():
     def calls(num_envs):
         collector, events = batched(num_envs), []
-        simulators, everyone = collector.simulators, range(num_envs)
+        gc.disable()
         sys.setprofile(lambda *_: events.append(None))
         try:
-            for _ in range(HORIZON):
-                simulators.send(everyone, towards_the_origin(simulators.observe(everyone))[0])
-                assert simulators.receive(everyone).episodes
+            row = episode_metrics(collector.collect(HORIZON * num_envs, towards_the_origin)[1])
         finally:
             sys.setprofile(None)
+            gc.enable()
+        assert (row["env/lens_min"], row["env/lens_max"]) == (1, HORIZON)
         return len(events)
 
-    calls(256)
-    assert calls(4096) == calls(256)
+    calls(512)
+    assert calls(4096) == calls(512)
 
 
 def test_episodes_depend_on_the_seed_alone_and_leave_the_policys_random_numbers():
