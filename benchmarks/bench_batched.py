@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 
 from benchmarks import torch_env
@@ -15,7 +16,7 @@ from pyrl.engine.threads import torch_threads
 from pyrl.sim.worker import WorkerSetup
 
 INSTANCES, STEPS = 4096, 16
-# Short turns, so that a change in the machine's speed meets both sides.
+# A round is the median of short turns, so that a change in the machine's speed meets both sides.
 _TURNS_A_ROUND = 6
 
 
@@ -45,10 +46,13 @@ def run(options: Options) -> Iterable[Row]:
         collector.collect(STEPS * INSTANCES, explore)
         _wait_for(device)
 
+    # Once it has freed a block this large, glibc stops returning the policy's activations to the kernel
+    # after a step. Until then, page faults add a third to the policy's time on either side, by chance.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
     with torch_threads(1):
         turns = interleave({"bare": timed(bare), "ours": timed(collect)}, options.rounds * _TURNS_A_ROUND)
     times = {
-        name: torch.tensor(seconds).view(options.rounds, -1).mean(1).div(STEPS).tolist()
+        name: (np.median(np.reshape(seconds, (options.rounds, -1)), axis=1) / STEPS).tolist()
         for name, seconds in turns.items()
     }
     yield Row(

@@ -53,7 +53,7 @@ class RolloutStorage:
         for key, stored in self._obs.items():
             stored[first : self._obs_count] = final_obs[key]
         self._cuts.index_fill_(0, rows, True)
-        self._next_rows[rows] = torch.arange(first, self._obs_count, device=self._device)
+        self._next_rows.index_copy_(0, rows, torch.arange(first, self._obs_count, device=self._device))
 
     def cut_before(self, row: int) -> None:
         """The step from `row` never happened, so its observation ends the piece that led to it."""

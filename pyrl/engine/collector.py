@@ -10,7 +10,7 @@ from pyrl.data.rollout import RolloutStorage
 from pyrl.sim.batched import BatchedSimulators
 from pyrl.sim.batched_episodes import EndedEpisodes
 from pyrl.sim.episodes import Episode, EpisodeLog
-from pyrl.sim.simulators import Simulators
+from pyrl.sim.simulators import Simulators, Stepped
 
 Explore = Callable[[TensorObs], tuple[Tensor, dict[str, Tensor]]]
 
@@ -76,8 +76,7 @@ class Collector:
             self._storage.write_outcome(rows, stepped.rewards[:kept], stepped.terminated[:kept])
             if stepped.episodes:
                 episodes += stepped.episodes if isinstance(stepped.episodes, list) else [stepped.episodes]
-                ended = stepped.ended[:kept].nonzero().squeeze(1)
-                final_obs = {key: value.index_select(0, ended) for key, value in stepped.final_obs.items()}
+                ended, final_obs = _endings(stepped, kept)
                 self._storage.cut_open(ended + rows.start, final_obs)
             # A failed simulator made no transition. Its row is taken again, from a new episode.
             for env in stepped.lost:
@@ -87,5 +86,14 @@ class Collector:
         return episodes
 
 
+def _endings(stepped: Stepped, kept: int) -> tuple[Tensor, TensorObs]:
+    """Which of the first `kept` envs ended an episode, and the last observation of each."""
+    if (ended := stepped.ended_rows) is None:
+        ended = stepped.ended.nonzero().squeeze(1)
+        return ended, {key: value[ended] for key, value in stepped.final_obs.items()}
+    count = len(ended) if kept == len(stepped.ended) else int((ended < kept).sum())
+    return ended[:count], _first(stepped.final_obs, count)
+
+
 def _first(tensors: dict[str, Tensor], count: int) -> dict[str, Tensor]:
-    return {key: value if len(value) == count else value[:count] for key, value in tensors.items()}
+    return {key: value if value.shape[0] == count else value[:count] for key, value in tensors.items()}

@@ -12,8 +12,8 @@ from torch import Tensor
 from pyrl.errors import RunError
 from pyrl.seeds import derive_seed, training_seed
 from pyrl.sim.batched_env import BatchedEnv
-from pyrl.sim.batched_episodes import BatchTally
-from pyrl.sim.episodes import Reduction
+from pyrl.sim.batched_episodes import BatchTally, EndedEpisodes
+from pyrl.sim.episodes import Episode, Reduction
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.simulators import SimulatorSeconds, Stepped
 
@@ -28,10 +28,6 @@ class BatchedSimulators:
         self._reward_factor = -settings.reward_scale if settings.use_cost else settings.reward_scale
         self._tally = BatchTally(env.num_envs, env.device, watched)
         self._obs: dict[str, Tensor] = {}
-        self._final_obs = {
-            key: torch.zeros(env.num_envs, *entry.shape, dtype=getattr(torch, entry.dtype), device=env.device)
-            for key, entry in env.spec.obs.items()
-        }
         self._seed = 0
         self._busy = 0.0
         self._camera_before = env.camera_seconds
@@ -68,27 +64,26 @@ class BatchedSimulators:
         self._obs, rewards, terminated, truncated, info = self._env.step(actions)
         # All three are new tensors, since a reset may clear the env's own.
         rewards = rewards.float() * self._reward_factor
-        terminated = terminated & (not self._settings.ignore_dones)
+        terminated = torch.zeros_like(terminated) if self._settings.ignore_dones else terminated.clone()
         ended = terminated | truncated
         self._tally.add(rewards, info)
         if self.spec.horizon is not None:
             ended |= self._tally.lengths >= self.spec.horizon
         # The host has to wait here: a reset needs to know how many instances it concerns.
         rows = ended.nonzero().squeeze(1)
-        episodes = self._tally.take(rows)
-        last = self._restart(rows) if len(rows) else []
-        self._require_finite([rewards, *last, *self._obs.values()])
-        return Stepped(rewards, terminated, ended, self._final_obs, episodes)
+        episodes: list[Episode] | EndedEpisodes
+        episodes, final_obs = (self._tally.take(rows), self._restart(rows)) if len(rows) else ([], {})
+        self._require_finite([rewards, *final_obs.values(), *self._obs.values()])
+        return Stepped(rewards, terminated, ended, final_obs, episodes, ended_rows=rows)
 
-    def _restart(self, rows: Tensor) -> list[Tensor]:
+    def _restart(self, rows: Tensor) -> dict[str, Tensor]:
         """Returns the episodes' last observations, which are put aside before the env overwrites them."""
         last = {key: value.index_select(0, rows) for key, value in self._obs.items()}
         with self._own_random_numbers():
             first = self._env.restart(rows)
         for key, value in self._obs.items():
-            self._final_obs[key].index_copy_(0, rows, last[key])
             value.index_copy_(0, rows, first[key])
-        return list(last.values())
+        return last
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
@@ -109,7 +104,7 @@ class BatchedSimulators:
     def _require_finite(self, tensors: list[Tensor]) -> None:
         # A sum is finite only if every term is, and costs a fraction of a test of each.
         sums = [tensor.sum(dtype=torch.float32) for tensor in tensors if tensor.is_floating_point()]
-        if sums and not math.isfinite(torch.stack(sums).sum().item()):
+        if sums and not math.isfinite(sum(sums[1:], sums[0]).item()):
             raise RunError(
                 f"The batched simulation of {self._settings.env_name} gave NaN or infinity in an observation "
                 "or a reward, which cannot be learned from. In ManiSkill3, look above for a request "

@@ -57,7 +57,9 @@ class EpisodeLog:
     def columns(self) -> dict[str, Array]:
         """Each statistic under its name in the log, over the episodes that began at an ordinary reset."""
         parts = defaultdict(list)
-        for each in (*(episode for episode in self.singles if episode.start is None), *self.tables):
+        ordinary: list[Episode | EpisodeTable] = [one for one in self.singles if one.start is None]
+        ordinary += self.tables
+        for each in ordinary:
             own = {"rewards": each.reward, "max_single_R": each.max_step_reward, "lens": each.length}
             for key, values in {**own, **each.info}.items():
                 parts[key].append(values)

@@ -22,6 +22,8 @@ class Stepped(NamedTuple):
     episodes: list[Episode] | EndedEpisodes
     # Envs whose simulator failed. They made no step, and now stand at the start of a new episode.
     lost: Sequence[int] = ()
+    # The rows where `ended` is set, if they are known already. `final_obs` then has only those.
+    ended_rows: Tensor | None = None
 
 
 class SimulatorSeconds(NamedTuple):
