@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,8 @@ class StartStates(NamedTuple):
 
     seed: int
     states: Array
+    # The reset's other arguments, such as a model_id.
+    options: dict[str, Any]
 
 
 def prepare_demos(
@@ -85,7 +87,7 @@ def read_start_states(files: Sequence[Path]) -> list[StartStates]:
                 if episode.seed is not None and episode.success is not False:
                     states = EpisodeReader(handle, file, episode).states()
                     if states is not None and len(states) > episode.length:
-                        found.append(StartStates(episode.seed, states))
+                        found.append(StartStates(episode.seed, states, dict(episode.reset_options)))
     return found
 
 

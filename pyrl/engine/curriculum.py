@@ -15,11 +15,13 @@ from pyrl.spaces import Array
 class ReverseCurriculum:
     """Every rank is shown the episodes of all ranks, so their frontiers stay equal."""
 
-    def __init__(self, settings: CurriculumSettings, demos: Sequence[tuple[int, Array]]) -> None:
+    def __init__(
+        self, settings: CurriculumSettings, demos: Sequence[tuple[int, Array, dict[str, Any]]]
+    ) -> None:
         self._settings = settings
-        steppable = [(seed, states[:-1]) for seed, states in demos]
+        steppable = [(seed, states[:-1], options) for seed, states, options in demos]
         self.starts = DemoStarts(steppable, settings.time_factor, memory_file("pyrl-frontiers"))
-        self._lengths = [len(states) for _, states in steppable]
+        self._lengths = [len(states) for _, states, _ in steppable]
         self.starts.frontiers[:] = [length - 1 for length in self._lengths]
         # For each demonstration, the outcomes since its frontier last moved.
         self._outcomes: list[list[bool]] = [[] for _ in demos]

@@ -104,6 +104,11 @@ def check_for_training(recipe: Recipe) -> None:
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {_DEMO_KEY}.")
     if train.curriculum and (regime == "offline" or recipe.demos is None):
         problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {_DEMO_KEY}.")
+    if train.curriculum and _optional(recipe.cfg, "env_cfg").get("extra_wrappers"):
+        problems.add(
+            "train_cfg.curriculum_cfg restores simulator states, which cannot be done beneath "
+            "env_cfg.extra_wrappers. Remove one of the two."
+        )
     if recipe.is_batched and regime != "offline":
         for section, key in _NOT_BATCHED:
             if _optional(recipe.cfg, section).get(key) not in (None, []):

@@ -26,14 +26,15 @@ class DemoStart(NamedTuple):
     seed: int
     state: Array
     step_limit: int
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class DemoStarts:
     """Sent to every simulator process. The frontiers live in shared memory, and move between collections."""
 
-    # Each demonstration's seed, and its states up to the last that a step is taken from.
-    demos: Sequence[tuple[int, Array]]
+    # Each demonstration's seed, its states up to the last that a step is taken from, and its reset options.
+    demos: Sequence[tuple[int, Array, dict[str, Any]]]
     time_factor: float
     descriptor: int
 
@@ -53,7 +54,7 @@ class DemoStarts:
         demo = int(random.integers(len(self.demos)))
         if self.frontiers[demo] == SOLVED:
             return None
-        demo_seed, states = self.demos[demo]
+        demo_seed, states, options = self.demos[demo]
         row = min(int(self.frontiers[demo] + random.geometric(_CHANCE_AT_FRONTIER)), len(states)) - 1
         step_limit = math.ceil((len(states) - row) * self.time_factor) + _SPARE_STEPS
-        return DemoStart(demo, row, demo_seed, states[row], step_limit)
+        return DemoStart(demo, row, demo_seed, states[row], step_limit, options)

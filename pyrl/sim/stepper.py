@@ -60,9 +60,11 @@ class Stepper:
     def _begin_episode(self, row: int, exact: bool) -> None:
         self._slots.seeds[row] = seed = next(self._seeds[row])
         env, start = self._envs[row], self._starts.choose(seed) if self._starts else None
-        obs = env.reset(start.seed if start else seed, exact=exact)
         if start:
+            env.reset(start.seed, exact=exact, options=dict(start.options) or None)
             obs = env.set_state(start.state)
+        else:
+            obs = env.reset(seed, exact=exact)
         require_finite(obs)
         _write(self._slots.obs, row, obs)
         self._tallies[row] = EpisodeTally(self._watched, start)

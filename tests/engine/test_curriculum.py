@@ -1,18 +1,27 @@
+import os
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import pyrl
+from pyrl.config.load import load_config
 from pyrl.engine.curriculum import ReverseCurriculum
+from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.engine.settings import CurriculumSettings
+from pyrl.processes import memory_file
 from pyrl.sim.episodes import Episode
-from tests.runs import checkpoint, rows
+from pyrl.sim.make import make_env
+from pyrl.sim.stepper import Stepper
+from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, rows
 
 
 def new_curriculum():
     states = np.arange(11, dtype=np.float32)[:, None]
-    return closing(ReverseCurriculum(CurriculumSettings(step_size=5, min_episodes=2), [(7, states)]))
+    return closing(
+        ReverseCurriculum(CurriculumSettings(step_size=5, min_episodes=2), [(7, states, {"model_id": "mug"})])
+    )
 
 
 def outcomes(row, *successes):
@@ -40,6 +49,68 @@ def test_an_unsolved_curriculum_hands_over_in_time():
     with new_curriculum() as curriculum:
         curriculum.follow([], progress=0.5)
         assert curriculum.starts.choose(0) is None
+
+
+def test_a_start_is_reset_with_its_demonstrations_seed_and_options():
+    env = mock.Mock(spec_set=["spec", "reset", "set_state", "camera_seconds"], camera_seconds=0.0)
+    with closing(make_env(dict(env_name="Pendulum-v1"))) as real:
+        env.spec, env.set_state.return_value = real.spec, real.reset(0)
+    descriptor = memory_file("slots")
+    with new_curriculum() as curriculum:
+        Stepper([env], range(1), 1, descriptor, {}, curriculum.starts).reset([0], seed=0)
+    os.close(descriptor)
+    env.reset.assert_called_once_with(7, exact=True, options={"model_id": "mug"})
+
+
+def test_wrappers_are_refused_before_the_run():
+    recipe = read_recipe(load_config("few_demos/peg_state", ["train_cfg.curriculum_cfg=dict(step_size=4)"]))
+    with pytest.raises(pyrl.InputError, match="curriculum_cfg .* env_cfg.extra_wrappers"):
+        check_for_training(recipe)
+
+
+@pytest.mark.maniskill2
+@pytest.mark.parametrize("control_mode", ["pd_ee_target_delta_pose", "pd_joint_target_delta_pos"])
+def test_a_controller_with_a_target_holds_the_arm_where_a_start_puts_it(control_mode):
+    with closing(make_env(dict(env_name="PickCube-v0", control_mode=control_mode))) as env:
+        still = np.zeros(env.spec.action.shape, np.float32)
+        env.reset(0)
+        for action in [still + np.eye(len(still), dtype=np.float32)[0]] * 2 + [still] * 10:
+            env.step(action)
+        state, hand = env.get_state(), env.native.tcp.pose.p
+        env.reset(0)
+        env.set_state(state)
+        for _ in range(5):
+            env.step(still)
+        np.testing.assert_allclose(env.native.tcp.pose.p, hand, atol=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.maniskill2
+@pytest.mark.parametrize("config", ["ppo_dapg_state", "sac/pickcube_state"])
+def test_two_ranks_share_their_frontiers_and_resume_with_them(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Every judgement moves a frontier one step, and a hand-over comes only with the run's last step.
+    curriculum = dict(step_size=1, min_episodes=1, success_rate=0, time_factor=0.1, hand_over_by=1.0)
+    changes = {
+        "custom_imports": dict(imports=["tests.spy"], paths=[str(REPOSITORY)]),
+        "train_cfg": dict(total_steps=240, n_steps=60, n_log=60, warm_steps=0, n_updates=1),
+        "train_cfg.n_eval": None,
+        "train_cfg.n_checkpoint": 120,
+        "train_cfg.curriculum_cfg": curriculum,
+        "agent_cfg": dict(batch_size=30, demo_replay_cfg=dict(record=dict(num=1))),
+        "rollout_cfg": dict(num_procs=2, envs_per_proc=1),
+        "eval_cfg": None,
+        "log_cfg.tensorboard": False,
+    }
+    flags = dict(cfg_options=changes, work_dir="run", gpu_ids=[0, 1], device="cpu", seed=0, auto_resume=True)
+    pyrl.run(config, **flags)
+    whole = [row["curriculum/frontier"] for row in rows("run")]
+    assert whole[0] > whole[1] > whole[2] > whole[3] == 0
+    for label in ("final", 240):
+        (tmp_path / f"run/models/model_{label}.ckpt").unlink()
+    pyrl.run(config, **flags)
+    assert [row["curriculum/frontier"] for row in rows("run")] == whole
+    assert_ranks_ended_equal("run", 2)
 
 
 @pytest.mark.slow

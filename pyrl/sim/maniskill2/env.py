@@ -55,6 +55,9 @@ class ManiSkill2Env(Env):
                 "It comes from another task, robot or object."
             )
         self.native.set_state(np.array(state))
+        if self._elapsed_steps == 0:
+            # A controller that keeps a target starts from where the arm is now.
+            self.native.agent.controller.reset()
         return self._observe(self.native.get_obs())
 
     def render(self, size: int) -> Array:
