@@ -34,6 +34,7 @@ class ManiSkill3Batch(BatchedEnv):
         super().__init__(vector.ManiSkillVectorEnv(task, auto_reset=False), device)
         self._observer = Observer(task, plan, settings)
         self.spec = self._observer.describe()
+        self._needs_own_objects = plan.varies_its_objects
 
     @property
     def camera_seconds(self) -> float:
@@ -41,7 +42,13 @@ class ManiSkill3Batch(BatchedEnv):
 
     def reset(self, seed: int) -> dict[str, Tensor]:
         self._observer.seed(seed)
-        return super().reset(seed)
+        if not self._needs_own_objects:
+            return super().reset(seed)
+        # The constructor builds from fixed seeds, which gives every rank of every run the same objects.
+        self._needs_own_objects = False
+        with _without_display():
+            raw, _ = self.vector.reset(seed=seed, options={"reconfigure": True})
+        return self._observe(raw, None)
 
     def restart(self, rows: Tensor) -> dict[str, Tensor]:
         # ManiSkill3 3.0.1 resets the controllers' targets in every instance, not only in those named.

@@ -12,6 +12,7 @@ from pyrl.sim.maniskill3.options import TaskPlan, how_to_download, not_a_choice
 from pyrl.sim.vulkan import INSTALL_LAVAPIPE, draws_on_card, visible_gpu
 
 _NO_VULKAN = re.compile("vulkan|vk::|render(ing)? device", re.IGNORECASE)
+_CARD_IS_FULL = re.compile("OutOfDeviceMemory|CUDA out of memory|Unable to create GPU parallelized camera")
 
 
 def own_renderer(plan: TaskPlan) -> str:
@@ -58,6 +59,12 @@ def _explain(plan: TaskPlan, said: str) -> str | None:
         )
     if "is not divisible by control_freq" in said:
         return f"In env_cfg.sim_config, {said} Make it a multiple."
+    if _CARD_IS_FULL.search(said):
+        return (
+            f"{plan.name} does not fit in the card's memory ({said.partition('. ')[0][:200]}). Lower "
+            "rollout_cfg.num_envs, or the cameras' sizes in env_cfg.sensor_configs. Each simulator process "
+            "of rollout_cfg.num_procs and eval_cfg.num_procs takes memory there too."
+        )
     if _NO_VULKAN.search(said):
         return (
             f"ManiSkill3 needs a Vulkan device, even for state observations, and found none ({said[:200]}). "

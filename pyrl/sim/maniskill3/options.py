@@ -43,6 +43,15 @@ class TaskPlan:
     def is_visual(self) -> bool:
         return self.obs_mode != "state"
 
+    @property
+    def varies_its_objects(self) -> bool:
+        """Tasks that draw shapes or models as they build their scene choose how often to rebuild it."""
+        own = self.task.__mro__[: self.task.__mro__.index(sapien_env.BaseEnv)]
+        constructors = [vars(base)["__init__"] for base in own if "__init__" in vars(base)]
+        return bool(self.arguments.get("reconfiguration_freq")) or any(
+            "reconfiguration_freq" in inspect.signature(each).parameters for each in constructors
+        )
+
 
 def task_names() -> set[str]:
     return set(registration.REGISTERED_ENVS)

@@ -1,5 +1,7 @@
 """The batched path through ManiSkill3's own vector wrapper, and what it assumes of ManiSkill3."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from pyrl.seeds import training_seed
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
 from pyrl.sim.maniskill3 import batched
-from pyrl.sim.maniskill3.building import own_renderer
+from pyrl.sim.maniskill3.building import build_task, own_renderer
 from pyrl.sim.maniskill3.options import plan_task
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.worker import WorkerSetup
@@ -133,6 +135,37 @@ def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
         assert (read.sim_backend, arguments["num_envs"]) == ("physx_cuda", 4096)
     with pytest.raises(InputError, match="needs the card's Vulkan driver"):
         batched.backend_arguments(cloud, 4096, card)
+
+
+def test_each_rank_draws_objects_of_its_own_and_keeps_them():
+    def pegs(*seeds):
+        keys = dict(env_name="PegInsertionSide-v1", reconfiguration_freq=0)
+        env, sizes = batched.ManiSkill3Batch(EnvSettings.from_cfg(keys), 1, CPU), []
+        for seed in seeds:
+            env.reset(seed)
+            env.restart(torch.tensor([0]))
+            sizes.append(env.vector.base_env.peg_half_sizes.tolist())
+        return sizes
+
+    first, later = pegs(1, 2)
+    assert [first] == [later] == pegs(1) != pegs(2)
+    assert not plan_task(EnvSettings.from_cfg(PICK)).varies_its_objects
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "vk::Device::allocateMemory: ErrorOutOfDeviceMemory",
+        "Unable to create GPU parallelized camera group. If the error is about being unable to create a",
+        "CUDA out of memory. Tried to allocate 2.00 GiB",
+    ],
+)
+def test_a_batch_too_large_for_its_card_names_the_size_to_lower(said):
+    def task(**_):
+        raise RuntimeError(said)
+
+    with pytest.raises(InputError, match="does not fit.*Lower rollout_cfg.num_envs"):
+        build_task(replace(plan_task(EnvSettings.from_cfg(PICK)), task=task))
 
 
 def test_without_a_card_a_rank_has_one_instance_and_says_so(caplog):
