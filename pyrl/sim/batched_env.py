@@ -55,11 +55,27 @@ class BatchedEnv:
         return dict(_entries(take_rows(raw, rows), ""))
 
 
+class _RegisteredBatch(BatchedEnv):
+    """Treats actions and success as `GymnasiumEnv` does for the single env, which evaluates the policy."""
+
+    def __init__(self, vector: Any, device: torch.device) -> None:
+        super().__init__(vector, device)
+        space = vector.single_action_space
+        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else ()
+        self._bounds = [torch.tensor(bound, dtype=torch.float32, device=device) for bound in bounds]
+
+    def step(self, actions: Tensor) -> BatchStep:
+        step = super().step(actions.clamp(*self._bounds) if self._bounds else actions)
+        if "is_success" in step.info:
+            return step._replace(info={"success": step.info["is_success"], **step.info})
+        return step
+
+
 def open_registered(settings: EnvSettings, num_envs: int, device: torch.device) -> BatchedEnv:
     """The `vector_entry_point` of a task in Gymnasium's registry."""
     name, registered = settings.env_name, gym.spec(settings.env_name)
     options = {**registered.kwargs, **settings.simulator_options}
-    env = BatchedEnv(vector_creator(name)(num_envs=num_envs, device=device, **options), device)
+    env = _RegisteredBatch(vector_creator(name)(num_envs=num_envs, device=device, **options), device)
     obs, actions = describe_rows(env.reset(0)), env.vector.single_action_space
     shared: dict[str, Any] = {"horizon": settings.time_limit(registered.max_episode_steps)}
     if isinstance(actions, spaces.Discrete):
