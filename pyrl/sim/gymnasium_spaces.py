@@ -40,7 +40,7 @@ class ObservationConverter:
         }
         stackable = len({_as_image(leaves[place].low).shape[1:] for place in images}) == 1
         # Beside its images or its cloud, a visual network reads `state` and nothing else.
-        visual = bool(images) or ("xyz",) in leaves
+        visual = bool(images) or len(getattr(leaves.get(("xyz",)), "shape", None) or ()) == 2
         self._parts: dict[str, list[tuple[Place, Callable[[Any], Array]]]] = defaultdict(list)
         for place, leaf in leaves.items():
             name, convert = _name(place), _vector_maker(place, leaf)

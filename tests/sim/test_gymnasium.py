@@ -76,6 +76,7 @@ def test_an_episode_is_the_one_that_gymnasium_plays(name):
             spaces.Dict(xyz=box(50, 3), rgb=picture(50, 3), q=box(2)),
             {"xyz": (50, 3), "rgb": (50, 3), "state": (2,)},
         ),
+        (spaces.Dict(xyz=box(3), q=box(2)), {"xyz": (3,), "q": (2,)}),
     ],
 )
 def test_observation_spaces(seen, shapes):
