@@ -6,7 +6,7 @@ agent_cfg = dict(
     # The learned reward is positive, so an agent whose episodes ended at success would avoid it.
     ignore_dones=True,
     env_reward_proportion=0.3,
-    demo_ratio=0.25,
+    imitation_coeff=0,
     discriminator_batch_size=512,
     discriminator_update_freq=0.25,
     discriminator_update_n=5,

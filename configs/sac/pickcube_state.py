@@ -12,12 +12,15 @@ agent_cfg = dict(
     gamma=0.9,
     alpha=0.05,
     # Success needs the arm at rest, which the usual noise would rarely allow.
-    target_entropy=-14,
+    target_entropy=-12,
     update_coeff=0.01,
     backup_entropy=False,
     obs_norm=True,
+    lr_schedule=dict(type="cosine", start=0.5, final=0.05),
     demo_ratio=0.5,
-    demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=100, hold_steps=8)),
+    # Without it, the policy often comes to rest short of the goal, at a false peak of Q.
+    imitation_coeff=10,
+    demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=100)),
     alpha_optim_cfg=dict(lr=1e-3),
     actor_cfg=dict(
         nn_cfg=dict(mlp_spec=["obs_shape", 128, 128, "action_shape * 2"]), optim_cfg=dict(lr=1e-3)
@@ -32,7 +35,7 @@ agent_cfg = dict(
 )
 
 train_cfg = dict(
-    total_steps=24_000, warm_steps=1000, n_steps=16, n_updates=10, n_eval=4000, n_checkpoint=4000
+    total_steps=16_000, warm_steps=1000, n_steps=16, n_updates=10, n_eval=4000, n_checkpoint=4000
 )
 rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=8)
 replay_cfg = dict(type="ReplayMemory", capacity=1e6)

@@ -1,6 +1,7 @@
 """Soft actor-critic, optionally with demonstrations mixed into each batch."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -13,13 +14,15 @@ from pyrl.agents.base import AgentContext, Experience, Metrics
 from pyrl.agents.gradients import GradientStep, Terms
 from pyrl.agents.learner import Learner, Precision, qualified
 from pyrl.agents.optimizers import Optimizer
-from pyrl.agents.rows import join, pieces, take
+from pyrl.agents.rows import join, pieces, spans, take
 from pyrl.agents.schedules import build_schedule
-from pyrl.config.arguments import invalid
+from pyrl.config.arguments import invalid, key_path
 from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount
 from pyrl.data.batches import Transitions
 from pyrl.networks.actor_critic import build_critic
 from pyrl.registry import AGENTS
+
+logger = logging.getLogger(__name__)
 
 ALPHA_OPTIMIZER: Cfg = {"type": "Adam", "lr": 3e-4}
 
@@ -54,6 +57,7 @@ class SAC(Learner):
         detach_actor_feature: bool = False,
         demo_ratio: Fraction = 0.0,
         demo_schedule: Cfg | None = None,
+        imitation_coeff: NonNegative = 0.0,
         backup_entropy: bool = True,
         max_grad_norm: Positive | None = None,
         obs_norm: bool = False,
@@ -74,6 +78,10 @@ class SAC(Learner):
         self._target_entropy = -len(self.spec.action_low) if target_entropy is None else target_entropy
         self._backup_entropy = backup_entropy
         self._demo_ratio, self._demo_schedule = demo_ratio, build_schedule(demo_schedule, "demo_schedule")
+        self._imitation_coeff = imitation_coeff
+        if demo_ratio == 0 and (imitation_coeff > 0 or demo_schedule is not None):
+            key = "imitation_coeff" if imitation_coeff > 0 else "demo_schedule"
+            logger.info("%s has no effect, since demo_ratio is 0.", key_path(key))
         if demo_ratio > 0:
             self.needs_demos = True
             self.demo_fields = ("obs", "actions", "rewards", "next_obs", "dones")
@@ -132,11 +140,15 @@ class SAC(Learner):
 
     def update(self, experience: Experience) -> Metrics:
         self.follow_lr_schedule(experience.progress)
-        parts = pieces(self._draw(experience), self.micro_batch_size)
+        ratio = min(1.0, self._demo_ratio * self._demo_schedule(experience.progress))
+        shown = round(self.batch_size * ratio)
+        parts = pieces(self._draw(experience, shown), self.micro_batch_size)
+        is_demo = torch.arange(self.batch_size, device=self.device) >= self.batch_size - shown
+        marks = [is_demo[rows] for rows in spans(self.batch_size, self.micro_batch_size)]
         with self.training():
             report = self._descend(self._critic_step, self._prepared[0], parts)
             with _frozen(self._critic_weights):
-                report |= self._descend(self._actor_step, self._prepared[1], parts)
+                report |= self._descend(self._actor_step, self._prepared[1], parts, marks)
         self.updates += 1
         if self.updates % self._target_update_interval == 0:
             with torch.no_grad():
@@ -148,10 +160,9 @@ class SAC(Learner):
         report[f"{self.prefix}/target_entropy"] = self._target_entropy
         return {name: value for name, value in report.items() if "/" in name}
 
-    def _draw(self, experience: Experience) -> Transitions:
+    def _draw(self, experience: Experience, shown: int) -> Transitions:
+        """A batch whose last `shown` rows are from demonstrations."""
         assert experience.replay is not None
-        ratio = min(1.0, self._demo_ratio * self._demo_schedule(experience.progress))
-        shown = round(self.batch_size * ratio)
         if shown == 0:
             return experience.replay.sample(self.batch_size)
         demos = self._demos_of(experience).sample(shown)
@@ -164,12 +175,13 @@ class SAC(Learner):
     def _descend(
         self,
         step: GradientStep,
-        loss: Callable[[Transitions], tuple[Tensor, Terms]],
+        loss: Callable[..., tuple[Tensor, Terms]],
         parts: list[Transitions],
+        *for_each_part: list[Tensor],
     ) -> dict[str, float]:
         step.begin()
-        for part in parts:
-            step.accumulate(*loss(part), len(part.actions) / self._total_rows)
+        for part, *more in zip(parts, *for_each_part, strict=True):
+            step.accumulate(*loss(part, *more), len(part.actions) / self._total_rows)
         report = step.reduce()
         step.apply()
         return report
@@ -200,13 +212,14 @@ class SAC(Learner):
                 f"{self.prefix}/max_critic_abs_err": (q - target[:, None]).abs().max(),
             }
 
-    def _actor_loss(self, batch: Transitions) -> tuple[Tensor, Terms]:
+    def _actor_loss(self, batch: Transitions, is_demo: Tensor) -> tuple[Tensor, Terms]:
         """The losses of the actor and of the temperature, which share no parameter, as one sum."""
         actor, log_alpha = self.policy.actor, self.temperature.log_alpha
         obs = self.policy.normalize(batch.obs)
         with torch.set_grad_enabled(self._actor_trains_encoder):
             features = actor.encode(obs)
-        actions, log_p = actor.distribution(obs, features).rsample_with_log_prob()
+        distribution = actor.distribution(obs, features)
+        actions, log_p = distribution.rsample_with_log_prob()
         q = self.critic(obs, actions, features.detach()).to(log_p.dtype)
         alpha, entropy = log_alpha.detach().exp()[0], -log_p.detach().mean()
         loss = losses.soft_actor_loss(q, log_p, alpha)
@@ -215,6 +228,10 @@ class SAC(Learner):
             f"{self.prefix}/entropy": entropy,
             f"{self.prefix}/alpha": alpha,
         }
+        if self._imitation_coeff > 0:
+            errors = (distribution.mode() - batch.actions).square().sum(dim=-1)
+            terms[f"{self.prefix}/imitation_loss"] = (errors * is_demo).mean()
+            loss = loss + self._imitation_coeff * terms[f"{self.prefix}/imitation_loss"]
         if "alpha" in self.optimizers:
             terms[f"{self.prefix}/alpha_loss"] = losses.temperature_loss(
                 log_alpha, entropy, self._target_entropy

@@ -110,6 +110,24 @@ def test_demonstrations_make_up_their_share_of_each_batch():
     assert shares == [0.5, 0.25, 0] and replay.requests == [4, 6, 8]
 
 
+@pytest.mark.parametrize("micro_batch_size", [None, 3])
+def test_only_the_demonstrations_are_imitated(micro_batch_size):
+    agent = make_agent("SAC", demo_ratio=0.5, imitation_coeff=100, micro_batch_size=micro_batch_size)
+    shown = torch.full_like(BATCH.actions, 0.5)
+    replay, demos = (Rows(dataclasses.replace(BATCH, actions=actions)) for actions in (-shown, shown))
+
+    def error():
+        return (agent.policy(BATCH.obs) - shown)[:4].square().sum().item() / 8
+
+    before = error()
+    assert agent.update(Experience(None, replay, demos))["sac/imitation_loss"] == pytest.approx(
+        before, rel=1e-5
+    )
+    for _ in range(5):
+        agent.update(Experience(None, replay, demos))
+    assert error() < before
+
+
 def test_observing_feeds_the_normaliser():
     agent = make_agent("SAC", obs_norm=True)
     agent.observe(BATCH, 0)
