@@ -114,7 +114,9 @@ def test_demonstrations_make_up_their_share_of_each_batch():
 def test_only_the_demonstrations_are_imitated(micro_batch_size):
     agent = make_agent("SAC", demo_ratio=0.5, imitation_coeff=100, micro_batch_size=micro_batch_size)
     shown = torch.full_like(BATCH.actions, 0.5)
-    replay, demos = (Rows(dataclasses.replace(BATCH, actions=actions)) for actions in (-shown, shown))
+    replay, demos = (
+        Rows(dataclasses.replace(BATCH, actions=actions), shuffled=False) for actions in (-shown, shown)
+    )
 
     def error():
         return (agent.policy(BATCH.obs) - shown)[:4].square().sum().item() / 8
