@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import mmap
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -70,7 +72,7 @@ class DemoSet:
         rows = sum(piece.stop - piece.start for piece in pieces)
         obs_rows = rows + sum(map(self._extra_rows, pieces))
         block = Block(
-            {key: np.empty((obs_rows, *entry.shape), entry.dtype) for key, entry in self._obs.items()},
+            {key: _mapped((obs_rows, *entry.shape), entry.dtype) for key, entry in self._obs.items()},
             {name: np.empty((rows, *entry.shape), entry.dtype) for name, entry in self._columns.items()},
         )
         if self._with_next:
@@ -115,6 +117,16 @@ class DemoSet:
                 reader.fill(target[extra_row:], f"next_obs/{key}", piece.start, piece.stop, most)
             else:
                 target[extra_row] = reader.obs_after(key, target.dtype, piece.stop - 1)
+
+
+def _mapped(shape: tuple[int, ...], dtype: str) -> Array:
+    """Memory that is given back with the array. The heap would keep a freed block, past the budget."""
+    size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    # Huge pages spare most page faults. Not every kernel, nor every build of Python, has them.
+    with suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, memory)
 
 
 def _first_steps(file: DemoFile, count: int) -> Iterator[tuple[EpisodeEntry, int]]:
