@@ -59,7 +59,11 @@ class LinearMLP(nn.Module):
                 layers.initialize_norm(norm, norm_init_cfg)
                 self.mlp.add_module(f"norm{index}", norm)
             if activated:
-                self.mlp.add_module(f"act{index}", layers.make_activation(act_cfg))
+                activation = layers.make_activation(act_cfg)
+                if isinstance(activation, nn.ReLU):
+                    # Neither a product nor a norm needs its own output for its gradient.
+                    activation.inplace = True
+                self.mlp.add_module(f"act{index}", activation)
         if zero_init_output:
             _shrink(linear)
 
