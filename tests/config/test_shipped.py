@@ -16,6 +16,7 @@ from tests.networks.helpers import CLOUD, IMAGES, make_spec
 
 SHIPPED = sorted(path for path in shipped_folder().rglob("*.py") if "_base_" not in path.parts)
 SHAPES = {"state": {"state": (51,)}, "pointcloud": CLOUD, "rgbd": IMAGES}
+PANDA_BOUNDS = (-1.0,) * 7, (1.0,) * 7
 
 
 def built(path, ranks=1):
@@ -25,7 +26,7 @@ def built(path, ranks=1):
     check_sizes_fit(recipe, plan)
     env_cfg = recipe.cfg["env_cfg"]
     is_cheap = is_gymnasium_task(EnvSettings.from_cfg(env_cfg).env_name)
-    spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[env_cfg["obs_mode"]])
+    spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[env_cfg["obs_mode"]], *PANDA_BOUNDS)
     return recipe, plan, recipe.build_agent(AgentContext(spec), plan.ranks[0].batch_size)
 
 
