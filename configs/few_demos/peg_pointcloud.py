@@ -1,4 +1,5 @@
 # PegInsertionSide from point clouds: clone scripted demonstrations, then refine with DAPG+PPO.
+# It is untuned, and has no measured score.
 _base_ = "stackcube_pointcloud.py"
 
 env_cfg = dict(env_name="PegInsertionSide-v0")

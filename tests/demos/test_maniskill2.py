@@ -120,7 +120,8 @@ def test_our_recording_is_maniskills_layout_and_converts_alike_in_any_number_of_
         assert set(ours["traj_0"]) == set(theirs["traj_0"])
         assert all(ours["traj_0"][k].dtype == v.dtype for k, v in theirs["traj_0"].items() if k != "obs")
     ours, theirs = (json.loads(each.with_suffix(".json").read_text()) for each in (path, raw))
-    assert ours["episodes"][0].keys() == theirs["episodes"][0].keys()
+    # The one more key is where ManiSkill3's tools look.
+    assert ours["episodes"][0].keys() == theirs["episodes"][0].keys() | {"success"}
     assert ours["env_info"].keys() == theirs["env_info"].keys()
     for count in (1, 2):
         tally = convert(scan(path), tmp_path / f"{count}.h5", WorkerSetup(CLOUD), Conversion(), count)
