@@ -1,4 +1,4 @@
-# PickCube from state and five scripted demonstrations: SAC, with episodes that start from their states.
+# PickCube from state and five scripted demonstrations, with SAC.
 _base_ = "../sac/pickcube_state.py"
 
 # Five episodes can be memorised through any of the state's 51 numbers. So the networks read only the
@@ -13,7 +13,4 @@ agent_cfg = dict(
     critic_cfg=dict(nn_cfg=dict(columns=_read + _actions, mlp_spec=[18, 128, 128, 1])),
 )
 
-train_cfg = dict(
-    total_steps=28_000,
-    curriculum_cfg=dict(step_size=8, min_episodes=2, success_rate=0.1, hand_over_by=0.2),
-)
+train_cfg = dict(total_steps=28_000)
