@@ -11,11 +11,10 @@ import numpy as np
 
 from pyrl.errors import InputError
 from pyrl.sim.arm_control import CONTROL_MODES, ArmControl
+from pyrl.sim.steering import steer_through
 from pyrl.spaces import Array
 
 SOURCE_MODES = tuple(mode for mode in CONTROL_MODES if mode != "pd_joint_vel")
-# A target beyond one step's reach gets further steps, as in ManiSkill's replay tool.
-_STEPS_A_TARGET = 2
 
 
 def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) -> Array:
@@ -46,10 +45,4 @@ def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) 
 
 def follow(native: Any, targets: Array) -> Iterator[Array]:
     """Actions in the env's own controller. Each must be executed before the next is asked for."""
-    arm = ArmControl(native)
-    for target in targets:
-        for _ in range(_STEPS_A_TARGET):
-            action, within_reach = arm.toward_joints(target[:-1])
-            yield np.append(action, target[-1])
-            if within_reach:
-                break
+    return steer_through(targets, ArmControl(native).toward_joints)

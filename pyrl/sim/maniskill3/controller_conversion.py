@@ -8,11 +8,10 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.sim.maniskill3.arm_control import CONTROL_MODES, ArmControl
+from pyrl.sim.steering import steer_through
 from pyrl.spaces import Array
 
 SOURCE_MODES = (*CONTROL_MODES, "pd_ee_pose")
-# A target beyond one step's reach gets a further step.
-_STEPS_A_TARGET = 2
 
 
 def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) -> Array:
@@ -52,10 +51,4 @@ def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) 
 
 def follow(native: Any, targets: Array) -> Iterator[Array]:
     """Actions in the env's own controller. Each must be executed before the next is asked for."""
-    arm = ArmControl(native)
-    for target in targets:
-        for _ in range(_STEPS_A_TARGET):
-            action, within_reach = arm.toward_joints(target[:-1])
-            yield np.append(action, target[-1])
-            if within_reach:
-                break
+    return steer_through(targets, ArmControl(native).toward_joints)

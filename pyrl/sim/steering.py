@@ -1,0 +1,20 @@
+"""Steers an arm through recorded joint targets, in either version of ManiSkill."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from pyrl.spaces import Array
+
+# A target beyond one step's reach gets a further step, as in ManiSkill's replay tool.
+_STEPS_A_TARGET = 2
+
+
+def steer_through(targets: Array, toward_joints: Callable[[Array], tuple[Array, bool]]) -> Iterator[Array]:
+    """Each target ends with its gripper action. `toward_joints` also says whether one step will reach."""
+    for target in targets:
+        for _ in range(_STEPS_A_TARGET):
+            action, within_reach = toward_joints(target[:-1])
+            yield np.append(action, target[-1])
+            if within_reach:
+                break
