@@ -28,7 +28,7 @@ _BUILT_INS = {
     "rollout": "pyrl.engine.rollout",
     "evaluation": "pyrl.engine.evaluation",
     "expert": "pyrl.sim.experts.builtin",
-    "wrapper": "pyrl.sim.peg_offsets",
+    "wrapper": "pyrl.sim.wrappers.builtin",
 }
 _REFERENCE_ONLY = re.compile("ResNet|Sparse|Transformer|ConvMLP")
 _NOT_PROVIDED = "pyrl does not provide it: use PointNet for point clouds, and IMPALA or NatureCNN for images."

@@ -35,7 +35,7 @@ class EnvSpec:
     num_choices: int | None = None
     horizon: int | None = None
     # What demonstrations must agree with, where it applies: env_name, control_mode, obs_mode,
-    # obs_frame, n_points, n_goal_points, reward_mode, camera_backend, versions.
+    # obs_frame, n_points, n_goal_points, reward_mode, camera_backend, camera_cfgs, extra_wrappers, versions.
     identity: dict[str, Any] = field(default_factory=dict)
 
     @property

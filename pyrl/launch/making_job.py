@@ -27,7 +27,15 @@ from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
 
-_SHOULD_MATCH = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_goal_points")
+_SHOULD_MATCH = (
+    "env_name",
+    "control_mode",
+    "obs_mode",
+    "obs_frame",
+    "n_goal_points",
+    "camera_cfgs",
+    "extra_wrappers",
+)
 # A process of each ManiSkill, and a rank with torch loaded, before any holds data.
 _SIMULATOR_BYTES = 300e6
 _MANISKILL3_BYTES = 800e6

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrl.config.arguments import invalid, key_path
-from pyrl.config.values import Cfg, PositiveCount
+from pyrl.config.values import Cfg, Positive, PositiveCount
 from pyrl.networks.inputs import POINT_KEYS, TensorObs, point_features, require_width
 from pyrl.networks.layers import RELU, make_activation, make_norm, needs_bias
 from pyrl.networks.mlp import LinearMLP
@@ -82,6 +82,7 @@ class PointNet(nn.Module):
         norm_cfg: Cfg | None = POINT_NORM,
         act_cfg: Cfg | None = RELU,
         tuned: bool = True,
+        xyz_scale: Positive = 1.0,
     ) -> None:
         super().__init__()
         if not global_feat:
@@ -89,6 +90,7 @@ class PointNet(nn.Module):
         if len(mlp_spec) < (needed := 2 if 2 in feature_transform else 1):
             raise invalid("mlp_spec", f"is {list(mlp_spec)}, but needs at least {needed} widths.")
         self.feat_dim = feat_dim
+        self._xyz_scale = xyz_scale
         self._where = key_path("feat_dim")
         options: Any = (norm_cfg, act_cfg, tuned)
         widths = [feat_dim, *mlp_spec]
@@ -105,6 +107,8 @@ class PointNet(nn.Module):
         return key in POINT_KEYS
 
     def forward(self, obs: TensorObs) -> Tensor:
+        if self._xyz_scale != 1 and "xyz" in obs:
+            obs = {**obs, "xyz": obs["xyz"] * self._xyz_scale}
         points = point_features(obs, next(self.layers.parameters()).dtype)
         require_width(points, self.feat_dim, self._where)
         if self.xyz_transform is not None:

@@ -1,6 +1,7 @@
 """One environment, whatever simulates it, with the episode rules of `env_cfg` applied."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ class Env(ABC):
     @cached_property
     def spec(self) -> EnvSpec:
         """Read it before the first reset: finding the shapes may reset the simulator."""
-        return self._describe()
+        spec = self._describe()
+        return replace(spec, identity=spec.identity | self.settings.observation_changes())
 
     def reset(self, seed: int, *, exact: bool = False, options: dict[str, Any] | None = None) -> Obs:
         """Start an episode. With `exact`, which may be slow, earlier episodes leave no trace in it.

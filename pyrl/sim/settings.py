@@ -1,5 +1,6 @@
 """The keys of `env_cfg`."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal
@@ -54,6 +55,14 @@ class EnvSettings:
     def is_batched(self) -> bool:
         return self.sim_backend in BATCHED_BACKENDS
 
+    def observation_changes(self) -> dict[str, Any]:
+        """The wrappers and camera settings that are set, as plain JSON values."""
+        wrappers = [self.extra_wrappers] if isinstance(self.extra_wrappers, Mapping) else self.extra_wrappers
+        changes = {"extra_wrappers": wrappers, "camera_cfgs": self.simulator_options.get("camera_cfgs")}
+        chosen = {key: value for key, value in changes.items() if value}
+        # JSON has no infinity, so that becomes text.
+        return json.loads(json.dumps(chosen, default=_plain, skipkeys=True), parse_constant=str)
+
     def time_limit(self, task_horizon: int | None) -> int | None:
         limit = self.horizon or (None if self.unwrapped else task_horizon)
         return None if limit is None else max(1, int(limit * self.time_horizon_factor))
@@ -69,3 +78,9 @@ class EnvSettings:
         ours = {name: value for name, value in env_cfg.items() if name in own}
         theirs = {name: value for name, value in env_cfg.items() if name not in own}
         return construct(cls, ours, key, simulator_options=theirs)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -181,6 +181,12 @@ def test_another_camera_or_package_version_only_warns(tmp_path, caplog):
     assert all(word in caplog.text for word in ("vulkan", "embree", "2.2.1", "2.2.2"))
 
 
+def test_other_wrappers_with_the_same_shapes_warn(tmp_path, caplog):
+    path = write_ours(tmp_path / "a.h5", [2], extra_wrappers=[{"type": "ThinCloud", "cell": 0.01}])
+    assert prepare(path, counting_spec(extra_wrappers=[{"type": "ThinCloud", "cell": 0.04}])) == [path]
+    assert all(word in caplog.text for word in ("extra_wrappers", "0.01", "0.04"))
+
+
 def test_a_file_with_no_record_says_what_could_not_be_checked(tmp_path, caplog):
     arrays = {"traj_0/obs": np.zeros((1, 2)), "traj_0/actions": [[0.0]], "traj_0/dones": [[True]]}
     path = write_arrays(tmp_path / "a.h5", arrays)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from pyrl.errors import InputError, RunError
 from pyrl.networks.export import export_policy
 from pyrl.networks.policy import build_policy
+from pyrl.sim.make import make_env
 from tests.networks.helpers import (
     CLOUD,
     GoldenAgent,
@@ -111,6 +113,16 @@ def test_the_file_runs_where_pyrl_cannot_be_imported(tmp_path):
     np.savez(paths[1], **obs)
     subprocess.run([sys.executable, "-c", RUN_WITHOUT_PYRL, *paths], check=True, cwd=tmp_path)
     np.testing.assert_allclose(np.load(paths[2]), policy.act(obs), rtol=0, atol=1e-4)
+
+
+@pytest.mark.maniskill2
+def test_the_description_names_the_wrappers_and_cameras(tmp_path):
+    changes = {"camera_cfgs": {"width": 64}, "extra_wrappers": [{"type": "ThinCloud", "n_points": 8}]}
+    with closing(make_env({"env_name": "PickCube-v0", "obs_mode": "pointcloud", **changes})) as env:
+        spec = env.spec
+    policy = build_policy(agent_cfg(visuomotor(pointnet())), spec)
+    described = json.loads(export_policy(policy, spec, tmp_path / "policy.pt2").read_text())["env"]
+    assert {key: described[key] for key in changes} == changes
 
 
 def test_an_unknown_suffix_is_refused(tmp_path):

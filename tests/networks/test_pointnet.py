@@ -214,3 +214,9 @@ def test_a_clouds_output_does_not_depend_on_its_place_in_the_batch(widths, point
     with torch.no_grad():
         moved = network({key: value.roll(3, 0) for key, value in obs.items()})
         assert torch.equal(moved, network(obs).roll(3, 0))
+
+
+def test_xyz_scale_changes_the_unit_of_positions_alone():
+    obs = clouds(2, 9)
+    scaled, unscaled = trained_looking([8, 16], xyz_scale=10), trained_looking([8, 16])
+    torch.testing.assert_close(scaled(obs), unscaled(obs | {"xyz": 10 * obs["xyz"]}))

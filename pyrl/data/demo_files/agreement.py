@@ -15,7 +15,7 @@ from pyrl.spaces import EnvSpec
 logger = logging.getLogger(__name__)
 
 MUST_AGREE = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "n_goal_points")
-SHOULD_AGREE = ("camera_backend", "versions")
+SHOULD_AGREE = ("camera_backend", "camera_cfgs", "extra_wrappers", "versions")
 # The shapes show a mismatch of the others.
 _NOT_SHOWN_BY_SHAPES = ("env_name", "control_mode", "obs_frame")
 _SAME_AS: dict[str, dict[Any, Any]] = {"obs_frame": {"world": "base"}, "n_goal_points": {-1: 0}}
@@ -64,7 +64,7 @@ def check_agreement(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> Non
         _check_choices(file, spec.num_choices)
     for key in differences(file.identity, spec.identity, SHOULD_AGREE):
         logger.warning(
-            "%s was made with %s %s, and this run has %s. Observations may differ slightly.",
+            "%s was made with %s %s, and this run has %s. Observations may differ.",
             *(file.path, key, file.identity[key], spec.identity[key]),
         )
     unchecked = [key for key in _NOT_SHOWN_BY_SHAPES if key in spec.identity and key not in file.identity]

@@ -1,0 +1,1 @@
+"""Observation wrappers for `env_cfg.extra_wrappers`."""
