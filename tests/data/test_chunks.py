@@ -1,14 +1,16 @@
 """The fast reader of gzipped arrays gives what h5py gives."""
 
 import io
+from unittest import mock
 
+import deflate
 import h5py
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.data.demo_files.chunks import read_rows
+from pyrl.data.demo_files.chunks import RowReader
 from pyrl.errors import InputError
 from tests.data.demo_samples import in_order
 
@@ -16,9 +18,8 @@ SHAPE = (40, 1500, 3)
 VALUES = np.random.default_rng(0).integers(0, 200, SHAPE)
 
 
-class WithoutIndexing(h5py.Dataset):
-    def __getitem__(self, _):
-        raise AssertionError("The fast path was not taken.")
+def read_rows(dataset, start, stop):
+    return RowReader(dataset.id).read(start, stop)
 
 
 @settings(max_examples=25)
@@ -34,15 +35,19 @@ def test_any_chunks_and_types_are_inflated_right(dtype, chunks, shuffle, start, 
         stored = file.create_dataset(
             "x", data=VALUES.astype(dtype), chunks=chunks, compression=1, shuffle=shuffle
         )
-        np.testing.assert_array_equal(read_rows(WithoutIndexing(stored.id), start, stop), VALUES[start:stop])
+        with mock.patch.object(deflate, "zlib_decompress", wraps=deflate.zlib_decompress) as inflate:
+            np.testing.assert_array_equal(read_rows(stored, start, stop), VALUES[start:stop])
+        assert inflate.call_count == len(list(stored.iter_chunks(np.s_[start:stop, 0:1500, 0:3])))
 
 
 @pytest.mark.parametrize("options", [dict(compression="lzf"), dict(compression=1, fletcher32=True), {}])
-def test_other_filters_are_left_to_h5py(options):
+@pytest.mark.parametrize("dtype", [">f4", "f2", "?"])
+@pytest.mark.parametrize(("start", "stop"), [(3, 30), (0, 40)])
+def test_other_filters_are_left_to_hdf5(options, dtype, start, stop):
+    values = VALUES.astype(dtype)
     with h5py.File(io.BytesIO(), "w") as file:
-        np.testing.assert_array_equal(
-            read_rows(file.create_dataset("x", data=VALUES, **options), 3, 30), VALUES[3:30]
-        )
+        stored = file.create_dataset("x", data=values, **options)
+        np.testing.assert_array_equal(read_rows(stored, start, stop), values[start:stop])
 
 
 def test_absent_and_unfiltered_chunks_are_read_as_h5py_reads_them(tmp_path):

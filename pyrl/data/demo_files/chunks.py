@@ -11,41 +11,55 @@ import numpy as np
 
 from pyrl.spaces import Array
 
-# For less than this, asking HDF5 about the filters costs more than is saved.
-_WORTHWHILE_BYTES = 2**15
 _PLAIN, _SHUFFLED = [h5py.h5z.FILTER_DEFLATE], [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]
 
 
-def read_rows(dataset: h5py.Dataset, start: int, stop: int) -> Array:
-    """`dataset[start:stop]`, for rows that exist."""
-    shape, dtype = (stop - start, *dataset.shape[1:]), dataset.dtype
-    if math.prod(shape) * dtype.itemsize >= _WORTHWHILE_BYTES:
-        properties = dataset.id.get_create_plist()
-        filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
-        if filters in (_PLAIN, _SHUFFLED) and dataset.id.get_type() == h5py.h5t.py_create(dtype):
-            # A chunk that is absent, unfiltered or damaged is left to h5py, to read or to report.
+class RowReader:
+    """Uses h5py's low level: merely making an `h5py.Dataset` takes longer than reading a short episode."""
+
+    def __init__(self, dataset: h5py.h5d.DatasetID) -> None:
+        self._dataset = dataset
+        self._shape, self._dtype = dataset.shape, dataset.dtype
+        # Only an array in one piece has an offset.
+        properties = dataset.get_create_plist() if dataset.get_offset() is None else None
+        self._chunk_shape, self._filters = (), []
+        if properties is not None and properties.get_layout() == h5py.h5d.CHUNKED:
+            self._chunk_shape = properties.get_chunk()
+            self._filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+
+    @property
+    def chunk_rows(self) -> int:
+        return self._chunk_shape[0] if self._chunk_shape else 1
+
+    def read(self, start: int, stop: int) -> Array:
+        """Rows that exist, from `start` up to `stop`."""
+        dataset, rows = self._dataset, np.empty((stop - start, *self._shape[1:]), self._dtype)
+        if self._filters in (_PLAIN, _SHUFFLED) and dataset.get_type() == h5py.h5t.py_create(self._dtype):
+            # A chunk that is absent, unfiltered or damaged is left to HDF5, to read or to report.
             with suppress(deflate.DeflateError, OSError, RuntimeError, ValueError):
-                return _inflate(dataset, start, np.empty(shape, dtype), filters == _SHUFFLED)
-    return dataset[start:stop]
+                return self._inflate(start, rows)
+        if rows.shape == self._shape:
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, rows)
+            return rows
+        return h5py.Dataset(dataset, readonly=True)[start:stop]
 
-
-def _inflate(dataset: h5py.Dataset, start: int, rows: Array, shuffled: bool) -> Array:
-    sizes, width, read_chunk = dataset.chunks, rows.itemsize, dataset.id.read_direct_chunk
-    chunk_bytes = math.prod(sizes) * width
-    axes = map(_overlaps, (start, *[0] * rows.ndim), rows.shape, sizes)
-    for overlaps in itertools.product(*axes):
-        corner, in_rows, in_chunk = zip(*overlaps, strict=True)
-        skipped_filters, packed = read_chunk(corner)
-        if skipped_filters:
-            raise ValueError("The chunk was stored without its filters.")
-        chunk: Any = deflate.zlib_decompress(packed, chunk_bytes)
-        if len(chunk) != chunk_bytes:
-            raise ValueError("The chunk is short.")
-        if shuffled:
-            # The filter stores every number's first byte, then every second byte, and so on.
-            chunk = np.stack(tuple(np.frombuffer(chunk, np.uint8).reshape(width, -1)), axis=1)
-        rows[in_rows] = np.ndarray(sizes, rows.dtype, chunk)[in_chunk]
-    return rows
+    def _inflate(self, start: int, rows: Array) -> Array:
+        sizes, width = self._chunk_shape, rows.itemsize
+        chunk_bytes = math.prod(sizes) * width
+        axes = map(_overlaps, (start, *[0] * rows.ndim), rows.shape, sizes)
+        for overlaps in itertools.product(*axes):
+            corner, in_rows, in_chunk = zip(*overlaps, strict=True)
+            skipped_filters, packed = self._dataset.read_direct_chunk(corner)
+            if skipped_filters:
+                raise ValueError("The chunk was stored without its filters.")
+            chunk: Any = deflate.zlib_decompress(packed, chunk_bytes)
+            if len(chunk) != chunk_bytes:
+                raise ValueError("The chunk is short.")
+            if self._filters == _SHUFFLED:
+                # The filter stores every number's first byte, then every second byte, and so on.
+                chunk = np.stack(tuple(np.frombuffer(chunk, np.uint8).reshape(width, -1)), axis=1)
+            rows[in_rows] = np.ndarray(sizes, rows.dtype, chunk)[in_chunk]
+        return rows
 
 
 def _overlaps(first: int, count: int, size: int) -> list[tuple[int, slice, slice]]:

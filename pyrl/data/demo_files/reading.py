@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pyrl.data.demo_files.chunks import read_rows
+from pyrl.data.demo_files.chunks import RowReader
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
 from pyrl.errors import InputError
 from pyrl.spaces import Array
@@ -35,14 +35,14 @@ class EpisodeReader:
 
     def fill(self, target: Array, name: str, start: int, stop: int, rows_a_read: int) -> None:
         """Put the same steps at the top of `target`, reading about `rows_a_read` at a time."""
-        dataset = self._dataset(name)
+        stored = RowReader(self._open(name))
         start, stop = start + self._episode.first_row, stop + self._episode.first_row
         # Reads end where chunks end, or else those chunks would be inflated twice.
-        chunk_rows = min(dataset.chunks[0] if dataset.chunks else 1, _LONGEST_READ * rows_a_read)
+        chunk_rows = min(stored.chunk_rows, _LONGEST_READ * rows_a_read)
         stride = max(1, rows_a_read // chunk_rows) * chunk_rows
         ends = range(start - start % chunk_rows + stride, stop, stride)
         for low, high in pairwise([start, *ends, stop]):
-            values = self._convert(name, read_rows(dataset, low, high), target.dtype)
+            values = self._convert(name, stored.read(low, high), target.dtype)
             target[low - start : high - start] = values.reshape(high - low, *target.shape[1:])
 
     def obs_after(self, key: str, dtype: DTypeLike, step: int) -> Array:
@@ -68,9 +68,12 @@ class EpisodeReader:
         return np.hstack(parts) if parts else None
 
     def _dataset(self, name: str) -> h5py.Dataset:
+        return h5py.Dataset(self._open(name), readonly=True)
+
+    def _open(self, name: str) -> h5py.h5d.DatasetID:
         path = f"{self._episode.group}/{self._episode.columns[name]}"
         # Indexing the handle would do the same, but takes as long as reading a short episode.
-        return h5py.Dataset(h5py.h5d.open(self._handle.id, path.encode()), readonly=True)
+        return h5py.h5d.open(self._handle.id, path.encode())
 
     def _convert(self, name: str, values: Array, dtype: np.dtype) -> Array:
         if values.dtype.kind == "f":
