@@ -10,6 +10,9 @@ from pyrl.spaces import Array
 
 _SIDE = 0.04
 _QUARTER_TURN = np.pi / 2
+# Metres from the Panda's base that a hand pointing straight down reaches with ease; and from wrist to grip.
+_UPRIGHT_REACH = 0.765
+_HAND_LENGTH = 0.21
 
 
 class _CubeExpert(PandaExpert):
@@ -59,11 +62,14 @@ class StackCubeExpert(_CubeExpert):
     hold_steps = 3
 
     def decide(self) -> Move:
+        return self._within_reach(self._next_move())
+
+    def _next_move(self) -> Move:
         cube, base = self.native.cubeA, self.native.cubeB
         top = base.pose.p + [0, 0, _SIDE]
         miss, height = float(np.linalg.norm((cube.pose.p - top)[:2])), (cube.pose.p - top)[2]
         if miss < 0.012 and abs(height) < 0.005:
-            return Move(self.hand, OPEN)
+            return Move(self.pointing_down(self.hand.p, heading_of(self.hand)), OPEN)
         if not self.holds(cube):
             return self.reach(cube.pose.p, self._grasp_heading(), clearance=0.07, tolerance=0.012)
         destination = top + [0, 0, min(0.04, 2 * max(0.0, miss - 0.005))]
@@ -75,9 +81,23 @@ class StackCubeExpert(_CubeExpert):
     def _grasp_heading(self) -> float:
         """Square to the cube; if the other is close, with the open fingers on the sides away from it."""
         cube = self.native.cubeA.pose
-        nearest = turn_between(0.0, heading_of(cube), _QUARTER_TURN)
+        # Counted from the hand's own heading, so that a policy that is unsure of the way commits by turning.
+        turn = turn_between(heading_of(self.hand), heading_of(cube), _QUARTER_TURN)
+        nearest = heading_of(self.hand) + turn
         to_base = self.native.cubeB.pose.p - cube.p
-        beside = abs(turn_between(nearest, np.arctan2(to_base[1], to_base[0]), np.pi)) > _QUARTER_TURN / 2
+        beside = abs(turn_between(nearest, np.arctan2(to_base[1], to_base[0]), np.pi)) > 0.9
         if beside and np.linalg.norm(to_base) < 0.09:
             return nearest - np.copysign(_QUARTER_TURN, nearest)
         return nearest
+
+    def _within_reach(self, move: Move) -> Move:
+        """The controller does not move at all towards a pose that is too far, so the hand leans out first."""
+        offset = (move.hand.p - self.native.agent.robot.pose.p) * [1, 1, 0]
+        distance = float(np.linalg.norm(offset))
+        outwards = offset / distance
+        lean_so_far = float(self.hand.to_transformation_matrix()[:3, 2] @ outwards)
+        excess = max(0.0, distance - _UPRIGHT_REACH - _HAND_LENGTH * lean_so_far)
+        lean = max(0.0, distance + 0.015 - _UPRIGHT_REACH) / _HAND_LENGTH
+        axis = np.cross(outwards, [0, 0, 1])
+        leaning = self.pose(np.zeros(3), np.append(np.cos(lean / 2), np.sin(lean / 2) * axis))
+        return Move(self.pose(move.hand.p - excess * outwards, (leaning * move.hand).q), move.grip)
