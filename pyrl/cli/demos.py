@@ -37,6 +37,10 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first episode's seed (default: 0)")
     parser.add_argument("--noise", type=float, help="noise on executed actions, as a share of their range")
     parser.add_argument("--hold-steps", type=int, help="steps to go on for after the first success")
+    parser.add_argument("--push", type=float, default=0.0, help="like --noise, but held for several steps")
+    parser.add_argument(
+        "--push-steps", type=int, default=50, help="the step at which pushes end (default: 50)"
+    )
     parser.add_argument("--ready", action="store_true", help="write a training-ready file, not a raw one")
 
     parser = add_command(

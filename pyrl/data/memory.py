@@ -51,6 +51,8 @@ class Recording:
     seed: Annotated[int, Range(at_least=0, at_most=10**9)] = 0
     noise: Fraction | None = None
     hold_steps: Count | None = None
+    push: Fraction = 0.0
+    push_steps: Count = 50
 
 
 @dataclass(frozen=True)

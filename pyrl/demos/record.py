@@ -19,10 +19,10 @@ from pyrl.errors import InputError
 from pyrl.files import write_text
 from pyrl.seeds import derive_seed
 from pyrl.sim.env import Env
-from pyrl.sim.experts.base import find_expert
+from pyrl.sim.experts.base import Expert, find_expert
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.worker import WorkerSetup
-from pyrl.spaces import EnvSpec
+from pyrl.spaces import Array, EnvSpec
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,9 @@ RECORDED = "scripted expert"
 MAX_EPISODE_STEPS = 10_000
 # Recording stops once this many episodes have failed for each that succeeded, and as many more.
 _FAILURES_A_SUCCESS = 20
+_STEPS_A_PUSH = 4
+# As a share of `push`. Sizes are spread evenly over the orders of magnitude in between.
+_SMALLEST_PUSH = 0.05
 _FEWER_FAILURES = (
     "Lower the noise, lengthen env_cfg.horizon, or use a control_mode that can turn the wrist, "
     "such as pd_ee_delta_pose."
@@ -65,7 +68,8 @@ def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs
 
 
 def _origin(recording: Recording) -> str:
-    return f"{RECORDED}, noise {recording.noise:g}"
+    pushes = f", pushes up to {recording.push:g}" if recording.push else ""
+    return f"{RECORDED}, noise {recording.noise:g}{pushes}"
 
 
 def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: int, raw: bool) -> None:
@@ -102,6 +106,8 @@ def record_episode(env: Env, recording: Recording) -> Episode | None:
     while len(tape) < limit:
         label = _checked(expert.act(tape.obs), env.spec, type(expert).__name__)
         executed = expert.disturb(label, recording.noise, rng) if recording.noise else label
+        if recording.push and len(tape) < recording.push_steps:
+            executed = _pushed(expert, executed, recording, len(tape))
         step = tape.step(executed, label=label)
         if step.info.get("success"):
             last_success, limit = len(tape), min(limit, len(tape) + (recording.hold_steps or 0))
@@ -111,6 +117,12 @@ def record_episode(env: Env, recording: Recording) -> Episode | None:
             break
     episode = tape.episode(last_success)
     return episode if last_success or episode.success is None else None
+
+
+def _pushed(expert: Expert, action: Array, recording: Recording, step: int) -> Array:
+    """One disturbance for several steps, which carries the robot further off course than noise does."""
+    rng = np.random.default_rng(derive_seed(recording.seed, "expert push", step // _STEPS_A_PUSH))
+    return expert.disturb(action, recording.push * _SMALLEST_PUSH ** rng.random(), rng)
 
 
 def _checked(action: Any, spec: EnvSpec, expert: str) -> Any:

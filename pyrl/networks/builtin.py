@@ -1,3 +1,3 @@
 """Importing this module registers pyrl's own networks."""
 
-from pyrl.networks import actor_critic, cnn, frameminers, heads, mlp, pointnet, visuomotor  # noqa: F401
+from pyrl.networks import actor_critic, cnn, frameminers, heads, keypoints, mlp, pointnet, visuomotor  # noqa: F401

@@ -71,6 +71,14 @@ def test_exported_golden_policies_give_the_golden_actions(golden, target, name):
     np.testing.assert_allclose(act(agent.obs), agent.arrays["eval_action"], rtol=0, atol=1e-4)
 
 
+def test_keypoints_are_exported_for_any_number_of_points(target):
+    encoder = dict(type="PointKeypoints", feat_dim="pcd_all_channel", num_keypoints=4)
+    policy = build_policy(agent_cfg(visuomotor(encoder, inputs="12 + agent_shape")), make_spec(CLOUD))
+    obs = random_obs(make_spec(CLOUD | {"xyz": (17, 3), "rgb": (17, 3)}), 3)
+    obs["rgb"] = obs["rgb"] / 255
+    np.testing.assert_allclose(export_and_load(policy, target)[0](obs), policy.act(obs), rtol=0, atol=1e-4)
+
+
 def test_batch_size_and_point_count_are_free(target):
     policy = build_policy(agent_cfg(visuomotor(pointnet(feature_transform=[1, 2]))), make_spec(CLOUD))
     act, description = export_and_load(policy, target)

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from pyrl.errors import InputError
+from pyrl.networks.keypoints import PointKeypoints
+
+
+def test_a_keypoint_that_favours_red_is_the_middle_of_the_red_points():
+    network = PointKeypoints(6, num_keypoints=2, mlp_spec=[], xyz_scale=10)
+    layer = network.scores.mlp.linear0
+    layer.weight.data.zero_()[0, 3] = 10
+    xyz = torch.tensor([[[1.0, 0, 0], [3, 2, 0], [-1, 4, 3]]])
+    rgb = torch.tensor([[[255, 0, 0], [255, 0, 0], [0, 0, 255]]], dtype=torch.uint8)
+    torch.testing.assert_close(network({"xyz": xyz, "rgb": rgb}), torch.tensor([[20.0, 10, 0, 10, 20, 10]]))
+
+
+def test_the_order_of_points_does_not_matter():
+    network, obs = PointKeypoints(6), {"xyz": torch.randn(2, 9, 3), "rgb": torch.rand(2, 9, 3)}
+    backwards = {key: value.flip(1) for key, value in obs.items()}
+    torch.testing.assert_close(network(obs), network(backwards), rtol=0, atol=1e-4)
+
+
+def test_a_wrong_width_is_named():
+    with pytest.raises(InputError, match="feat_dim expects an input of width 6, but gets 3"):
+        PointKeypoints(6)({"xyz": torch.zeros(1, 4, 3)})
