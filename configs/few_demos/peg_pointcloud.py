@@ -22,7 +22,9 @@ agent_cfg = dict(
     demo_replay_cfg=dict(record=dict(num=900, push=0.3, push_steps=44)),
     actor_cfg=dict(
         nn_cfg=dict(
-            visual_nn_cfg=dict(_delete_=True, type="PointKeypoints", feat_dim="pcd_all_channel", xyz_scale=20),
+            visual_nn_cfg=dict(
+                _delete_=True, type="PointKeypoints", feat_dim="pcd_all_channel", xyz_scale=20
+            ),
             mlp_cfg=dict(columns=_read, mlp_spec=[98, 256, 256, "action_shape"]),
         ),
         # The hole leaves 3 mm of play, and a noise of 1 is 100 mm.

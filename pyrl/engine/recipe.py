@@ -139,6 +139,8 @@ def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str]]:
     for key in ("use_policy_to_warm_up", "save_replay"):
         if train.get(key) and regime != "off_policy":
             yield f"train_cfg.{key}", "only an off-policy agent fills a replay buffer"
+    if cfg["agent_cfg"].get("dapg_schedule") is not None and recipe.demos is None:
+        yield "agent_cfg.dapg_schedule", "there are no demonstrations"
     for key in ("n_steps", "ep_stats_cfg"):
         if train.get(key) and regime == "offline":
             yield f"train_cfg.{key}", "an offline agent collects no steps"

@@ -79,6 +79,7 @@ MISFITS = [
 ]
 IDLE = [
     ("PPO", "agent_cfg.debug_grad", True),
+    ("PPO", "agent_cfg.dapg_schedule", dict(end=0.5)),
     ("PPO", f"{ACTOR}.lr_scheduler_cfg", dict(type="StepLR", step_size=1)),
     ("PPO", f"{CRITIC}.nn_cfg.visual_nn_cfg", POINTNET),
     ("SAC", f"{ACTOR}.head_cfg.clip_return", True),
