@@ -1,5 +1,8 @@
-# PickCube from state and five scripted demonstrations, with SAC.
+# PickCube from state and five scripted demonstrations: SAC, whose first episodes start from their states.
 _base_ = "../sac/pickcube_state.py"
+
+# Success is the only reward. SAC learns this more reliably than it does the task's shaped reward.
+env_cfg = dict(reward_mode="sparse")
 
 # Five episodes can be memorised through any of the state's 51 numbers. So the networks read only the
 # fingers, the hand's tilt, and the ways from hand to cube and from cube to goal.
@@ -13,4 +16,6 @@ agent_cfg = dict(
     critic_cfg=dict(nn_cfg=dict(columns=_read + _actions, mlp_spec=[18, 128, 128, 1])),
 )
 
-train_cfg = dict(total_steps=28_000)
+train_cfg = dict(
+    total_steps=40_000, curriculum_cfg=dict(step_size=8, min_episodes=2, success_rate=0.1, hand_over_by=0.1)
+)
