@@ -61,3 +61,8 @@ class EnvSpec:
 def describe_obs(obs: Obs) -> dict[str, ArraySpec]:
     """The shapes and types of one unbatched observation."""
     return {key: ArraySpec(value.shape, value.dtype.name) for key, value in obs.items()}
+
+
+def with_unset_changes(identity: dict[str, Any]) -> dict[str, Any]:
+    """For an identity that pyrl took from an env, where no word of wrappers or cameras means none."""
+    return {"camera_cfgs": {}, "extra_wrappers": []} | identity if "env_name" in identity else identity

@@ -12,7 +12,7 @@ env_cfg = dict(
 )
 
 # The 96 numbers of the keypoints, and the two fingers. Given the joints' velocities, a clone learns to go on
-# as it is going, and never looks for the hole.
+# as it is going, and never looks for the hole. With another num_keypoints, these columns move.
 _read = [*range(96), 103, 104]
 
 agent_cfg = dict(

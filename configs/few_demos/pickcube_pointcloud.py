@@ -11,7 +11,7 @@ env_cfg = dict(
 eval_cfg = dict(env_cfg=dict(horizon=None))
 
 # Twenty episodes can be memorised through the arm's joints. So beside PointNet's 128 features, the actor
-# reads only the two fingers and the goal as the hand sees it.
+# reads only the two fingers and the goal as the hand sees it. With other widths, these columns move.
 _read = [*range(128), 135, 136, 152, 153, 154]
 
 agent_cfg = dict(

@@ -35,7 +35,7 @@ def add_parser(subparsers: Any) -> None:
     _add_simulator_options(parser)
     parser.add_argument("--num", type=int, required=True, help="how many successful episodes")
     parser.add_argument("--seed", type=int, default=0, help="the first episode's seed (default: 0)")
-    parser.add_argument("--noise", type=float, help="noise on executed actions, as a share of their range")
+    parser.add_argument("--noise", type=float, help="on executed actions, as a share of half their range")
     parser.add_argument("--hold-steps", type=int, help="steps to go on for after the first success")
     parser.add_argument("--push", type=float, default=0.0, help="like --noise, but held for several steps")
     parser.add_argument(

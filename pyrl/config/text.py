@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 ABSENT = "(not set)"
+SECTION = "(a section)"
 _LINE_WIDTH = 100
 
 
@@ -28,8 +29,14 @@ def differences(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The dotted keys on which the configs do not all agree, with each one's value."""
     flats = [flatten(cfg) for cfg in configs]
     keys = dict.fromkeys(key for flat in flats for key in flat)
-    rows = {key: [flat.get(key, ABSENT) for flat in flats] for key in keys}
+    rows = {key: [_value_at(flat, key) for flat in flats] for key in keys}
     return {key: values for key, values in rows.items() if any(value != values[0] for value in values)}
+
+
+def _value_at(flat: Mapping[str, Any], key: str) -> Any:
+    if key in flat:
+        return flat[key]
+    return SECTION if any(other.startswith(f"{key}.") for other in flat) else ABSENT
 
 
 def _source(value: Any, indent: int) -> str:

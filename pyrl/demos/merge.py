@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pyrl.config.values import format_bytes
-from pyrl.data.demo_files.agreement import MUST_AGREE, SHOULD_AGREE, differences
+from pyrl.data.demo_files.agreement import MUST_AGREE, SHOULD_AGREE, differences, known_identity
 from pyrl.data.demo_files.contents import DemoFile, Layout
 from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.data.demo_files.scanning import scan
@@ -77,7 +77,7 @@ def _check_alike(file: DemoFile, first: DemoFile) -> None:
             f"{file.path} cannot be merged with {first.path}: its {key} is {ours[key]!r:.300}, and the "
             f"other's is {theirs[key]!r:.300}. Convert them with one config first."
         )
-    for key in differences(file.identity, first.identity, SHOULD_AGREE):
+    for key in differences(known_identity(file), known_identity(first), SHOULD_AGREE):
         logger.warning(
             "%s has another %s than %s, whose record the output keeps.", file.path, key, first.path
         )

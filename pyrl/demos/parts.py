@@ -1,6 +1,5 @@
 """Builds a file from episodes made in parallel. Each lands in a part of its own, so work can be resumed."""
 
-import hashlib
 import json
 import logging
 import shutil
@@ -14,8 +13,8 @@ import h5py
 from filelock import FileLock, Timeout
 
 from pyrl.config.values import format_bytes
-from pyrl.data.demo_files.contents import FORMAT_VERSION
 from pyrl.data.demo_files.writing import Episode, create_hdf5, write_episode, write_header
+from pyrl.demos.fingerprint import fingerprint
 from pyrl.errors import InputError, RunError
 from pyrl.files import PARTIAL_PREFIX, write_text
 from pyrl.progress import progress_bar
@@ -23,7 +22,6 @@ from pyrl.sim.env import Env
 from pyrl.sim.jobs import run_jobs
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import EnvSpec
-from pyrl.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +57,7 @@ def demo_setup(setup: WorkerSetup, **overrides: Any) -> WorkerSetup:
 
 def settings_hash(setup: WorkerSetup, *more: Any) -> str:
     """Changes with anything that changes the episodes."""
-    settings = [__version__, FORMAT_VERSION, demo_setup(setup).env_cfg, *more]
-    text = json.dumps(settings, sort_keys=True, default=repr)
-    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+    return fingerprint(demo_setup(setup).env_cfg, *more)
 
 
 class Parts:

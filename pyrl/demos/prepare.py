@@ -1,6 +1,5 @@
 """From a config's demonstration section to checked, training-ready files."""
 
-import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -20,6 +19,7 @@ from pyrl.data.demo_files.search import find_files
 from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.cache import cache_path, make_once
 from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert
+from pyrl.demos.fingerprint import source_of
 from pyrl.demos.from_minari import awaits_translation, readable
 from pyrl.demos.parts import settings_hash
 from pyrl.demos.record import record_ready, with_defaults
@@ -113,7 +113,7 @@ def _from_expert(
     task = setup.env_cfg["env_name"]
     # A learner of dynamics is given the actions as executed, and noise would only make those worse.
     recording = with_defaults(recording, task, noisy="next_obs" not in fields)
-    fingerprint = settings_hash(setup, spec.to_dict(), asdict(recording), _expert_source(task))
+    fingerprint = settings_hash(setup, spec.to_dict(), asdict(recording), source_of(find_expert(task)))
     label = "-".join(str(part) for part in (task, spec.identity.get("obs_mode"), recording.num) if part)
     path = cache_path(label, fingerprint)
     if dry_run and not path.exists():
@@ -122,17 +122,6 @@ def _from_expert(
     make_once(path, lambda output: record_ready(output, setup, recording, num_procs))
     check_agreement(scan(path), spec, fields)
     return [path]
-
-
-def _expert_source(task: str) -> list[str]:
-    """Part of the cache's key, so that an edited expert is recorded afresh."""
-    sources = []
-    for ancestor in find_expert(task).__mro__[:-2]:
-        try:
-            sources.append(inspect.getsource(ancestor))
-        except (OSError, TypeError):
-            sources.append(ancestor.__qualname__)
-    return sources
 
 
 def _from_files(

@@ -59,6 +59,11 @@ def record_ready(output: Path, setup: WorkerSetup, recording: Recording, num_pro
 def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs: int) -> Tally:
     """Write the actions as executed and the states, with a .json beside them, as ManiSkill does."""
     recording = with_defaults(recording, setup.env_cfg["env_name"], noisy=False)
+    if recording.noise or recording.push:
+        logger.warning(
+            "A raw file holds the actions as executed, so a policy cloned from it learns the disturbances "
+            "too. Add --ready to keep the expert's own actions as labels."
+        )
     # Nothing is observed, so no camera is needed.
     unseen = demo_setup(setup, obs_mode="state", n_goal_points=-1, img_size=None, extra_wrappers=None)
     with parts_for(output, settings_hash(setup, "raw", asdict(recording))) as parts:

@@ -41,16 +41,17 @@ class ReverseCurriculum:
                     earlier = max(0, frontiers[demo] - settings.step_size)
                     frontiers[demo] = SOLVED if frontiers[demo] == 0 else earlier
                 outcomes.clear()
+        metrics = {"curriculum/episodes": float(len(started))}
+        if started:
+            metrics["curriculum/success"] = fmean(succeeded for _, succeeded in started)
         if progress >= settings.hand_over_by:
+            # The frontiers are no longer logged, or a failed curriculum would look solved.
             frontiers[:] = SOLVED
-        metrics = {
-            "curriculum/episodes": float(len(started)),
+            return metrics
+        return metrics | {
             "curriculum/solved_share": fmean(frontiers == SOLVED),
             "curriculum/frontier": fmean(frontiers.clip(0) / self._lengths),
         }
-        return metrics | (
-            {"curriculum/success": fmean(succeeded for _, succeeded in started)} if started else {}
-        )
 
     def state_dict(self) -> dict[str, Any]:
         outcomes = [list(own) for own in self._outcomes]

@@ -23,7 +23,7 @@ from pyrl.launch.seating import Seat
 from pyrl.networks.policy import build_policy
 from pyrl.sim.vulkan import draws_on_card
 from pyrl.sim.worker import WorkerSetup
-from pyrl.spaces import EnvSpec
+from pyrl.spaces import EnvSpec, with_unset_changes
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ _SHOULD_MATCH = (
     "control_mode",
     "obs_mode",
     "obs_frame",
+    "n_points",
     "n_goal_points",
     "camera_cfgs",
     "extra_wrappers",
@@ -86,8 +87,9 @@ def _evaluation_job(job: Job, options: RunOptions) -> tuple[Job, tuple[str, ...]
 
 def _compare_envs(job: Job, checkpoint: Checkpoint) -> None:
     """Trying a policy on another task is legitimate, but must not happen unnoticed."""
+    before, after = with_unset_changes(checkpoint.spec.identity), with_unset_changes(job.spec.identity)
     for key in _SHOULD_MATCH:
-        trained, now = checkpoint.spec.identity.get(key), job.spec.identity.get(key)
+        trained, now = before.get(key), after.get(key)
         if None not in (trained, now) and trained != now:
             logger.warning(
                 "%s was trained with env_cfg.%s=%r, but it is now %r.", job.start.source, key, trained, now

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from pyrl.config.text import ABSENT, config_source, differences
+from pyrl.config.text import ABSENT, SECTION, config_source, differences
 from pyrl.report.charts import chart_svg
 from pyrl.report.evaluations import Evaluation
 from pyrl.report.groups import Group, group_by_config, settings_of
@@ -64,7 +64,7 @@ def _template() -> jinja2.Template:
         "duration": duration,
         "headline": _headline,
         "rate": lambda rate: None if rate is None else f"{rate:.2f}",
-        "setting": lambda value: value if value is ABSENT else repr(value),
+        "setting": lambda value: value if value is ABSENT or value is SECTION else repr(value),
         "share": lambda share: None if not share else "<1%" if share < 0.005 else f"{share:.0%}",
         "source": config_source,
     }

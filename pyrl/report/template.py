@@ -44,6 +44,7 @@ th { vertical-align: bottom }
 td.n { white-space: nowrap }
 .name, td code { overflow-wrap: anywhere }
 .name, td:has(code) { min-width: 10em }
+#configs td + td code { display: block; max-height: 7.5em; overflow-y: auto }
 #configs td:first-child { white-space: nowrap }
 .key { display: inline-block; width: 18px; margin-right: 6px; vertical-align: middle }
 .swatch { display: block; height: 6px; margin-top: 3px; border-radius: 2px }
@@ -92,8 +93,8 @@ pre { background: #f6f6f6; padding: 10px; overflow-x: auto; font-size: 13px }
 <h2>Learning curves</h2>
 {% if charts %}
 <p class="hint">Runs that differ only in their seed form a group. Its thick line is their mean and its band
-their range, as far as all of them have come; thin lines are single runs. Wall time includes evaluations.
-A step of BC is a gradient step.</p>
+their range, as far as all of them have come; thin lines are single runs. Wall time includes evaluations,
+but not the recording or conversion of demonstrations. A step of BC is a gradient step.</p>
 {% else %}
 <p class="hint">No success or reward has been logged.</p>
 {% endif %}
@@ -189,7 +190,7 @@ Success is the share of episodes that succeeded at any step.</p>
 {% else %}
 Played
 {% endif %}
-after {{ evaluation.step | count }} steps<br>
+at training step {{ evaluation.step | count }}<br>
 {{ evaluation.folder.name }}, episode {{ film.episode }}, reward {{ "%.1f" % film.reward }}
 </figcaption></figure>
 {% endfor %}

@@ -40,4 +40,5 @@ def time_shares(run: Run) -> dict[str, float]:
 def bottleneck(run: Run) -> str:
     if run.plan is None or not run.history.step or not run.history.phase_seconds:
         return ""
-    return diagnose(run.history.phase_seconds, run.plan.ranks[0])
+    verdict = diagnose(run.history.phase_seconds, run.plan.ranks[0])
+    return f"{verdict} This leaves out cloning." if run.history.cloning_seconds else verdict

@@ -123,9 +123,7 @@ def _options(creator: Any, registered: Mapping[str, Any], settings: EnvSettings)
 
 def apply_wrappers(env: gym.Env[Any, Any], settings: EnvSettings) -> gym.Env[Any, Any]:
     """Apply `extra_wrappers`, innermost first: the user's registered classes, or Gymnasium's by name."""
-    wrappers = settings.extra_wrappers or []
-    for index, cfg in enumerate([wrappers] if isinstance(wrappers, Mapping) else wrappers):
-        key = f"env_cfg.extra_wrappers.{index}"
+    for key, cfg in settings.wrappers.items():
         options = {option: value for option, value in cfg.items() if option != "type"}
         try:
             wrapper = _find_wrapper(cfg, key)

@@ -55,9 +55,17 @@ class EnvSettings:
     def is_batched(self) -> bool:
         return self.sim_backend in BATCHED_BACKENDS
 
+    @property
+    def wrappers(self) -> dict[str, Cfg]:
+        """Each wrapper's config, innermost first, by the key that names it."""
+        if self.extra_wrappers and isinstance(self.extra_wrappers, Mapping):
+            return {"env_cfg.extra_wrappers": self.extra_wrappers}
+        listed = enumerate(self.extra_wrappers if isinstance(self.extra_wrappers, (list, tuple)) else ())
+        return {f"env_cfg.extra_wrappers.{index}": cfg for index, cfg in listed}
+
     def observation_changes(self) -> dict[str, Any]:
         """The wrappers and camera settings that are set, as plain JSON values."""
-        wrappers = [self.extra_wrappers] if isinstance(self.extra_wrappers, Mapping) else self.extra_wrappers
+        wrappers = list(self.wrappers.values())
         changes = {"extra_wrappers": wrappers, "camera_cfgs": self.simulator_options.get("camera_cfgs")}
         chosen = {key: value for key, value in changes.items() if value}
         # JSON has no infinity, so that becomes text.

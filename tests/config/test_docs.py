@@ -16,11 +16,11 @@ from pyrl.data.memory import Recording, ReplayMemory, Sampling
 from pyrl.engine.evaluation import Evaluation
 from pyrl.engine.rollout import Rollout
 from pyrl.engine.settings import CurriculumSettings, LogSettings, ScaleSettings, TrainSettings
-from pyrl.registry import AGENTS, NETWORKS, entries
+from pyrl.registry import AGENTS, NETWORKS, WRAPPERS, entries
 from pyrl.sim.settings import EnvSettings
 from tests.runs import REPOSITORY
 
-SUPPLIED = {"context", "spec", "shared_encoder", "simulator_options"}
+SUPPLIED = {"context", "env", "spec", "shared_encoder", "simulator_options"}
 TABLES = {
     "train_cfg": TrainSettings,
     "rollout_cfg": Rollout,
@@ -44,7 +44,7 @@ def keys_of(factory):
 
 
 def test_every_key_of_every_section_is_in_the_manual():
-    classes = [*entries(AGENTS).items(), *entries(NETWORKS).items()]
+    classes = [*entries(AGENTS).items(), *entries(NETWORKS).items(), *entries(WRAPPERS).items()]
     own = {name: factory for name, factory in classes if factory.__module__.startswith("pyrl.")}
     factories = [*own.values(), *TABLES.values(), EnvSettings, ReplayMemory, Recording, Sampling]
     documented = set().union(*(quoted_words(page.read_text()) for page in REPOSITORY.glob("docs/*.md")))

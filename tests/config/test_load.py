@@ -121,6 +121,10 @@ def test_a_saved_config_loads_as_the_same(tmp_path):
     assert json.dumps(cfg)
 
 
+def test_a_section_that_another_config_turns_off_is_not_called_unset():
+    assert differences({"a": {"b": 1}}, {"a": None}) == {"a": ["(a section)", None], "a.b": [1, "(not set)"]}
+
+
 def test_the_full_recipe_has_the_values_of_the_five_gpu_config(golden):
     changed = differences(load_config(golden / "five_gpu_config.py"), load_config("ppo_dapg"))
     demos = "agent_cfg.demo_replay_cfg"

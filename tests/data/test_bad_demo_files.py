@@ -187,6 +187,13 @@ def test_other_wrappers_with_the_same_shapes_warn(tmp_path, caplog):
     assert all(word in caplog.text for word in ("extra_wrappers", "0.01", "0.04"))
 
 
+@pytest.mark.parametrize("has_them", ["file", "env"])
+def test_wrappers_on_one_side_only_warn(has_them, tmp_path, caplog):
+    wrapped = {"file": {}, "env": {}, has_them: dict(extra_wrappers=[{"type": "ClipAction"}])}
+    prepare(write_ours(tmp_path / "a.h5", [2], **wrapped["file"]), counting_spec(**wrapped["env"]))
+    assert all(word in caplog.text for word in ("extra_wrappers", "ClipAction", "[]"))
+
+
 def test_a_file_with_no_record_says_what_could_not_be_checked(tmp_path, caplog):
     arrays = {"traj_0/obs": np.zeros((1, 2)), "traj_0/actions": [[0.0]], "traj_0/dones": [[True]]}
     path = write_arrays(tmp_path / "a.h5", arrays)

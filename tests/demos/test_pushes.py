@@ -1,5 +1,7 @@
 import numpy as np
+import pytest
 
+from pyrl.cli.main import main
 from pyrl.data.memory import Recording
 from pyrl.demos.record import record_episode
 from pyrl.registry import EXPERTS
@@ -21,3 +23,11 @@ def test_a_push_lasts_four_steps_and_never_reaches_the_labels(monkeypatch):
     # Half of Pendulum's range is 2, so deviations run from 0.02 to 0.4.
     assert abs(pushes).min() < 0.02 and 0.2 < abs(pushes).max() < 1.6
     assert not episode.executed_actions[160:].any() and not episode.actions.any()
+
+
+@pytest.mark.maniskill2
+@pytest.mark.parametrize(("flags", "warns"), [([], True), (["--ready"], False)])
+def test_a_raw_recording_warns_that_pushes_become_its_labels(flags, warns, tmp_path, capfd):
+    command = ["demos", "record", str(tmp_path / "out.h5"), "--config", "ppo_dapg_state", "--num", "1"]
+    assert main([*command, "--num-procs", "1", "--push", "0.1", *flags]) == 0
+    assert ("learns the disturbances" in capfd.readouterr().err) == warns

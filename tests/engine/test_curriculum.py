@@ -45,9 +45,9 @@ def test_the_frontier_moves_back_with_success_and_then_hands_over():
         assert resumed.starts.choose(0) is None
 
 
-def test_an_unsolved_curriculum_hands_over_in_time():
+def test_an_unsolved_curriculum_hands_over_in_time_and_is_not_logged_as_solved():
     with new_curriculum() as curriculum:
-        curriculum.follow([], progress=0.5)
+        assert curriculum.follow([], progress=0.5) == {"curriculum/episodes": 0}
         assert curriculum.starts.choose(0) is None
 
 
@@ -104,12 +104,12 @@ def test_two_ranks_share_their_frontiers_and_resume_with_them(config, tmp_path, 
     }
     flags = dict(cfg_options=changes, work_dir="run", gpu_ids=[0, 1], device="cpu", seed=0, auto_resume=True)
     pyrl.run(config, **flags)
-    whole = [row["curriculum/frontier"] for row in rows("run")]
-    assert whole[0] > whole[1] > whole[2] > whole[3] == 0
+    whole = [row.get("curriculum/frontier") for row in rows("run")]
+    assert whole[0] > whole[1] > whole[2] > 0 and whole[3] is None
     for label in ("final", 240):
         (tmp_path / f"run/models/model_{label}.ckpt").unlink()
     pyrl.run(config, **flags)
-    assert [row["curriculum/frontier"] for row in rows("run")] == whole
+    assert [row.get("curriculum/frontier") for row in rows("run")] == whole
     assert_ranks_ended_equal("run", 2)
 
 

@@ -142,6 +142,12 @@ def test_a_damaged_checkpoint_falls_back_and_the_run_ends_the_same(tmp_path, cap
     assert_same_agent(tmp_path / "whole", tmp_path / "hurt")
 
 
+def test_scoring_with_other_wrappers_than_in_training_warns(trained, capfd):
+    changes = {"eval_cfg": EVALUATION, "env_cfg.extra_wrappers": dict(type="RecordEpisodeStatistics")}
+    pyrl.run(toy_config(LEARNING | changes), work_dir=trained.work_dir, evaluation=True, test_name="wrapped")
+    assert "was trained with env_cfg.extra_wrappers=[], but it is now" in capfd.readouterr().err
+
+
 def test_raising_total_steps_extends_a_run_and_the_change_is_reported(tmp_path, capfd):
     pyrl.run(toy_config(), work_dir=tmp_path / "whole", seed=1)
     pyrl.run(toy_config({"train_cfg.total_steps": 80}), work_dir=tmp_path / "parts", seed=1)

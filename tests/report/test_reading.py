@@ -140,6 +140,7 @@ def test_time_shares_add_up_and_cloning_is_no_bottleneck(tmp_path):
     shares = {name: share for name, share in time_shares(run).items() if share}
     assert shares == pytest.approx({"cloning": 0.5, "physics": 0.3, "update": 0.15, "other": 0.05})
     assert bottleneck(run).startswith("Bottleneck: the simulators, 67%")
+    assert bottleneck(run).endswith("leaves out cloning.")
 
 
 def test_videos_are_the_newest_of_each_outcome_and_runs_share_the_budget(tmp_path):

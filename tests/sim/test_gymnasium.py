@@ -188,13 +188,13 @@ def test_frames_have_the_size_asked_for():
         (dict(taken=spaces.Tuple([box(1), spaces.Discrete(2)])), "must be all Box, or all Discrete"),
         (dict(taken=spaces.MultiBinary(70)), "combinations, and the limit is 4,096"),
         (dict(sen=1), "env_cfg.sen is not a known key. Did you mean 'seen'"),
-        (dict(extra_wrappers=dict(type="ClipActoin")), r"extra_wrappers.0.type .* Did you mean 'ClipAction'"),
-        (dict(extra_wrappers=dict(times=2)), "extra_wrappers.0.type is missing"),
-        (dict(extra_wrappers=dict(type="Repeat", times="x")), "extra_wrappers.0.times is 'x'"),
+        (dict(extra_wrappers=dict(type="ClipActoin")), r"extra_wrappers.type .* Did you mean 'ClipAction'"),
+        (dict(extra_wrappers=dict(times=2)), "extra_wrappers.type is missing"),
+        (dict(extra_wrappers=[dict(type="Repeat", times="x")]), "extra_wrappers.0.times is 'x'"),
         (dict(extra_wrappers=dict(type="NormalizeObservation")), "Set agent_cfg.obs_norm=True"),
         (
             dict(taken=spaces.Discrete(2), extra_wrappers=dict(type="ClipAction")),
-            r"extra_wrappers.0 \(ClipAction\) cannot wrap Spaces-v9",
+            r"extra_wrappers \(ClipAction\) cannot wrap Spaces-v9",
         ),
     ],
 )

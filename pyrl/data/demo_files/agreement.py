@@ -10,7 +10,7 @@ from pyrl.data.demo_files.contents import DemoFile, Layout
 from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.errors import InputError, Problems
-from pyrl.spaces import EnvSpec
+from pyrl.spaces import EnvSpec, with_unset_changes
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,11 @@ def differences(found: Mapping[str, Any], wanted: Mapping[str, Any], keys: Itera
         and wanted.get(key) is not None
         and _meaning(key, found[key]) != _meaning(key, wanted[key])
     ]
+
+
+def known_identity(file: DemoFile) -> dict[str, Any]:
+    """Another tool's file says nothing of wrappers, whether or not it had any."""
+    return with_unset_changes(file.identity) if file.layout is Layout.PYRL else file.identity
 
 
 def mismatches(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> list[str]:
@@ -62,10 +67,11 @@ def check_agreement(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> Non
     problems.raise_if_any()
     if spec.num_choices is not None:
         _check_choices(file, spec.num_choices)
-    for key in differences(file.identity, spec.identity, SHOULD_AGREE):
+    found, wanted = known_identity(file), with_unset_changes(spec.identity)
+    for key in differences(found, wanted, SHOULD_AGREE):
         logger.warning(
             "%s was made with %s %s, and this run has %s. Observations may differ.",
-            *(file.path, key, file.identity[key], spec.identity[key]),
+            *(file.path, key, found[key], wanted[key]),
         )
     unchecked = [key for key in _NOT_SHOWN_BY_SHAPES if key in spec.identity and key not in file.identity]
     if unchecked:

@@ -1,5 +1,6 @@
 """An observation wrapper that keeps a fixed object in the cloud after the cameras have lost sight of it."""
 
+import logging
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -13,10 +14,14 @@ from pyrl.sim.observations_math import invert
 from pyrl.sim.wrappers import clouds
 from pyrl.spaces import Array, Obs
 
+logger = logging.getLogger(__name__)
+
 Channel = Annotated[int, Range(at_least=0, at_most=255)]
 MAX_POINTS = 100_000
 # How far a channel's share of a colour may stray. Shading alone changes no share.
 _SHARE_TOLERANCE = 0.025
+# Observations without the colour, from the very first, after which it is probably mistyped.
+_PATIENCE = 40
 
 
 @WRAPPERS.register_module()
@@ -44,6 +49,7 @@ class RememberPoints(gym.ObservationWrapper[Any, Any, Any]):
         self._keys = [key for key in clouds.PER_POINT if key in entries]
         # Positions are in the frame of the robot's base.
         self._kept: Obs = {}
+        self._colour, self._ever_seen, self._misses = list(colour), False, 0
         self.observation_space = clouds.with_point_count(entries, entries["xyz"].shape[0] + n_points)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -56,8 +62,20 @@ class RememberPoints(gym.ObservationWrapper[Any, Any, Any]):
         added = {**self._kept, "xyz": _moved(self._kept["xyz"], invert(to_base))}
         if len(added["xyz"]) == 0:
             added = observation
+            self._note_miss()
+        else:
+            self._ever_seen = True
         rows = np.arange(self._n_points) % len(added["xyz"])
         return observation | {key: np.concatenate([observation[key], added[key][rows]]) for key in self._keys}
+
+    def _note_miss(self) -> None:
+        self._misses += 1
+        if self._misses == _PATIENCE and not self._ever_seen:
+            logger.warning(
+                "RememberPoints has seen no point of colour %s in %d observations, and so adds nothing. "
+                "Check its red, green and blue against `pyrl demos inspect --picture`.",
+                *(self._colour, _PATIENCE),
+            )
 
     def _remember(self, observation: Obs, to_base: Array) -> None:
         channels = observation["rgb"].T.astype(np.float32, order="C")

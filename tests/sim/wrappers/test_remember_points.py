@@ -42,6 +42,14 @@ def test_a_reset_forgets():
     assert (env.reset()[0]["rgb"] == GREY).all()
 
 
+@pytest.mark.parametrize(("colour", "warnings"), [(RED, 0), (RED[::-1], 1)])
+def test_a_colour_that_is_never_seen_gets_one_warning(colour, warnings, caplog):
+    env = RememberPoints(Slides(cloud((row_of(8), RED)), *[HIDDEN] * 90), colour, 4)
+    for _ in range(90):
+        env.reset()
+    assert caplog.text.count("has seen no point of colour") == warnings
+
+
 @pytest.mark.parametrize("colour", [(0, 0, 0), (1, 2)])
 def test_a_colour_without_a_hue_is_refused(colour):
     with pytest.raises(InputError, match="red, green and blue"):
