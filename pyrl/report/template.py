@@ -52,7 +52,7 @@ td.n { white-space: nowrap }
   font-size: 14px; overflow-wrap: anywhere }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(400px, 100%), 1fr)); gap: 12px }
 .charts img { width: 100% }
-.bar { display: flex; height: 18px; min-width: 200px; border-radius: 3px; overflow: hidden }
+.bar { display: flex; height: 18px; min-width: 110px; border-radius: 3px; overflow: hidden }
 .videos { display: grid; grid-template-columns: repeat(auto-fill, minmax(230px, 1fr)); gap: 12px }
 figure { margin: 0 }
 video { width: 100%; background: #000; display: block }
