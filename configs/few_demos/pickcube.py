@@ -1,7 +1,7 @@
 # PickCube from state and five scripted demonstrations: SAC, whose first episodes start from their states.
 _base_ = "../sac/pickcube_state.py"
 
-# Success is the only reward. SAC learns this more reliably than it does the task's shaped reward.
+# Success is the only reward, so no shaped one has to be designed.
 env_cfg = dict(reward_mode="sparse")
 
 # Five episodes can be memorised through any of the state's 51 numbers. So the networks read only the
