@@ -149,7 +149,8 @@ def _rounds(assignments: Sequence[Assignment], size: int) -> Iterable[Sequence[A
 
 def _score(played: Played) -> Score:
     once, at_end = (any(played.successes), played.successes[-1]) if played.successes else (None, None)
-    return Score(played.seed, len(played.rewards), sum(played.rewards), once, at_end)
+    strict = any(played.strict_successes) if played.strict_successes else None
+    return Score(played.seed, len(played.rewards), sum(played.rewards), once, at_end, strict)
 
 
 def _as_episode(played: Played) -> Episode:

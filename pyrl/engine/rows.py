@@ -39,8 +39,9 @@ def episode_metrics(episodes: EpisodeLog) -> Row:
 
 
 def evaluation_metrics(summary: Mapping[str, object]) -> Row:
-    keys = ("success_rate", "success_at_end_rate", "mean_reward", "std_reward", "mean_length", "std_length")
-    return {f"test/{key}": value for key in keys if isinstance(value := summary[key], (int, float))}
+    rates = ("success_rate", "success_at_end_rate", "strict_success_rate")
+    keys = (*rates, "mean_reward", "std_reward", "mean_length", "std_length")
+    return {f"test/{key}": value for key in keys if isinstance(value := summary.get(key), (int, float))}
 
 
 def console_note(row: Row, settings: TrainSettings) -> str:

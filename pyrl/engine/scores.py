@@ -15,6 +15,8 @@ class Score(NamedTuple):
     # None for a task that does not define success.
     success_once: bool | None
     success_at_end: bool | None
+    # None for a task that has no stricter rule.
+    strict_success: bool | None = None
 
 
 def wilson_interval(successes: int, count: int) -> list[float]:
@@ -37,6 +39,10 @@ def summarize(scores: Sequence[Score]) -> dict[str, Any]:
     ):
         summary[rate] = successes / len(scores) if has_success else None
         summary[interval] = wilson_interval(successes, len(scores)) if has_success else None
+    if any(score.strict_success is not None for score in scores):
+        successes = sum(bool(score.strict_success) for score in scores)
+        summary["strict_success_rate"] = successes / len(scores)
+        summary["strict_success_interval"] = wilson_interval(successes, len(scores))
     for name in ("reward", "length"):
         values = [getattr(score, name) for score in scores]
         summary[f"mean_{name}"], summary[f"std_{name}"] = statistics.fmean(values), statistics.pstdev(values)
@@ -60,6 +66,8 @@ def describe(summary: dict[str, Any]) -> str:
     if summary["success_rate"] is None:
         return text
     low, high = summary["success_interval"]
+    if "strict_success_rate" in summary:
+        text = f"strict success {summary['strict_success_rate']:.2f}, {text}"
     return (
         f"success {summary['success_rate']:.2f} (95% interval {low:.2f} to {high:.2f}; "
         f"{summary['success_at_end_rate']:.2f} at the end), {text}"

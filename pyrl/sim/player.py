@@ -27,6 +27,8 @@ class Played:
     rewards: list[float] = field(default_factory=list)
     # Empty for a task that does not define success.
     successes: list[bool] = field(default_factory=list)
+    # Empty unless the task's own rule is known to be too lenient, as the peg's is.
+    strict_successes: list[bool] = field(default_factory=list)
     terminated: bool = False
     video: bytes | None = None
     why_no_video: str | None = None
@@ -57,6 +59,8 @@ class Player:
         played.rewards.append(float(reward))
         if "success" in info:
             played.successes.append(bool(info["success"]))
+        if "strict_success" in info:
+            played.strict_successes.append(bool(info["strict_success"]))
         if self._keep_trajectory:
             played.actions.append(action)
         self._see(obs, reward)

@@ -22,6 +22,9 @@ from pyrl.spaces import Array, EnvSpec, Obs, describe_obs
 
 __all__ = ["ManiSkill2Env", "task_names"]
 
+# Metres past the hole's centre. PegInsertionSide sets no such limit, so a peg behind the box counts there.
+_DEEPEST_PEG_HEAD = 0.075
+
 
 class ManiSkill2Env(Env):
     def __init__(self, settings: EnvSettings) -> None:
@@ -99,6 +102,9 @@ class ManiSkill2Env(Env):
 
     def _step(self, action: Array, observe: bool) -> Step:
         raw, reward, terminated, truncated, info = self.native.step(np.asarray(action))
+        if "peg_head_pos_at_hole" in info:
+            depth = info["peg_head_pos_at_hole"][0]
+            info["strict_success"] = bool(info["success"] and depth <= _DEEPEST_PEG_HEAD)
         return Step(self._observe(raw) if observe else {}, float(reward), bool(terminated), truncated, info)
 
     def _start_observing(self, seed: int) -> None:
