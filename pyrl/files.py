@@ -1,15 +1,93 @@
-"""Writing files so that a reader finds the whole new file or none of it."""
+"""Writing files: a reader finds the whole new file or the old one, and nothing of the user's is replaced."""
 
 import errno
+import hashlib
+import json
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pyrl.errors import InputError, RunError
 
 PARTIAL_PREFIX = ".pyrl-partial-"
+H5 = (".h5", ".hdf5")
+
+
+@contextmanager
+def guarded_output(
+    output: Path,
+    suffixes: Sequence[str],
+    *,
+    inputs: Iterable[Path | None],
+    settings: Any,
+    force: bool,
+    companion: Path | None = None,
+    config: str | None = None,
+) -> Iterator[None]:
+    """Wrap the work of a command that writes `output`, and perhaps a `companion`, through `atomic_path`.
+
+    An existing file is refused at once, unless an earlier block made it from the same `inputs` and `settings`
+    and nothing has touched it since. `force` lifts that, but never lets an input or the `config` be replaced.
+    """
+    outputs, sources = [output, *filter(None, [companion])], list(filter(None, inputs))
+    for path in outputs:
+        check_writable(path)
+    if output.suffix not in suffixes:
+        raise InputError(f"The output is {output}, but must be a file that ends in {' or '.join(suffixes)}.")
+    recipe = _digest([[_identity(source) for source in sources], settings])
+    for path in filter(os.path.lexists, outputs):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, where a file is to be written. Choose another name.")
+        for source in [*sources, *filter(None, [config])]:
+            with suppress(OSError):
+                if path.samefile(source):
+                    raise InputError(
+                        f"Writing {output} would replace the input {source}. Choose another name."
+                    )
+    for path in filter(os.path.lexists, outputs):
+        if not force and (earlier := _recipe_of(path)) != recipe:
+            why = "was made from other inputs or settings" if earlier else "is not pyrl's, or was edited"
+            raise InputError(f"{path} exists, and {why}. Choose another name, or add --force to replace it.")
+    yield
+    for path in outputs:
+        # Without its receipt, an output merely needs --force the next time.
+        with suppress(OSError, RunError):
+            write_text(_receipt(path), json.dumps({"recipe": recipe, "stamp": stamp(path)}))
+
+
+def stamp(path: Path) -> list[int]:
+    """Changes when the file is edited or replaced, and costs nothing however large that is."""
+    status = path.lstat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _identity(source: Path) -> Any:
+    """What pyrl made is known by its recipe, so that a chain of commands can be run twice."""
+    real = Path(os.path.realpath(source))
+    return (_recipe_of(real) or [real, stamp(real)]) if real.is_file() else real
+
+
+def _recipe_of(path: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        receipt = json.loads(_receipt(path).read_bytes())
+        if receipt["stamp"] == stamp(path):
+            return str(receipt["recipe"])
+    return None
+
+
+def _receipt(path: Path) -> Path:
+    """Not beside the output: a picture or a page is to arrive alone, in whichever folder it is asked for."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
+    return state / "pyrl" / "outputs" / _digest(path.parent.resolve() / path.name)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(
+        json.dumps(value, sort_keys=True, default=repr).encode(), digest_size=16
+    ).hexdigest()
 
 
 @contextmanager

@@ -44,6 +44,11 @@ def pytest_runtest_setup(item):
             skip_or_fail(need)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def receipts_apart_from_the_users(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def test_data():
     folder = Path(os.environ.get("PYRL_TEST_DATA", REPOSITORY.parent / "shared")).resolve()

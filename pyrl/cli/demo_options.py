@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from pyrl.config.values import CountOrAll, PositiveCount, check_value, format_bytes
 from pyrl.errors import InputError
+from pyrl.files import H5, guarded_output
 
 if TYPE_CHECKING:
+    from pyrl.data.demo_files.contents import DemoFile
+    from pyrl.demos.convert import Conversion
     from pyrl.demos.parts import Tally
     from pyrl.sim.worker import WorkerSetup
 
@@ -27,7 +30,9 @@ def add_command(
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="replace the output, whatever made it")
+    parser.add_argument(
+        "--force", action="store_true", help="replace an output that was not made from the same inputs"
+    )
 
 
 def user_path(text: str) -> Path:
@@ -52,6 +57,18 @@ def simulator_setup(config: Any, overrides: list[str]) -> "WorkerSetup":
     from pyrl.launch.simulators import worker_setup
 
     return worker_setup(load_config(config, overrides))
+
+
+def convert_file(
+    file: "DemoFile", output: Path, setup: "WorkerSetup", conversion: "Conversion", args: argparse.Namespace
+) -> None:
+    from pyrl.demos.convert import convert
+    from pyrl.demos.parts import settings_hash
+
+    settings = settings_hash(setup, conversion)
+    with guarded_output(output, H5, inputs=[file.path, file.sidecar], settings=settings, force=args.force):
+        tally = convert(file, output, setup, conversion, process_count(args.num_procs))
+    report(output, tally)
 
 
 def report(output: Path, tally: "Tally") -> None:

@@ -2,15 +2,14 @@
 
 import argparse
 import logging
-import secrets
 from pathlib import Path
 from typing import Any
 
 from pyrl.cli.demo_options import (
     add_command,
     add_force,
+    convert_file,
     episode_limit,
-    process_count,
     report,
     simulator_setup,
     user_path,
@@ -61,8 +60,7 @@ def add_tools(commands: Any) -> None:
 
 def _convert_state(args: argparse.Namespace) -> None:
     from pyrl.data.demo_files.scanning import scan
-    from pyrl.demos.convert import CONVERTED, Conversion, convert, recorded_options
-    from pyrl.demos.outputs import check_output
+    from pyrl.demos.convert import Conversion, recorded_options
 
     if args.render:
         raise InputError("--render is not supported. Film an episode with `pyrl demos inspect --video`.")
@@ -70,14 +68,13 @@ def _convert_state(args: argparse.Namespace) -> None:
         logger.warning("%s exists, so nothing is done. Add --force to convert again.", args.output_name)
         return
     conversion = Conversion(episode_limit(args.max_num_traj, "--max-num-traj"), args.keep_failed)
-    num_procs, file = process_count(args.num_procs), scan(args.traj_name, sidecar=args.json_name)
-    check_output(args.output_name, [file.path, file.sidecar], origin=CONVERTED, force=args.force)
+    file = scan(args.traj_name, sidecar=args.json_name)
     flags = ("env_name", "obs_mode", "control_mode", "reward_mode", "n_points", "n_goal_points", "obs_frame")
     env_cfg = {**recorded_options(file), **{key: getattr(args, key) for key in flags}}
     if args.enable_seg:
         env_cfg["camera_cfgs"] = {**(env_cfg.get("camera_cfgs") or {}), "add_segmentation": True}
     setup = simulator_setup({"env_cfg": env_cfg}, [])
-    report(args.output_name, convert(file, args.output_name, setup, conversion, num_procs))
+    convert_file(file, args.output_name, setup, conversion, args)
 
 
 def _merge_h5(args: argparse.Namespace) -> None:
@@ -107,5 +104,8 @@ def _merge_matches(folders: list[Path], pattern: str, output: Path, force: bool)
 def _shuffle_demo(args: argparse.Namespace) -> None:
     from pyrl.demos.merge import merge
 
-    seed = secrets.randbits(32) if args.seed is None else args.seed % 2**32
-    report(args.target_file, merge(args.target_file, [args.source_file], force=args.force, shuffle_seed=seed))
+    seed = None if args.seed is None else args.seed % 2**32
+    report(
+        args.target_file,
+        merge(args.target_file, [args.source_file], force=args.force, shuffle=True, seed=seed),
+    )

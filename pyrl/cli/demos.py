@@ -2,11 +2,13 @@
 
 import argparse
 import json
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from pyrl.cli.demo_options import (
     add_command,
     add_force,
+    convert_file,
     episode_limit,
     process_count,
     report,
@@ -17,6 +19,7 @@ from pyrl.cli.demo_tools import add_tools
 from pyrl.cli.options import add_cfg_options
 from pyrl.config.values import check_value, format_bytes
 from pyrl.errors import InputError
+from pyrl.files import H5, guarded_output
 
 if TYPE_CHECKING:
     from pyrl.data.demo_files.contents import DemoFile
@@ -60,6 +63,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--episode", type=int, default=0, help="which one, counted from 0 (default: 0)")
     parser.add_argument("--config", help="draw with this config's simulator, not from stored observations")
     add_cfg_options(parser)
+    add_force(parser)
 
     parser = add_command(commands, "merge", _merge, "join files of one layout")
     parser.add_argument("output", type=user_path, metavar="OUT.h5")
@@ -80,8 +84,8 @@ def _record(args: argparse.Namespace) -> None:
     from pyrl.config.arguments import config_parameters
     from pyrl.data.demo_files.sidecar import sidecar_path
     from pyrl.data.memory import Recording
-    from pyrl.demos.outputs import check_output
-    from pyrl.demos.record import RECORDED, record_raw, record_ready
+    from pyrl.demos.parts import settings_hash
+    from pyrl.demos.record import record_raw, record_ready
     from pyrl.sim.make import is_gymnasium_task
 
     recording = Recording(
@@ -94,20 +98,27 @@ def _record(args: argparse.Namespace) -> None:
     # A Gymnasium task has no states to replay, and so no raw layout.
     raw = not args.ready and not is_gymnasium_task(setup.env_cfg["env_name"])
     companion = sidecar_path(args.output) if raw else None
-    check_output(args.output, [], origin=RECORDED, force=args.force, companion=companion)
-    report(args.output, (record_raw if raw else record_ready)(args.output, setup, recording, num_procs))
+    settings = settings_hash(setup, raw, recording)
+    with guarded_output(
+        args.output,
+        H5,
+        inputs=[],
+        settings=settings,
+        force=args.force,
+        companion=companion,
+        config=args.config,
+    ):
+        tally = (record_raw if raw else record_ready)(args.output, setup, recording, num_procs)
+    report(args.output, tally)
 
 
 def _convert(args: argparse.Namespace) -> None:
     from pyrl.data.demo_files.scanning import scan
-    from pyrl.demos.convert import CONVERTED, Conversion, convert
-    from pyrl.demos.outputs import check_output
+    from pyrl.demos.convert import Conversion
 
     conversion = Conversion(episode_limit(args.num, "--num"), args.keep_failed)
-    num_procs, file = process_count(args.num_procs), scan(args.source)
-    check_output(args.output, [file.path, file.sidecar], origin=CONVERTED, force=args.force)
-    setup = simulator_setup(args.config, args.cfg_options)
-    report(args.output, convert(file, args.output, setup, conversion, num_procs))
+    file = scan(args.source)
+    convert_file(file, args.output, simulator_setup(args.config, args.cfg_options), conversion, args)
 
 
 def _merge(args: argparse.Namespace) -> None:
@@ -137,18 +148,9 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
     from pyrl.demos import preview
-    from pyrl.files import check_writable
 
     if not 0 <= args.episode < len(file.episodes):
         raise InputError(f"--episode is {args.episode}, but {file.path} has 0 to {len(file.episodes) - 1}.")
-    for flag, path, suffixes in (
-        ("picture", args.picture, (".png", ".jpg")),
-        ("video", args.video, (".mp4",)),
-    ):
-        if path and (path.suffix not in suffixes or path.is_dir()):
-            raise InputError(f"--{flag} is {path}, but must be a file that ends in {' or '.join(suffixes)}.")
-        if path:
-            check_writable(path)
     episode = file.episodes[args.episode]
 
     def frames(steps: Any) -> Any:
@@ -160,10 +162,17 @@ def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
             episode, states[list(steps)], simulator_setup(config, args.cfg_options)
         )
 
-    if args.picture:
-        preview.write_picture(args.picture, frames(preview.picture_steps(episode)))
-    if args.video:
-        preview.write_video(args.video, frames(range(episode.length)))
+    settings = [args.episode, args.config, args.cfg_options]
+    with ExitStack() as guards:
+        for path, suffixes in ((args.picture, (".png", ".jpg")), (args.video, (".mp4",))):
+            if path:
+                guards.enter_context(
+                    guarded_output(path, suffixes, inputs=[file.path], settings=settings, force=args.force)
+                )
+        if args.picture:
+            preview.write_picture(args.picture, frames(preview.picture_steps(episode)))
+        if args.video:
+            preview.write_video(args.video, frames(range(episode.length)))
 
 
 def _as_text(summary: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,9 @@ from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.sidecar import read_sidecar, sidecar_path
 from pyrl.data.demo_files.writing import create_hdf5, write_header
-from pyrl.demos.outputs import check_output
 from pyrl.demos.parts import Tally
 from pyrl.errors import InputError, Problems, RunError
-from pyrl.files import write_text
+from pyrl.files import H5, atomic_path, guarded_output
 
 logger = logging.getLogger(__name__)
 
@@ -29,21 +29,34 @@ _APART = "Training takes several files as they are: list them in buffer_filename
 
 
 def merge(
-    output: Path, sources: Sequence[Path], *, force: bool = False, shuffle_seed: int | None = None
+    output: Path,
+    sources: Sequence[Path],
+    *,
+    force: bool = False,
+    shuffle: bool = False,
+    seed: int | None = None,
 ) -> Tally:
-    """Episodes are renumbered from traj_0: in the order given, or shuffled if there is a seed."""
+    """Episodes are renumbered from traj_0: in the order given, or shuffled."""
     files = _scan_alike(sources)
     first = files[0]
     inputs = [*sources, *(file.sidecar for file in files)]
     companion = sidecar_path(output) if first.layout.is_raw else None
-    # Replacing an earlier merge unasked is safe only if it is of the same files.
     origin = f"{MERGED} {', '.join(path.name for path in sources)}."
-    check_output(output, inputs, origin=origin, force=force, companion=companion)
-    _check_room(output, sources)
     episodes = [(file, episode) for file in files for episode in file.episodes]
-    if shuffle_seed is not None:
-        episodes = [episodes[i] for i in np.random.default_rng(shuffle_seed).permutation(len(episodes))]
-    with create_hdf5(output) as joined:
+    if shuffle:
+        episodes = [episodes[i] for i in np.random.default_rng(seed).permutation(len(episodes))]
+    settings = ["merge", shuffle, seed]
+    with (
+        guarded_output(output, H5, inputs=inputs, settings=settings, force=force, companion=companion),
+        ExitStack() as writing,
+    ):
+        _check_room(output, sources)
+        # Entered first, so that it replaces the old one only once the episodes are whole.
+        if companion:
+            order = [(file.path, episode.group) for file, episode in episodes]
+            text = json.dumps(_joined_sidecar(files, order), indent=2)
+            writing.enter_context(atomic_path(companion)).write_text(text, encoding="utf-8")
+        joined = writing.enter_context(create_hdf5(output))
         write_header(joined, first.spec, origin)
         for path, numbered in groupby(enumerate(episodes), key=lambda item: item[1][0].path):
             with open_hdf5(path) as source:
@@ -51,9 +64,6 @@ def merge(
                     joined.copy(source[episode.group], f"traj_{number}")
                 if "meta" in source and "meta" not in joined:
                     joined.copy(source["meta"], "meta")
-        if companion:
-            order = [(file.path, episode.group) for file, episode in episodes]
-            write_text(companion, json.dumps(_joined_sidecar(files, order), indent=2))
     return Tally(len(episodes), 0, sum(file.steps for file in files))
 
 

@@ -16,7 +16,7 @@ from pyrl.data.memory import Recording
 from pyrl.demos.parts import WARN_BELOW_SUCCESS, Parts, Tally, demo_setup, parts_for, settings_hash
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
-from pyrl.files import write_text
+from pyrl.files import atomic_path
 from pyrl.seeds import derive_seed
 from pyrl.sim.env import Env
 from pyrl.sim.experts.base import Expert, find_expert
@@ -68,8 +68,10 @@ def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs
     unseen = demo_setup(setup, obs_mode="state", n_goal_points=-1, img_size=None, extra_wrappers=None)
     with parts_for(output, settings_hash(setup, "raw", asdict(recording))) as parts:
         _record(parts, unseen, recording, num_procs, raw=True)
-        write_text(sidecar_path(output), json.dumps(_sidecar(parts, setup), indent=2))
-        return parts.join(_origin(recording), raw=True)
+        # An earlier recording keeps its own .json until the new episodes are whole.
+        with atomic_path(sidecar_path(output)) as sidecar:
+            sidecar.write_text(json.dumps(_sidecar(parts, setup), indent=2), encoding="utf-8")
+            return parts.join(_origin(recording), raw=True)
 
 
 def _origin(recording: Recording) -> str:
