@@ -2,6 +2,8 @@ agent_cfg = dict(
     type="SAC",
     batch_size=256,
     gamma=0.95,
+    # A termination ends the rewards, which is often all that makes failure bad.
+    ignore_dones=False,
     update_coeff=0.005,
     alpha=0.2,
     alpha_optim_cfg=dict(type="Adam", lr=3e-4),

@@ -10,6 +10,8 @@ eval_cfg = dict(env_cfg=dict(horizon=200))
 agent_cfg = dict(
     batch_size=128,
     gamma=0.9,
+    # ManiSkill's episodes terminate on success, after which the reward is at its highest.
+    ignore_dones=True,
     alpha=0.05,
     # Success needs the arm at rest, which the usual noise would rarely allow.
     target_entropy=-12,
