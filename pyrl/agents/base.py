@@ -61,6 +61,9 @@ class Agent(ABC):
     def observe(self, transitions: Transitions, episodes_ended: int) -> None:  # noqa: B027
         """See fresh off-policy data, once per collection; `episodes_ended` counts this rank's."""
 
+    def begin_new_run(self) -> None:  # noqa: B027
+        """Called when the checkpoint just loaded starts a new run, rather than continuing its own."""
+
     @abstractmethod
     def update(self, experience: Experience) -> Metrics:
         """On-policy: all epochs over the rollout. Otherwise: one gradient step."""

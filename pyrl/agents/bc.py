@@ -1,5 +1,8 @@
 """Behaviour cloning."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pyrl.agents.base import AgentContext, Experience, Metrics
 from pyrl.agents.imitation import Imitation, LossType
 from pyrl.agents.learner import Learner, Precision
@@ -25,8 +28,11 @@ class BC(Learner):
         lr_schedule: Cfg | None = None,
         precision: Precision = "float32",
         compile: bool = False,
+        freeze_normalizer: bool | None = None,
     ) -> None:
-        super().__init__(context, actor_cfg, obs_norm, micro_batch_size, lr_schedule, precision, compile)
+        super().__init__(
+            context, actor_cfg, obs_norm, micro_batch_size, lr_schedule, precision, compile, freeze_normalizer
+        )
         actor = self.policy.actor
         if lr_schedule is not None and actor.lr_scheduler_cfg is not None:
             raise invalid(
@@ -38,9 +44,17 @@ class BC(Learner):
 
     def update(self, experience: Experience) -> Metrics:
         demos = self._demos_of(experience)
-        if self.updates == 0:
+        if not self._normalizer_frozen:
             self.imitation.fit_normalizer(demos)
+            self._normalizer_frozen = True
         self.follow_lr_schedule(experience.progress)
         metrics = self.imitation.step(demos)
         self.updates += 1
         return metrics
+
+    def begin_new_run(self) -> None:
+        super().begin_new_run()
+        self._normalizer_frozen = not self._updates_normalizer
+
+    def _load_progress(self, state: Mapping[str, Any]) -> None:
+        self._normalizer_frozen = self.updates > 0

@@ -12,7 +12,7 @@ from pyrl.agents.gradients import GradientStep, Terms
 from pyrl.agents.learner import Precision, qualified
 from pyrl.agents.rows import join, pieces
 from pyrl.agents.sac import SAC
-from pyrl.config.arguments import invalid
+from pyrl.config.arguments import invalid, no_effect
 from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount, Range
 from pyrl.data.batches import Sampler, Transitions
 from pyrl.data.replay import ReplayBuffer
@@ -64,6 +64,7 @@ class GAIL(SAC):
         lr_schedule: Cfg | None = None,
         precision: Precision = "float32",
         compile: bool = False,
+        freeze_normalizer: bool | None = None,
     ) -> None:
         super().__init__(
             context,
@@ -90,16 +91,24 @@ class GAIL(SAC):
             lr_schedule=lr_schedule,
             precision=precision,
             compile=compile,
+            freeze_normalizer=freeze_normalizer,
         )
         self._env_share, self._clip_reward = env_reward_proportion, clip_reward
         self._half_batch, self._rounds = discriminator_batch_size // 2, discriminator_update_n
-        self._counts_episodes = episode_based_discriminator_update
+        self.counts_episodes = episode_based_discriminator_update
         # Episodes or collections, summed over the ranks: since the last training, and between two.
-        self._waited, self._interval = 0, math.ceil(1 / discriminator_update_freq) * self.group.size
+        self._waited, self.discriminator_interval = (
+            0,
+            math.ceil(1 / discriminator_update_freq) * self.group.size,
+        )
         self._due = False
         self.recent = ReplayBuffer(recent_capacity, self.spec, self.device, ahead=False)
         self._build_discriminator(discriminator_cfg)
         self._start()
+        if demo_ratio > 0:
+            no_effect("use_demo_for_policy_update", because="demo_ratio is set")
+        if env_reward_proportion == 1:
+            no_effect("discriminator_cfg", "clip_reward", because="env_reward_proportion is 1")
 
     def _build_discriminator(self, cfg: Cfg) -> None:
         self.discriminator = build_critic(cfg, self.spec, "discriminator_cfg", takes_actions=True)
@@ -114,15 +123,15 @@ class GAIL(SAC):
     def observe(self, transitions: Transitions, episodes_ended: int) -> None:
         super().observe(transitions, episodes_ended)
         self.recent.add(transitions)
-        ranks = self.group.gather((episodes_ended if self._counts_episodes else 1, len(self.recent)))
+        ranks = self.group.gather((episodes_ended if self.counts_episodes else 1, len(self.recent)))
         self._waited += sum(count for count, _ in ranks)
-        self._due = self._waited >= self._interval and all(rows for _, rows in ranks)
+        self._due = self._waited >= self.discriminator_interval and all(rows for _, rows in ranks)
 
     def update(self, experience: Experience) -> Metrics:
         metrics = dict(super().update(experience))
         if self._due:
             demos = self._demos_of(experience)
-            with self.training():
+            with self.training(self.optimizers["discriminator"]):
                 reports = [self._train_discriminator(demos) for _ in range(self._rounds)]
             metrics |= {n: sum(r[n] for r in reports) / len(reports) for n in reports[0] if "/" in n}
             self.recent.clear()

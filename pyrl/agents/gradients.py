@@ -36,7 +36,7 @@ class GradientStep:
         rms_clip: float | None = None,
     ) -> None:
         """`parts` holds the named parameters to train, in groups whose gradient norms are reported."""
-        self._optimizers = optimizers
+        self.optimizers = optimizers
         self._group = group
         self._max_norm = max_norm if rms_clip is None else None
         self._rms_clip = rms_clip
@@ -106,7 +106,7 @@ class GradientStep:
             self._flat.mul_(factor)
         if self._rms_clip is not None:
             self._clip_to_rms(self._rms_clip)
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             optimizer.step()
         return factor
 

@@ -68,7 +68,7 @@ class Imitation:
 
     def step(self, demos: Sampler) -> dict[str, float]:
         self._step.begin()
-        with self._agent.training():
+        with self._agent.training(self._optimizer):
             for piece in pieces(demos.sample(self._batch_size), self._agent.micro_batch_size):
                 self._step.accumulate(*self._prepared_loss(piece), len(piece.actions) / self._total_rows)
         report = self._step.reduce()

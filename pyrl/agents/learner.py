@@ -1,7 +1,6 @@
 """What the built-in agents have in common: their place among the ranks, precision and checkpoints."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
@@ -12,21 +11,25 @@ from torch import Tensor, nn
 from pyrl.agents.base import Agent, AgentContext, Experience
 from pyrl.agents.optimizers import Optimizer
 from pyrl.agents.reference_moments import load_reference_moments
+from pyrl.agents.rows import take
 from pyrl.agents.schedules import build_schedule
-from pyrl.config.arguments import invalid, key_path
+from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg
 from pyrl.data.batches import Sampler, TensorObs
 from pyrl.errors import InputError
+from pyrl.networks.modes import TrainingMode
 from pyrl.networks.policy import build_policy
 from pyrl.networks.reference_names import load_reference_policy, load_reference_weights, without_wrapper
-from pyrl.networks.weights import load_weights
+from pyrl.networks.running_stats import OBS_CLIP
+from pyrl.networks.weights import load_weights, name_some
 
 logger = logging.getLogger(__name__)
 
 Precision = Literal["float32", "tf32", "bfloat16"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_MODAL_LAYERS = re.compile("BatchNorm|InstanceNorm|Dropout|RReLU|Attention|Transformer")
+# A head's tensors that hold its spread, and the keys that set them.
+_SPREAD_KEYS = {"log_std": "init_log_std", "noise_std": "noise_std"}
 
 
 class Learner(Agent):
@@ -41,6 +44,7 @@ class Learner(Agent):
         lr_schedule: Cfg | None,
         precision: Precision,
         compile: bool,
+        freeze_normalizer: bool | None = None,
     ) -> None:
         self.spec, self.device, self.group = context.spec, context.device, context.group
         self.micro_batch_size = micro_batch_size
@@ -51,10 +55,17 @@ class Learner(Agent):
         self._lr_schedule = build_schedule(lr_schedule, "lr_schedule")
         self._precision = precision
         self._compile = compile
+        self._actor_cfg = actor_cfg
+        self._first_head = {
+            name: x.detach().clone() for name, x in self.policy.actor.head.state_dict().items()
+        }
+        self._modes: dict[tuple[Optimizer, ...], TrainingMode] = {}
+        # The user's choice, and what holds without one.
+        self._freeze_normalizer, self._normalizer_frozen = freeze_normalizer, False
+        if not obs_norm:
+            no_effect("freeze_normalizer", "clone_cfg.freeze_normalizer", because="obs_norm is False")
         if precision == "tf32" and self.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
-        elif precision == "tf32":
-            logger.info("%s='tf32' has no effect on the CPU.", key_path("precision"))
 
     def _start(self) -> None:
         """Give every rank the same weights, and leave the networks in evaluation mode."""
@@ -66,8 +77,6 @@ class Learner(Agent):
             logger.warning(
                 "No optimiser trains %s (%d in all): param_cfg leaves them out.", idle[0], len(idle)
             )
-        # Switching modes costs a small network more than its optimiser does, so most keep theirs.
-        self._modal = [module for module in everything.modules() if _may_depend_on_mode(module)]
 
     def _broadcast(self, tensor: Tensor) -> None:
         if self.group.size > 1:
@@ -113,18 +122,30 @@ class Learner(Agent):
         return at_precision if self._precision == "bfloat16" else function  # type: ignore[return-value]
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Training mode. Afterwards all ranks take rank 0's batch statistics, as under torch's DDP."""
-        for module in self._modal:
-            module.training = True
-        try:
+    def training(self, *optimizers: Optimizer) -> Iterator[None]:
+        """Training mode for what these optimisers train, or all of the agent's.
+
+        Afterwards all ranks take rank 0's batch statistics, as under torch's DDP.
+        """
+        optimizers = optimizers or tuple(self.optimizers.values())
+        if optimizers not in self._modes:
+            trained = {parameter for optimizer in optimizers for parameter in optimizer.named.values()}
+            self._modes[optimizers] = TrainingMode([optimizer.network for optimizer in optimizers], trained)
+        with self._modes[optimizers] as mode:
             yield
-        finally:
-            for module in self._modal:
-                module.training = False
-        for module in self._modal:
-            for buffer in module.buffers(recurse=False):
-                self._broadcast(buffer)
+        for buffer in mode.buffers() if self.group.size > 1 else ():
+            self._broadcast(buffer)
+
+    @property
+    def _updates_normalizer(self) -> bool:
+        frozen = self._normalizer_frozen if self._freeze_normalizer is None else self._freeze_normalizer
+        return self.policy.normalizer is not None and not frozen
+
+    def _update_normalizer(self, obs: TensorObs, rows: slice) -> None:
+        normalizer = self.policy.normalizer
+        if normalizer is not None and self._updates_normalizer:
+            vectors = {key: obs[key] for key in normalizer.widths}
+            normalizer.update(take(vectors, rows, self.device), self.group)
 
     def follow_lr_schedule(self, progress: float) -> None:
         factor = self._lr_schedule(progress)
@@ -141,14 +162,16 @@ class Learner(Agent):
             "networks": {name: network.state_dict() for name, network in self.networks.items()},
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
             "updates": self.updates,
+            "normalizer_frozen": self._normalizer_frozen,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A checkpoint that holds a policy alone, as BC's does, starts any agent from that policy."""
-        load_weights(self.policy, state.get("policy"), "the policy")  # type: ignore[arg-type]
-        networks = state.get("networks", {})
+        weights, networks = state.get("policy"), state.get("networks", {})
         if self.networks and not networks:
+            load_weights(self.policy, self._with_statistics(weights), "the policy")
             return self._start_from_policy()
+        load_weights(self.policy, weights, "the policy")  # type: ignore[arg-type]
         self._refuse_others(set(networks))
         for name, network in self.networks.items():
             load_weights(network, networks.get(name), f"the {name}")
@@ -156,6 +179,7 @@ class Learner(Agent):
             for name in self.optimizers.keys() & state["optimizers"].keys():
                 self.optimizers[name].load_state_dict(state["optimizers"][name])
             self.updates = state["updates"]
+            self._normalizer_frozen = state.get("normalizer_frozen", False)
             self._load_progress(state)
         except KeyError as missing:
             raise InputError(
@@ -165,7 +189,10 @@ class Learner(Agent):
     def load_reference_state(self, state: Mapping[str, Any], partial: bool = False) -> None:
         state = without_wrapper(state)
         load_reference_policy(self.policy, state, partial)
-        if self.networks and not partial and not any(key.startswith("critic.") for key in state):
+        # A clone is still one without its spread, which is dropped so that the config's is used.
+        spread = {f"actor.head.{name}" for name in _SPREAD_KEYS.keys() & self._first_head.keys()}
+        is_whole = not partial or ("actor.head.lb" in state and bool(spread - state.keys()))
+        if self.networks and is_whole and not any(key.startswith("critic.") for key in state):
             return self._start_from_policy()
         self._refuse_others({key.split(".")[0] for key in state if "." in key} - {"actor", "obs_rms"})
         state = self._load_reference_progress(state)
@@ -173,6 +200,50 @@ class Learner(Agent):
             load_reference_weights(network, state, name, partial)
         for name, optimizer in self.optimizers.items():
             load_reference_moments(optimizer, state, name)
+
+    def begin_new_run(self) -> None:
+        head = self.policy.actor.head.state_dict()
+        replaced = [
+            name for name in _SPREAD_KEYS if name in head and head[name].ne(self._first_head[name]).any()
+        ]
+        no_effect(
+            *(f"agent_cfg.actor_cfg.head_cfg.{_SPREAD_KEYS[name]}" for name in replaced),
+            because="the checkpoint's spread is used. To use the config's, add --resume-keys-map "
+            "'actor.head.(log|noise)_std=None'",
+            cfg={"agent_cfg": {"actor_cfg": self._actor_cfg}},
+        )
+        normalizer = self.policy.normalizer
+        if normalizer is None or normalizer.stats.count == 0:
+            return
+        if self._updates_normalizer:
+            logger.info(
+                "The checkpoint's obs_norm statistics take in this run's observations, which moves its "
+                "policy. agent_cfg.freeze_normalizer=True keeps them as they are."
+            )
+        else:
+            constant = normalizer.constant_entries()
+            logger.info(
+                "The checkpoint's obs_norm statistics stay frozen.%s For another task or other data, set "
+                "agent_cfg.freeze_normalizer=False.",
+                f" These were constant, and saturate if they move: {name_some(constant)}."
+                if constant
+                else "",
+            )
+
+    def _with_statistics(self, weights: Any) -> Any:
+        """A policy that learned from raw observations goes on doing so, under mean 0 and variance 1."""
+        own = {name: x for name, x in self.policy.state_dict().items() if name.startswith("normalizer.")}
+        if not own or not isinstance(weights, Mapping) or own.keys() & weights.keys():
+            return weights
+        logger.warning(
+            "The checkpoint's policy was trained without agent_cfg.obs_norm, so %s. Set obs_norm=False "
+            "here, or True in both runs.",
+            "normalising will upset it"
+            if self._freeze_normalizer is False
+            else f"that only clips observations to ±{OBS_CLIP:g}",
+        )
+        self._normalizer_frozen = True
+        return {**own, **weights}
 
     def _refuse_others(self, stored_networks: set[str]) -> None:
         if extra := stored_networks - self.networks.keys():
@@ -192,12 +263,6 @@ class Learner(Agent):
     def _load_reference_progress(self, state: dict[str, Any]) -> dict[str, Any]:
         """Take what is neither a network nor an optimiser. Returns the state, renamed where needed."""
         return state
-
-
-def _may_depend_on_mode(module: nn.Module) -> bool:
-    """True of the layers that are known to, and of a user's own classes."""
-    kind = type(module)
-    return bool(_MODAL_LAYERS.search(kind.__name__)) or not kind.__module__.startswith(("torch.", "pyrl."))
 
 
 def qualified(prefix: str, optimizer: Optimizer) -> dict[str, nn.Parameter]:

@@ -48,6 +48,14 @@ class Optimizer:
         }
         if not self.named:
             raise invalid(key, "has nothing to train. Exclude or freeze fewer tensors.")
+        for pattern, own in self._rules:
+            matched = {name for name, _ in network.named_parameters() if pattern.match(name)}
+            if own and matched and not matched & self.named.keys():
+                logger.warning(
+                    "%s.param_cfg: %r has no effect: its tensors are frozen, left out, or shared and so "
+                    "stepped by the critic's optimiser.",
+                    *(self.where, pattern.pattern),
+                )
         try:
             self._inner = self._build(factory, options, scheduled=scheduler_cfg is not None)
         except (ValueError, TypeError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """Proximal policy optimisation. Given demonstrations, it is DAPG."""
 
 import logging
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -17,10 +18,9 @@ from pyrl.agents.optimizers import Optimizer
 from pyrl.agents.ppo_data import TargetMaker, UpdateData
 from pyrl.agents.ppo_epochs import Epochs, EpochSettings, Phase
 from pyrl.agents.ppo_loss import PPOLoss
-from pyrl.agents.rows import take
 from pyrl.agents.schedules import build_schedule
 from pyrl.agents.visual_state import build_visual_state_mlp
-from pyrl.config.arguments import construct, invalid
+from pyrl.config.arguments import construct, invalid, no_effect
 from pyrl.config.values import Cfg, Count, CountOrAll, Fraction, NonNegative, Positive, PositiveCount, Range
 from pyrl.data.batches import Rollout, Sampler, TensorObs
 from pyrl.networks.actor_critic import build_critic
@@ -73,8 +73,11 @@ class PPO(Learner):
         lr_schedule: Cfg | None = None,
         precision: Precision = "float32",
         compile: bool = False,
+        freeze_normalizer: bool | None = None,
     ) -> None:
-        super().__init__(context, actor_cfg, obs_norm, micro_batch_size, lr_schedule, precision, compile)
+        super().__init__(
+            context, actor_cfg, obs_norm, micro_batch_size, lr_schedule, precision, compile, freeze_normalizer
+        )
         self._require_stochastic_head("PPO")
         self._epochs = _epoch_counts(num_epoch, critic_epoch, actor_epoch)
         self._warmup_epochs = critic_warmup_epoch
@@ -108,8 +111,15 @@ class PPO(Learner):
         self._cloning = None if clone_cfg is None else construct(Cloning, clone_cfg, "clone_cfg", agent=self)
         self.cloning_steps_left = 0 if self._cloning is None else self._cloning.steps
         self.needs_demos = self.cloning_steps_left > 0
-        self._cloned = self._normalizer_frozen = False
-        self._acted_with_these_weights = False
+        self._cloned = self._acted_with_these_weights = False
+        # The last rollout, and the log-probabilities of the policy that collected it.
+        self._last: tuple[weakref.ref[Rollout], Tensor] | None = None
+        if rms_grad_clip is not None:
+            no_effect("max_grad_norm", because="rms_grad_clip takes its place")
+        if not shared_backbone:
+            no_effect("detach_actor_feature", because="shared_backbone is False")
+        if dapg_lambda == 0:
+            no_effect("dapg_damping", "dapg_schedule", because="dapg_lambda is 0")
 
     def _build_critic(self, cfg: Cfg, shared_backbone: bool) -> None:
         actor = self.policy.actor
@@ -165,8 +175,8 @@ class PPO(Learner):
     @torch.no_grad()
     def explore(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
         actor = self.policy.actor
-        # Without an encoder, one batched pass later is cheaper; a moving normaliser makes by-products stale.
-        if actor.encoder is None or self._updates_normalizer:
+        # Without an encoder, one batched pass later is cheaper.
+        if actor.encoder is None:
             return super().explore(obs)
         self._acted_with_these_weights = True
         with self.autocast():
@@ -179,10 +189,6 @@ class PPO(Learner):
                 acted["values"] = self.critic(obs, features=features)[:, 0].to(acted["log_p"].dtype)
         return actions, acted
 
-    @property
-    def _updates_normalizer(self) -> bool:
-        return self.policy.normalizer is not None and not self._normalizer_frozen
-
     def update(self, experience: Experience) -> Metrics:
         rollout = experience.rollout
         assert rollout is not None
@@ -193,12 +199,21 @@ class PPO(Learner):
         self.follow_lr_schedule(experience.progress)
         demo_weight = self.dapg_lambda * self._dapg_schedule(experience.progress)
         demos = experience.demos if demo_weight > 0 else None
-        data = self._prepare(rollout)
+        acted = rollout.acted if self._acted_with_these_weights else {}
+        # With train_cfg.n_updates above 1, the policy has moved since it acted.
+        again = self._last is not None and self._last[0]() is rollout
+        if self._last is not None and again:
+            acted = {"log_p": self._last[1]}
+        data = UpdateData(self, self.critic, rollout, acted, self._settings.batch_size)
+        self._last, self._acted_with_these_weights = (weakref.ref(rollout), data.old_log_p), False
         epochs = Epochs(self, self._settings, data, sizes, demos, demo_weight)
         if self.updates == 0:
             epochs.run(self.phases["critic_head" if self._cloned else "critic"], self._warmup_epochs)
         for name, count in self._epochs.items():
             epochs.run(self.phases[name], count)
+        if not again:
+            # Only now, so that the epochs start from the very policy that acted.
+            self._update_normalizer(rollout.obs, slice(len(rollout)))
         self.updates += 1
         metrics = epochs.means() | _sizes("policy", self.policy.actor) | _sizes("critic", self.critic)
         metrics["ppo/old_log_p"] = pooled_mean_and_std(data.old_log_p, self.group)[0]
@@ -209,14 +224,12 @@ class PPO(Learner):
             self.dapg_lambda *= self._dapg_damping
         return metrics
 
-    def _prepare(self, rollout: Rollout) -> UpdateData:
-        acted = rollout.acted if self._acted_with_these_weights else {}
-        self._acted_with_these_weights = False
-        normalizer = self.policy.normalizer
-        if normalizer is not None and self._updates_normalizer:
-            vectors = {key: rollout.obs[key] for key in normalizer.widths}
-            normalizer.update(take(vectors, slice(len(rollout)), self.device), self.group)
-        return UpdateData(self, self.critic, rollout, acted, self._settings.batch_size)
+    def begin_new_run(self) -> None:
+        super().begin_new_run()
+        if self.needs_demos and self.cloning_steps_left == 0:
+            logger.info("agent_cfg.clone_cfg has no effect: the checkpoint's policy is already trained.")
+        if self._warmup_epochs and self.updates > 0:
+            logger.info("agent_cfg.critic_warmup_epoch has no effect: the checkpoint's critic is trained.")
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -224,7 +237,6 @@ class PPO(Learner):
             "first_dapg_lambda": self._first_dapg_lambda,
             "cloning": None if self._cloning is None else self._cloning.state_dict(),
             "cloned": self._cloned,
-            "normalizer_frozen": self._normalizer_frozen,
             "clipping": {name: phase.step.state_dict() for name, phase in self.phases.items()},
         }
 
@@ -233,7 +245,7 @@ class PPO(Learner):
         if state.get("first_dapg_lambda", self._first_dapg_lambda) != self._first_dapg_lambda:
             # The config has changed it.
             self.dapg_lambda = self._first_dapg_lambda * self._dapg_damping**self.updates
-        self._cloned, self._normalizer_frozen = state["cloned"], state["normalizer_frozen"]
+        self._cloned = state["cloned"]
         for name, phase in self.phases.items():
             phase.step.load_state_dict(state["clipping"][name])
         if self.updates > 0:
@@ -253,7 +265,8 @@ class PPO(Learner):
 
     def _start_from_policy(self) -> None:
         super()._start_from_policy()
-        self._cloned = self._normalizer_frozen = True
+        self._cloned = True
+        self._normalizer_frozen |= self._cloning is None or self._cloning.freeze_normalizer
         self.cloning_steps_left = 0
 
 

@@ -70,7 +70,7 @@ class Epochs:
                 self._log(targets.metrics)
             self._data.weights_changed(encoder_too=not phase.on_kept_features)
             self.actor_epochs += phase.trains_actor
-            with self._agent.training():
+            with self._agent.training(*phase.step.optimizers):
                 batches = minibatches(len(self._data.rollout), self._rows, self._steps)
                 if not all(self._step(phase, rows) for rows in batches):
                     return

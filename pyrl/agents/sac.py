@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -14,9 +15,9 @@ from pyrl.agents.base import AgentContext, Experience, Metrics
 from pyrl.agents.gradients import GradientStep, Terms
 from pyrl.agents.learner import Learner, Precision, qualified
 from pyrl.agents.optimizers import Optimizer
-from pyrl.agents.rows import join, pieces, spans, take
+from pyrl.agents.rows import join, pieces, spans
 from pyrl.agents.schedules import build_schedule
-from pyrl.config.arguments import invalid, key_path
+from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount
 from pyrl.data.batches import Transitions
 from pyrl.networks.actor_critic import build_critic
@@ -65,12 +66,15 @@ class SAC(Learner):
         lr_schedule: Cfg | None = None,
         precision: Precision = "float32",
         compile: bool = False,
+        freeze_normalizer: bool | None = None,
     ) -> None:
         if context.spec.num_choices is not None:
             raise invalid("type", "needs continuous actions, but this env's are discrete. Use PPO.")
         if automatic_alpha_tuning and alpha == 0:
             raise invalid("alpha", "is 0, from which it cannot be tuned. Raise it, or turn the tuning off.")
-        super().__init__(context, actor_cfg, obs_norm, micro_batch_size, lr_schedule, precision, compile)
+        super().__init__(
+            context, actor_cfg, obs_norm, micro_batch_size, lr_schedule, precision, compile, freeze_normalizer
+        )
         self._require_stochastic_head(type(self).__name__)
         self.batch_size, self._gamma, self._ignore_dones = batch_size, gamma, ignore_dones
         self._total_rows = sum(self.group.gather(batch_size))
@@ -79,14 +83,24 @@ class SAC(Learner):
         self._backup_entropy = backup_entropy
         self._demo_ratio, self._demo_schedule = demo_ratio, build_schedule(demo_schedule, "demo_schedule")
         self._imitation_coeff = imitation_coeff
-        if demo_ratio == 0 and (imitation_coeff > 0 or demo_schedule is not None):
-            key = "imitation_coeff" if imitation_coeff > 0 else "demo_schedule"
-            logger.info("%s has no effect, since demo_ratio is 0.", key_path(key))
+        if demo_ratio == 0:
+            no_effect(
+                "demo_schedule", *["imitation_coeff"] * (imitation_coeff > 0), because="demo_ratio is 0"
+            )
+        elif round(batch_size * demo_ratio * max(1.0, self._demo_schedule.final)) == 0:
+            logger.warning(
+                "%s has no effect: %g of a rank's batch of %d rounds to no row. Raise one of the two.",
+                *(key_path("demo_ratio"), demo_ratio, batch_size),
+            )
+        if not automatic_alpha_tuning:
+            no_effect("target_entropy", "alpha_optim_cfg", because="automatic_alpha_tuning is False")
+        if not shared_backbone:
+            no_effect("detach_actor_feature", because="shared_backbone is False")
         if demo_ratio > 0:
             self.needs_demos = True
             self.demo_fields = ("obs", "actions", "rewards", "next_obs", "dones")
         self._build_critics(critic_cfg, shared_backbone)
-        self.temperature = Temperature(alpha).to(self.device)
+        self.temperature, self._first_alpha = Temperature(alpha).to(self.device), alpha
         if automatic_alpha_tuning:
             self.networks["alpha"] = self.temperature
             cfg = alpha_optim_cfg or ALPHA_OPTIMIZER
@@ -133,10 +147,14 @@ class SAC(Learner):
         self._prepared = self.prepared(self._critic_loss), self.prepared(self._actor_loss)
 
     def observe(self, transitions: Transitions, episodes_ended: int) -> None:
-        normalizer = self.policy.normalizer
-        if normalizer is not None:
-            vectors = {key: transitions.obs[key] for key in normalizer.widths}
-            normalizer.update(take(vectors, slice(None), self.device), self.group)
+        self._update_normalizer(transitions.obs, slice(None))
+
+    def begin_new_run(self) -> None:
+        super().begin_new_run()
+        if not math.isclose(
+            alpha := self.temperature.log_alpha.exp().item(), self._first_alpha, rel_tol=1e-6
+        ):
+            logger.info("agent_cfg.alpha has no effect: tuning goes on from the checkpoint's %.3g.", alpha)
 
     def update(self, experience: Experience) -> Metrics:
         self.follow_lr_schedule(experience.progress)
@@ -145,7 +163,8 @@ class SAC(Learner):
         parts = pieces(self._draw(experience, shown), self.micro_batch_size)
         is_demo = torch.arange(self.batch_size, device=self.device) >= self.batch_size - shown
         marks = [is_demo[rows] for rows in spans(self.batch_size, self.micro_batch_size)]
-        with self.training():
+        # The target stays in evaluation mode, as does GAIL's discriminator while it gives rewards.
+        with self.training(self.optimizers["critic"], self.optimizers["actor"]):
             report = self._descend(self._critic_step, self._prepared[0], parts)
             with _frozen(self._critic_weights):
                 report |= self._descend(self._actor_step, self._prepared[1], parts, marks)

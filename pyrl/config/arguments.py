@@ -5,6 +5,7 @@ import logging
 import typing
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from pyrl.config.values import check_value
@@ -15,6 +16,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _section: ContextVar[str] = ContextVar("section", default="")
+_written: ContextVar[Mapping[str, Any]] = ContextVar("written", default=MappingProxyType({}))
 
 
 def key_path(key: str) -> str:
@@ -29,11 +31,12 @@ def construct(factory: Callable[..., T], cfg: Any, key: str, **supplied: Any) ->
     report full paths such as `agent_cfg.actor_cfg.head_cfg.init_log_std`.
     """
     arguments = check_arguments(factory, cfg, key, supplied.keys())
-    token = _section.set(key_path(key))
+    section, written = _section.set(key_path(key)), _written.set(cfg)
     try:
         return factory(**arguments, **supplied)
     finally:
-        _section.reset(token)
+        _section.reset(section)
+        _written.reset(written)
 
 
 def check_arguments(
@@ -92,3 +95,16 @@ def config_parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Pa
 def invalid(key: str, explanation: str) -> InputError:
     """An error about `key` of the section that is being constructed."""
     return InputError(f"{key_path(key)} {explanation}")
+
+
+def no_effect(*keys: str, because: str, cfg: Mapping[str, Any] | None = None) -> None:
+    """Name in the log those of the dotted `keys` that the user has set, or turned on.
+
+    They are keys of `cfg`, or else of the section that is being constructed.
+    """
+    for key in keys:
+        value: Any = _written.get() if cfg is None else cfg
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        if value is not None and value is not False:
+            logger.info("%s has no effect: %s.", key_path(key), because)

@@ -180,7 +180,7 @@ def _dry_run(
     call: Callable[[TensorObs], Tensor],
     device: torch.device | None = None,
 ) -> Tensor:
-    modes = {module: module.training for module in network.modules()}
+    was_training = network.training
     network.eval()
     try:
         return call(blank_obs(spec, _DRY_RUN_ROWS, device))
@@ -192,5 +192,4 @@ def _dry_run(
             "Check the network's sizes and env_cfg.obs_mode.",
         ) from error
     finally:
-        for module, training in modes.items():
-            module.training = training
+        network.train(was_training)

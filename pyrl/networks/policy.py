@@ -24,7 +24,7 @@ class Policy(nn.Module):
         self.normalizer = normalizer
         self.actor = actor
         self.spec = spec
-        used = keys_read(actor, spec.obs).union(() if normalizer is None else normalizer.widths)
+        used = keys_read(actor, spec.obs)
         # The observation entries that the action depends on.
         self.inputs = {key: array for key, array in spec.obs.items() if key in used}
 

@@ -9,6 +9,7 @@ from pyrl.spaces import EnvSpec
 
 MIN_STD = 1e-8
 OBS_CLIP = 10.0
+_CONSTANT_STD = 1e-6
 
 
 class RunningStats(nn.Module):
@@ -54,12 +55,18 @@ class ObsNormalizer(nn.Module):
         self.stats = RunningStats(sum(self.widths.values()))
 
     def update(self, obs: TensorObs, group: Group | None = None) -> None:
-        self.stats.update(self._vectors(obs), group)
+        self.stats.update(flat_vector({key: obs[key] for key in self.widths}, self.stats.mean.dtype), group)
 
     def forward(self, obs: TensorObs) -> TensorObs:
-        standard = ((self._vectors(obs) - self.stats.mean) / self.stats.std).clamp(-OBS_CLIP, OBS_CLIP)
-        parts = standard.split(list(self.widths.values()), dim=1)
-        return obs | {key: part.view_as(obs[key]) for key, part in zip(self.widths, parts, strict=True)}
+        """An entry may be absent, as one that only the critic reads is from a deployed policy's input."""
+        widths, result = list(self.widths.values()), dict(obs)
+        means, stds = self.stats.mean.split(widths), self.stats.std.split(widths)
+        for key, mean, std in zip(self.widths, means, stds, strict=True):
+            if key in obs:
+                result[key] = ((obs[key].to(mean.dtype) - mean) / std).clamp(-OBS_CLIP, OBS_CLIP)
+        return result
 
-    def _vectors(self, obs: TensorObs) -> Tensor:
-        return flat_vector({key: obs[key] for key in self.widths}, self.stats.mean.dtype)
+    def constant_entries(self) -> list[str]:
+        """The numbers that have never varied, so that any other value is clipped."""
+        names = [f"{key}[{index}]" for key, width in self.widths.items() for index in range(width)]
+        return [name for name, std in zip(names, self.stats.std.tolist(), strict=True) if std < _CONSTANT_STD]

@@ -10,6 +10,8 @@ from pyrl.networks.inputs import TensorObs, as_rows, join, keys_read
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import STATE, EnvSpec
 
+_FROZEN = "_pyrl_frozen"
+
 
 class EncoderDecoder(nn.Module):
     """All the parameters of `encode` are in `visual_nn`, so networks that share it share features too."""
@@ -57,10 +59,18 @@ class Visuomotor(EncoderDecoder):
         else:
             self.visual_nn = shared_encoder
         self.final_mlp = build(NETWORKS, mlp_cfg, "mlp_cfg", spec=spec)
-        if freeze_visual_nn:
-            self.visual_nn.requires_grad_(False)
-        if freeze_mlp:
-            self.final_mlp.requires_grad_(False)
+        for part, freeze in ((self.visual_nn, freeze_visual_nn), (self.final_mlp, freeze_mlp)):
+            if freeze:
+                setattr(part.requires_grad_(False), _FROZEN, True)
+                part.eval()
+
+    def train(self, mode: bool = True) -> "Visuomotor":
+        super().train(mode)
+        for part in (self.visual_nn, self.final_mlp):
+            # Marked on the part itself, since a critic that shares an encoder switches its mode too.
+            if getattr(part, _FROZEN, False):
+                part.eval()
+        return self
 
     def reads(self, key: str) -> bool:
         return key == STATE or bool(keys_read(self.visual_nn, [key]))

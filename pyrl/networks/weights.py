@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pyrl.errors import InputError
 
 _NAMED_AT_MOST = 4
+_NORMALIZER = "normalizer.stats.mean"
 
 
 def load_weights(module: nn.Module, state: Mapping[str, Any], what: str) -> None:
@@ -27,10 +28,13 @@ def load_weights(module: nn.Module, state: Mapping[str, Any], what: str) -> None
         ],
     }
     if found := [f"{label} {name_some(names)}" for label, names in differences.items() if names]:
-        raise InputError(
-            f"The checkpoint does not fit {what}: {'; '.join(found)}. "
+        stored, wanted = (_NORMALIZER in names for names in (state, own))
+        advice = (
             "Use the config and the env that it was trained with."
+            if stored == wanted
+            else f"Set agent_cfg.obs_norm={stored}, as it was in training."
         )
+        raise InputError(f"The checkpoint does not fit {what}: {'; '.join(found)}. {advice}")
     if broken := [name for name, value in state.items() if isinstance(value, Tensor) and value.isnan().any()]:
         raise InputError(
             f"The checkpoint holds NaN in {name_some(broken)} of {what}. Use an earlier checkpoint."

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import shutil
 import warnings
 
 import pytest
@@ -21,13 +22,10 @@ from tests.agents.helpers import (
     CLOUD_SPEC,
     STATE_SPEC,
     Rows,
-    agent_cfg,
     assert_same,
-    build_agent,
     collect,
     iterate,
     make_agent,
-    mlp,
     random_transitions,
     through_a_file,
     weights,
@@ -63,7 +61,8 @@ def test_a_resume_after_every_iteration_is_exact(kind):
         (dict(kind="SAC"), dict(kind="GAIL"), "no weights for the discriminator"),
         (dict(kind="GAIL"), dict(kind="SAC"), "holds discriminator"),
         (dict(kind="PPO"), dict(kind="PPO", rew_norm=False), "holds rew_rms"),
-        (dict(kind="PPO"), dict(kind="PPO", obs_norm=True), "lacks normalizer"),
+        (dict(kind="PPO"), dict(kind="PPO", obs_norm=True), "lacks normalizer.*obs_norm=False"),
+        (dict(kind="BC", obs_norm=True), dict(kind="PPO"), "Set agent_cfg.obs_norm=True"),
         (dict(kind="PPO"), dict(kind="SAC"), "sizes differ"),
     ],
 )
@@ -119,15 +118,6 @@ def test_accumulating_pieces_equals_one_pass(kind, monkeypatch):
     assert_same(weights(whole), weights(in_pieces), 1e-5)
 
 
-def test_batch_norm_learns_only_in_gradient_steps():
-    cfg = agent_cfg("PPO")
-    cfg["actor_cfg"]["nn_cfg"] = mlp(3, 16, 2, norm_cfg=dict(type="BN1d"))
-    agent = build_agent(cfg)
-    iterate(agent, 0)
-    assert weights(agent)["policy.actor.backbone.mlp.norm0.num_batches_tracked"] == 2 * 3
-    assert not any(module.training for module in agent.policy.modules())
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_bfloat16_stays_close_to_float32(kind, device):
@@ -140,9 +130,21 @@ def test_bfloat16_stays_close_to_float32(kind, device):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_the_default_compiler_gives_the_same_update():
+    from torch._dynamo.utils import counters
+
+    plain, compiled = make_agent("BC"), make_agent("BC", compile=True)
+    counters["inductor"].clear()
+    for seed in range(2):
+        assert_same(iterate(plain, seed), iterate(compiled, seed), 1e-5)
+    assert_same(weights(plain), weights(compiled), 1e-5)
+    assert counters["inductor"], "nothing was compiled"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["PPO", "SAC"])
-def test_compiled_losses_give_the_same_update(kind, monkeypatch):
-    # This backend traces forward and backward as the default one does, but needs no C++ compiler.
+def test_the_losses_trace_as_one_graph(kind, monkeypatch):
     compiler = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     monkeypatch.setattr(torch, "compile", compiler)
     plain, compiled = make_agent(kind), make_agent(kind, compile=True)

@@ -79,11 +79,17 @@ def test_reusing_what_acting_computed_changes_nothing_and_saves_a_pass():
     assert results[1][1] == [24, *results[0][1]]
 
 
-def test_a_second_update_on_one_rollout_does_not_trust_what_acting_computed():
-    agent = make_agent("PPO", CLOUD_SPEC, num_epoch=1, batch_size=24)
-    experience = Experience(collect(agent, 24))
-    agent.update(experience)
-    assert agent.update(experience)["ppo/max_p_ratio"] == pytest.approx(1, abs=1e-5)
+@pytest.mark.parametrize("spec", [STATE_SPEC, CLOUD_SPEC], ids=["state", "cloud"])
+def test_old_log_probabilities_are_the_acting_policys_in_every_update_on_a_rollout(spec):
+    agent = make_agent("PPO", spec, obs_norm=True, num_epoch=1, batch_size=24)
+    for seed in range(2):
+        rollout = collect(agent, 24, seed)
+        obs = agent.policy.normalize({key: value[:24] for key, value in rollout.obs.items()})
+        acting = agent.policy.actor.distribution(obs).log_prob(rollout.actions).mean().item()
+        first, second = (agent.update(Experience(rollout)) for _ in range(2))
+        assert [first["ppo/old_log_p"], second["ppo/old_log_p"]] == pytest.approx([acting] * 2, abs=1e-5)
+        assert first["ppo/approx_kl"] < 1e-9 < second["ppo/approx_kl"]
+    assert agent.policy.normalizer.stats.count == 48
 
 
 @pytest.mark.parametrize("spec", [STATE_SPEC, CLOUD_SPEC], ids=["state", "cloud"])
