@@ -61,6 +61,14 @@ class Group:
                 dist.all_gather_object(values, value)
         return values
 
+    def gather_on_leader(self, value: T) -> list[T]:
+        """As `gather`, for what is large: the other ranks get an empty list."""
+        values: list[Any] = [value] * self.size if self.is_leader else []
+        if self.size > 1:
+            with self._collective():
+                dist.gather_object(value, values or None)
+        return values
+
     def agree(self, work: Callable[[], T], *, leader_only: bool = False) -> T:
         """If `work` fails on any rank, all raise its error. With `leader_only`, all get rank 0's result."""
         result: Any = None

@@ -67,7 +67,7 @@ def stamp(path: Path) -> list[int]:
 def _identity(source: Path) -> Any:
     """What pyrl made is known by its recipe, so that a chain of commands can be run twice."""
     real = Path(os.path.realpath(source))
-    return (_recipe_of(real) or [real, stamp(real)]) if real.is_file() else real
+    return (_recipe_of(real) or [real, stamp(real)]) if os.path.isfile(real) else real  # noqa: PTH113
 
 
 def _recipe_of(path: Path) -> str | None:
@@ -109,6 +109,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
 
 
 def check_writable(path: Path) -> None:

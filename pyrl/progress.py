@@ -65,9 +65,16 @@ def progress_bar(
         finally:
             _live[0].remove_task(_live[0].task_ids[-1])
     else:
-        note = TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True))
-        columns = TextColumn("{task.description}", markup=False), BarColumn(20), MofNCompleteColumn(), note
-        with Progress(*columns, console=console(), transient=True, refresh_per_second=2) as display:
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            MofNCompleteColumn(table_column=Column(no_wrap=True)),
+            # It takes the room that is left, so on a narrow terminal it is the note that gets cut.
+            TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+        )
+        with Progress(
+            *columns, console=console(), transient=True, refresh_per_second=2, expand=True
+        ) as display:
             _live.append(display)
             try:
                 yield Bar(description, total, done, display, shown)

@@ -1,9 +1,10 @@
-"""Seeds derived from a run's seed. Demonstrations, training and evaluation own disjoint ranges."""
+"""Seeds derived from a run's seed. Demonstrations, training, validation and tests own disjoint ranges."""
 
 import hashlib
 
 _TRAINING_START = 2**30
 _EVALUATION_START = 2**31
+_TEST_START = 2**32 - 2**26
 
 
 def derive_seed(seed: int, *purpose: int | str) -> int:
@@ -18,8 +19,11 @@ def training_seed(seed: int, *episode: int | str) -> int:
     return _TRAINING_START + derive_seed(seed, "training", *episode) % span
 
 
-def evaluation_seeds(seed: int, count: int) -> list[int]:
-    """Distinct seeds for `count` evaluation episodes; a larger count only appends to them."""
-    first = derive_seed(seed, "evaluation")
-    span = 2**32 - _EVALUATION_START
-    return [_EVALUATION_START + (first + episode) % span for episode in range(count)]
+def evaluation_seeds(seed: int, count: int, *, test: bool = False) -> list[int]:
+    """Distinct seeds for `count` episodes; a larger count only appends to them.
+
+    Those of training's own evaluations choose model_best, so a `test` takes its episodes from another range.
+    """
+    start, end = (_TEST_START, 2**32) if test else (_EVALUATION_START, _TEST_START)
+    first = derive_seed(seed, "evaluation") % _EVALUATION_START
+    return [start + (first + episode) % (end - start) for episode in range(count)]

@@ -11,9 +11,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from pyrl.cli.demo_options import add_force, user_path
 from pyrl.cli.main import run_handler
 from pyrl.errors import InputError, suggest
-from pyrl.files import write_text
+from pyrl.files import guarded_output, write_text
 from pyrl.report.groups import Group
-from pyrl.report.output import check_output
 from pyrl.report.runs import read_runs
 
 
@@ -26,7 +25,14 @@ def split_label(entry: str) -> tuple[str, Path]:
 
 
 def plot(args: argparse.Namespace) -> None:
-    check_output(args.output, ".svg", args.force)
+    labels, folders = zip(*map(split_label, args.runs), strict=True)
+    settings = [labels, args.metric, args.x, args.title]
+    with guarded_output(args.output, [".svg"], inputs=folders, settings=settings, force=args.force):
+        write_text(args.output, draw(args))
+    print(f"Wrote {args.output}.")
+
+
+def draw(args: argparse.Namespace) -> str:
     paths: dict[str, list[Path]] = {}
     for label, path in map(split_label, args.runs):
         paths.setdefault(label, []).append(path)
@@ -40,8 +46,7 @@ def plot(args: argparse.Namespace) -> None:
     from pyrl.report.charts import chart_svg
 
     axes = ["step", "time"] if args.x == "both" else [args.x]
-    write_text(args.output, chart_svg(groups, args.metric, axes, args.title, legend=True))
-    print(f"Wrote {args.output}.")
+    return chart_svg(groups, args.metric, axes, args.title, legend=True)
 
 
 def main(argv: list[str] | None = None) -> int:

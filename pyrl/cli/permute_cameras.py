@@ -4,16 +4,16 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from pyrl.cli.demo_options import add_force
 from pyrl.cli.main import run_handler
-from pyrl.errors import InputError
-from pyrl.files import atomic_path, check_writable
+from pyrl.files import atomic_path, guarded_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Swap the two cameras in the IMPALA stem of a checkpoint.")
     parser.set_defaults(handler=_permute)
     parser.add_argument("--model", type=Path, required=True, help="the copy is NAME_permuted_visual.pth")
-    parser.add_argument("--force", action="store_true", help="replace an earlier copy")
+    add_force(parser)
     parser.add_argument("--debug", action="store_true", help="show tracebacks")
     return run_handler(parser.parse_args(argv))
 
@@ -26,9 +26,10 @@ def _permute(args: argparse.Namespace) -> None:
 
     swapped = with_cameras_swapped(read_tensors(args.model), str(args.model))
     output = args.model.with_name(f"{args.model.stem}_permuted_visual.pth")
-    if output.exists() and not args.force:
-        raise InputError(f"{output} exists. Add --force to replace it.")
-    check_writable(output)
-    with atomic_path(output) as partial, partial.open("wb") as file:
+    with (
+        guarded_output(output, [".pth"], inputs=[args.model], settings="permute", force=args.force),
+        atomic_path(output) as partial,
+        partial.open("wb") as file,
+    ):
         torch.save(swapped, file)
     print(f"Wrote {output}.")

@@ -32,15 +32,14 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _report(args: argparse.Namespace) -> None:
-    from pyrl.files import write_text
-    from pyrl.report.output import check_output
+    from pyrl.files import guarded_output, write_text
     from pyrl.report.runs import read_runs
 
     video_bytes = 0 if args.max_video_size == "0" else parse_bytes(args.max_video_size, "--max-video-size")
-    check_output(args.output, ".html", args.force)
-    runs = read_runs(args.runs)
-    # Only now, so that a mistake is reported without waiting for Matplotlib.
-    from pyrl.report.page import render_page
+    with guarded_output(args.output, [".html"], inputs=args.runs, settings=video_bytes, force=args.force):
+        runs = read_runs(args.runs)
+        # Only now, so that a mistake is reported without waiting for Matplotlib.
+        from pyrl.report.page import render_page
 
-    write_text(args.output, render_page(runs, video_bytes))
+        write_text(args.output, render_page(runs, video_bytes))
     print(f"Wrote {args.output}: {len(runs)} run(s), {format_bytes(args.output.stat().st_size)}.")

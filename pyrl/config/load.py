@@ -29,13 +29,18 @@ SECTIONS = (
 
 def load_config(config: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
     """Merge and override. Only top-level names are checked here, and nothing is imported yet."""
+    return load_config_and_files(config, overrides)[0]
+
+
+def load_config_and_files(config: ConfigSource, overrides: Overrides) -> tuple[dict[str, Any], list[Path]]:
+    """Also returns the files that were read, bases included."""
     changes = list(overrides.items()) if isinstance(overrides, Mapping) else parse_overrides(overrides)
     if isinstance(config, (str, os.PathLike)):
         path = find_config(os.fspath(config), Path.cwd())
         merged = merge_files(path)
-        names, where, folders = _without_helpers(merged), str(path), [file.parent for file in merged.paths]
+        names, where, files = _without_helpers(merged), str(path), merged.paths
     else:
-        names, where, folders = dict(config.items()), "The config", []
+        names, where, files = dict(config.items()), "The config", []
     cfg = without_delete_marks(to_plain(names, where))
     for key, value in changes:
         apply_override(cfg, key, value)
@@ -46,8 +51,9 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> dict[str, An
             problems.add(f"{name!r:.200} is not a section of a config. {suggest(name, SECTIONS)}")
     problems.raise_if_any()
     if cfg.get("custom_imports") is not None:
-        cfg["custom_imports"] = asdict(custom_imports(cfg).found_in([*folders, Path.cwd()]))
-    return cfg
+        folders = [*(file.parent for file in files), Path.cwd()]
+        cfg["custom_imports"] = asdict(custom_imports(cfg).found_in(folders))
+    return cfg, files
 
 
 def custom_imports(cfg: Mapping[str, Any]) -> CustomImports:

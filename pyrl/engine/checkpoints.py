@@ -1,11 +1,15 @@
 """Checkpoint files: ours, which describe themselves, and those of ManiSkill2-Learn."""
 
+import copy
 import io
+import logging
 import os
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,23 @@ import torch
 
 from pyrl.config.values import Cfg
 from pyrl.errors import InputError
-from pyrl.files import atomic_path
 from pyrl.spaces import EnvSpec
 from pyrl.version import __version__
 
+logger = logging.getLogger(__name__)
+
 FORMAT = "pyrl-checkpoint"
 VERSION = 1
+# Files that are taken for checkpoints, by how they begin. They are not damaged, so must not be called so.
+_OTHER_KINDS = {
+    rb'.{5}\0{3}\{\s*"': "a safetensors file. Convert it: torch.save(safetensors.torch.load_file(IN), OUT)",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page, as a failed download leaves. Download it again",
+    rb"\x89HDF": "an HDF5 file. Demonstrations go in buffer_filenames",
+    rb"\x08.\x12\x07pytorch": "an exported ONNX policy. Name the checkpoint that it came from",
+    rb"PK.{28}[^/]*\.npy": "a NumPy archive. Save the weights with torch.save",
+    rb"\x1f\x8b": "compressed with gzip. Unpack it first",
+}
 
 
 class DamagedCheckpointError(InputError):
@@ -62,7 +77,6 @@ class ReferenceCheckpoint:
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
-    """The file's bytes, which no later training step can change."""
     content = {
         "format": FORMAT,
         "version": VERSION,
@@ -76,11 +90,6 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     return buffer.getvalue()
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic_path(path) as partial:
-        partial.write_bytes(content)
 
 
 def read_checkpoint(path: Path) -> Checkpoint | ReferenceCheckpoint:
@@ -112,7 +121,13 @@ def read_tensors(path: Path) -> Any:
     if not os.path.isfile(path):  # noqa: PTH113
         what = "is a folder" if os.path.isdir(path) else "does not exist, or is out of reach"  # noqa: PTH112
         raise InputError(f"The checkpoint {path} {what}. Give a file such as RUN/models/model_final.ckpt.")
+    _warn_of_old_torch()
     try:
+        with path.open("rb") as file:
+            head = file.read(256)
+        for pattern, kind in _OTHER_KINDS.items():
+            if re.match(pattern, head, re.DOTALL):
+                raise InputError(f"{path} is no torch checkpoint, but {kind}.")
         # torch.load does not check the sums that torch.save writes, and would accept flipped bits.
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -121,6 +136,8 @@ def read_tensors(path: Path) -> Any:
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile("a checksum does not match")
         return torch.load(path, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
     except PermissionError as error:
         raise InputError(f"The checkpoint {path} cannot be read. Check its permissions.") from error
     except pickle.UnpicklingError as error:
@@ -132,6 +149,21 @@ def read_tensors(path: Path) -> Any:
         # torch reports a broken file with nearly any kind of exception.
         cause = str(error).partition(". ")[0] or type(error).__name__
         raise DamagedCheckpointError(f"{path} is damaged or no checkpoint ({cause}). Use another.") from error
+
+
+@cache
+def _warn_of_old_torch() -> None:
+    if torch.__version__ < "2.10":
+        logger.warning(
+            "With torch %s, a crafted checkpoint can run code (CVE-2026-24747). Load only files that you "
+            "trust, or upgrade to torch 2.10.",
+            torch.__version__,
+        )
+
+
+def frozen_copy(state: Any) -> Any:
+    """A copy on the CPU that no later training step can change. Tensors that share memory there still do."""
+    return copy.deepcopy(_on_cpu(state))
 
 
 def _on_cpu(value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,23 +13,23 @@ import numpy as np
 from pyrl.config.values import Cfg, CountOrAll, Positive, PositiveCount, Range
 from pyrl.data.demo_files.writing import Episode, write_demos
 from pyrl.distributed import Group
-from pyrl.engine.checkpoints import write_bytes
 from pyrl.engine.playing import Assignment, play
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.scores import Score, statistics_csv, summarize
 from pyrl.engine.sizes import split
 from pyrl.engine.threads import torch_threads
-from pyrl.files import write_text
+from pyrl.files import write_bytes, write_text
 from pyrl.networks.policy import Policy
 from pyrl.progress import progress_bar
 from pyrl.registry import EVALUATIONS
 from pyrl.seeds import evaluation_seeds
 from pyrl.sim.player import Filming, Played, Player
 from pyrl.sim.worker import WorkerSetup, started_workers
+from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
 
-# Results travel to rank 0 in rounds, which bounds the memory that trajectories and videos take.
+# Episodes are played in rounds, which bounds the memory that a rank's trajectories and videos take.
 _ROUND_EPISODES_PER_PROCESS = 8
 
 
@@ -41,6 +42,8 @@ class EvaluationSite:
     cores: int
     folder: RunFolder
     name: str
+    # For --evaluation: other episodes than those that chose model_best, and no earlier result is replaced.
+    is_test: bool = False
 
 
 @EVALUATIONS.register_module(name=["Evaluation", "BatchEvaluation"])
@@ -77,30 +80,35 @@ class Evaluation:
 
     def run(self, policy: Policy, site: EvaluationSite, seed: int, **described: Any) -> dict[str, Any]:
         """Every rank calls this and gets the summary, which includes `described`. Rank 0 writes the files."""
-        directory, writes = site.folder.path / site.name, site.group.is_leader
-        if writes:
-            site.folder.remove_own(directory)
-            site.folder.claim(*self.output_files(directory))
+        summary = None
+        if site.group.is_leader:
+            # JSON has no infinity.
+            env_cfg = json.loads(json.dumps(site.setup.env_cfg, default=repr), parse_constant=str)
+            with site.folder.staged(site.folder.path / site.name, keep_earlier=site.is_test) as directory:
+                scores = self._keep(self._play_all(policy, site, seed), policy.spec, directory)
+                summary = {**described, "seed": seed, "env_cfg": env_cfg, **summarize(scores)}
+                write_text(directory / "statistics.csv", statistics_csv(scores))
+                write_text(directory / "summary.json", json.dumps(summary, indent=2))
+        else:
+            list(self._play_all(policy, site, seed))
+        return site.group.gather(summary)[0] or {}
+
+    def _keep(self, episodes: Generator[Played, None, None], spec: EnvSpec, directory: Path) -> list[Score]:
         scores: list[Score] = []
 
         def scored() -> Iterator[Played]:
-            for episode, played in enumerate(self._play_all(policy, site, seed)):
+            for episode, played in enumerate(episodes):
                 scores.append(_score(played))
-                if writes:
-                    self._report(episode, played, directory)
-                if scores[-1].success_once or not self.only_save_success_traj:
+                self._report(episode, played, directory)
+                if self.save_traj and (scores[-1].success_once or not self.only_save_success_traj):
                     yield played
 
-        if writes and self.save_traj:
-            write_demos(directory / "trajectory.h5", policy.spec, map(_as_episode, scored()), "evaluation")
-        else:
-            for _ in scored():
-                pass
-        summary = {**described, "seed": seed, **summarize(scores)}
-        if writes:
-            write_text(directory / "statistics.csv", statistics_csv(scores))
-            write_text(directory / "summary.json", json.dumps(summary, indent=2))
-        return summary
+        with closing(episodes):
+            if self.save_traj:
+                write_demos(directory / "trajectory.h5", spec, map(_as_episode, scored()), "evaluation")
+            else:
+                list(scored())
+        return scores
 
     @property
     def _filmed(self) -> int:
@@ -108,11 +116,12 @@ class Evaluation:
             return 0
         return self.num if self.num_videos < 0 else min(self.num, self.num_videos)
 
-    def _play_all(self, policy: Policy, site: EvaluationSite, seed: int) -> Iterator[Played]:
+    def _play_all(self, policy: Policy, site: EvaluationSite, seed: int) -> Generator[Played, None, None]:
+        """Rank 0 gets every episode, in order. The other ranks play their share, and get none."""
         group, filming = site.group, Filming(self.video_size, self.fps)
         assignments = [
             Assignment(episode, episode_seed, filming if episode < self._filmed else None, self.save_traj)
-            for episode, episode_seed in enumerate(evaluation_seeds(seed, self.num))
+            for episode, episode_seed in enumerate(evaluation_seeds(seed, self.num, test=site.is_test))
         ]
         wanted = site.cores if self.num_procs == "auto" else split(self.num_procs, group.size)[group.rank]
         num_procs = min(max(1, wanted), len(assignments[group.rank :: group.size]))
@@ -125,11 +134,11 @@ class Evaluation:
         ):
             for part in _rounds(assignments, round_size):
                 own = dict(play(policy, workers, part[group.rank :: group.size], sample))
-                results = {
-                    episode: played for share in group.gather(own) for episode, played in share.items()
-                }
+                # One from each rank at a time, so that rank 0 never holds the whole round.
+                for turn in _rounds(part, group.size):
+                    played = own.pop(turn[group.rank].episode) if group.rank < len(turn) else None
+                    yield from filter(None, group.gather_on_leader(played))
                 bar.advance(len(part))
-                yield from (results[assignment.episode] for assignment in part)
 
     def _report(self, episode: int, played: Played, directory: Path) -> None:
         if played.video is not None:

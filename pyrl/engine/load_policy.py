@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pyrl.config.load import ConfigSource, custom_imports, load_config, required_section
 from pyrl.engine.checkpoints import Checkpoint, read_checkpoint
-from pyrl.engine.restoring import restore_policy
+from pyrl.engine.restoring import changed_settings, restore_policy, warn_of_changes
 from pyrl.errors import InputError, PyrlError
 from pyrl.networks.deferred_policy import DeferredPolicy
 from pyrl.networks.policy import Policy, build_policy
@@ -39,7 +39,11 @@ def load_policy(checkpoint: str | os.PathLike[str], config: ConfigSource | None 
         return restore_policy(build_policy(agent_cfg, spec), stored, path)
 
     if isinstance(stored, Checkpoint):
-        return restored(stored.spec)
+        # The env is the checkpoint's own, whatever the config says.
+        own_env = {**cfg, "env_cfg": stored.config.get("env_cfg")}
+        policy = restored(stored.spec)
+        warn_of_changes(changed_settings(stored, own_env, stored.spec, evaluating=False), path)
+        return policy
     try:
         spec = describe_env(WorkerSetup(required_section(cfg, "env_cfg"), custom_imports(cfg)))
     except PyrlError as error:

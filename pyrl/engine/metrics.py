@@ -4,6 +4,7 @@ import json
 import math
 import os
 import secrets
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,8 +28,10 @@ class MetricsLog:
         kept = _complete_lines(self._path)[: progress.rows]
         write_text(self._path, "".join(kept))
         progress.rows = len(kept)
+        self._tensorboard: Path | None = None
         with ExitStack() as self._cleanup:
-            self._tensorboard = self._open_tensorboard(folder, progress) if settings.tensorboard else None
+            if settings.tensorboard:
+                self._open_tensorboard(folder, progress)
             uses_wandb = settings.wandb is not False
             self._wandb = self._open_wandb(folder, settings, progress, cfg) if uses_wandb else None
             self._cleanup = self._cleanup.pop_all()
@@ -44,9 +47,8 @@ class MetricsLog:
         # Thinning the charts must not cost them an evaluation.
         chart = chart or any(key.startswith("test/") for key in row)
         if chart and self._tensorboard is not None:
-            with explain_full_disk(self._path.parent):
-                for key, value in values.items():
-                    self._tensorboard.add_scalar(key, value, int(row["step"]))
+            scalars = [{"tag": key, "simple_value": value} for key, value in values.items()]
+            self._chart(step=int(row["step"]), summary={"value": scalars})
         if chart and self._wandb is not None:
             # Left uncommitted, a row would show only when the next one comes.
             self._wandb.log(values, step=int(row["step"]), commit=True)
@@ -55,19 +57,23 @@ class MetricsLog:
         with explain_full_disk(self._path.parent):
             self._cleanup.close()
 
-    def _open_tensorboard(self, folder: RunFolder, progress: RunProgress) -> Any:
-        from torch.utils.tensorboard import SummaryWriter
+    def _open_tensorboard(self, folder: RunFolder, progress: RunProgress) -> None:
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._tensorboard = folder.claim(folder.tensorboard / name)
+        self._chart(file_version="brain.Event:2")
+        # TensorBoard hides the points that an earlier attempt logged from this step on.
+        self._chart(step=progress.reported_step + 1 if progress.rows else 0, session_log={"status": "START"})
 
-        before = set(folder.tensorboard.glob("events.*"))
-        first_new_step = progress.reported_step + 1 if progress.rows else 0
-        with explain_full_disk(folder.tensorboard):
-            writer = SummaryWriter(
-                str(folder.tensorboard), purge_step=first_new_step, flush_secs=10, max_queue=1000
-            )
-        self._cleanup.callback(writer.close)
-        for path in set(folder.tensorboard.glob("events.*")) - before:
-            folder.claim(path)
-        return writer
+    def _chart(self, **event: Any) -> None:
+        """SummaryWriter writes from a thread, which meets a full disk with a traceback of its own."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        assert self._tensorboard is not None
+        with explain_full_disk(self._tensorboard):
+            self._tensorboard.parent.mkdir(exist_ok=True)
+            with self._tensorboard.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
 
     def _open_wandb(self, folder: RunFolder, settings: LogSettings, progress: RunProgress, cfg: Cfg) -> Any:
         import wandb

@@ -14,7 +14,7 @@ from pyrl.data.batches import Rollout, Sampler, TensorObs
 from pyrl.data.replay import ReplayBuffer
 from pyrl.data.rollout import as_transitions
 from pyrl.distributed import Group
-from pyrl.engine.checkpoints import read_tensors
+from pyrl.engine.checkpoints import DamagedCheckpointError, read_tensors
 from pyrl.engine.collector import Collector, Explore
 from pyrl.engine.job import Job
 from pyrl.engine.phases import PhaseClock
@@ -67,7 +67,7 @@ class Regime(ABC):
     def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
         """Go on from `step`, and not past `last_step`."""
 
-    def save_buffers(self) -> None:  # noqa: B027
+    def save_buffers(self, step: int) -> None:  # noqa: B027
         """Write what is too large for a checkpoint."""
 
     def _update(self, iteration: Iteration, count: int, experience: Experience) -> None:
@@ -152,18 +152,18 @@ class OffPolicy(_Online):
         self._replay = ReplayBuffer(self._share.capacity, job.spec, rank.device)
         rank.cleanup.callback(self._replay.close)
         self._bounds = torch.tensor([job.spec.action_low, job.spec.action_high], device=rank.device)
-        is_restored = all(rank.group.gather(self._restore_replay()))
+        why_not = next(filter(None, rank.group.gather(self._restore_replay())), None)
+        is_restored = job.start.continues and why_not is None
         if not is_restored:
             self._replay.clear()
             self._preload()
         warm_steps = self._plan.totals.warm_steps
         self._random_until = 0 if self._train.use_policy_to_warm_up else warm_steps
         self._learn_from = warm_steps if is_restored else job.start.progress.step + warm_steps
-        if job.start.continues and not is_restored:
-            logger.warning(
-                "The replay buffer was not saved (train_cfg.save_replay), so it refills for %s steps first.",
-                f"{warm_steps:,}",
-            )
+        if why_not and rank.group.is_leader:
+            is_idle = self._learn_from >= self._plan.totals.total_steps
+            outcome = ", which leaves NO STEP TO LEARN FROM" if is_idle else ""
+            logger.warning("%s The buffer refills for %s steps first%s.", why_not, f"{warm_steps:,}", outcome)
 
     def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
         if not self._has_episodes:
@@ -184,21 +184,34 @@ class OffPolicy(_Online):
                 self._update(iteration, self._train.n_updates, experience)
         return iteration
 
-    def save_buffers(self) -> None:
+    def save_buffers(self, step: int) -> None:
         if self._train.save_replay:
             with atomic_path(self._replay_path()) as partial, partial.open("wb") as file:
                 RunFolder(self._rank.job.folder).claim(self._replay_path())
-                torch.save(self._replay.state_dict(), file)
+                torch.save({**self._replay.state_dict(), "step": step}, file)
 
     def _replay_path(self) -> Path:
-        group = self._rank.group
-        return RunFolder(self._rank.job.folder).models / f"replay_{group.rank}_of_{group.size}.pt"
+        return RunFolder(self._rank.job.folder).replay(self._rank.group.rank, self._rank.group.size)
 
-    def _restore_replay(self) -> bool:
-        if not (self._rank.job.start.continues and self._train.save_replay and self._replay_path().exists()):
-            return False
-        self._replay.load_state_dict(read_tensors(self._replay_path()))
-        return True
+    def _restore_replay(self) -> str | None:
+        """In a run that continues, load the saved buffer, or say why that cannot be done."""
+        job, path = self._rank.job, self._replay_path()
+        if not job.start.continues:
+            return None
+        if why_not := why_no_saved_replay(job) or (None if path.exists() else f"{path} is missing."):
+            return why_not
+        try:
+            state = read_tensors(path)
+            self._replay.load_state_dict(state)
+        except (DamagedCheckpointError, KeyError, TypeError):
+            return f"The saved replay buffer {path} is damaged."
+        step = job.start.progress.step
+        if self._rank.group.is_leader and (saved_at := state.get("step", step)) != step:
+            logger.warning(
+                "The replay buffer is that of step %s, not of step %s, where the run continues.",
+                *(f"{saved_at:,}", f"{step:,}"),
+            )
+        return None
 
     def _preload(self) -> None:
         job = self._rank.job
@@ -215,6 +228,17 @@ class OffPolicy(_Online):
             return torch.randint(choices, (count,), device=device), {}
         low, high = self._bounds.nan_to_num(posinf=1.0, neginf=-1.0)
         return low + (high - low) * torch.rand(count, len(low), device=device), {}
+
+
+def why_no_saved_replay(job: Job) -> str | None:
+    folder, ranks = RunFolder(job.folder), job.plan.world_size
+    if not job.recipe.train.save_replay:
+        return "No replay buffer is kept, as train_cfg.save_replay is False."
+    if any(folder.replay(rank, ranks).exists() for rank in range(ranks)):
+        return None
+    if other := next(folder.models.glob("replay_0_of_*.pt"), None):
+        return f"The replay buffer was saved by {other.stem.rpartition('_')[2]} rank(s), not by {ranks}."
+    return f"No replay buffer was saved in {folder.models}."
 
 
 REGIMES: dict[str, type[Regime]] = {"on_policy": OnPolicy, "off_policy": OffPolicy, "offline": Offline}

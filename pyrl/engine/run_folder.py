@@ -1,8 +1,14 @@
-"""A run's folder. pyrl lists every file that it writes there, and deletes no other."""
+"""A run's folder. pyrl lists every file that it writes there, and deletes or replaces no other."""
 
+import filecmp
+import itertools
 import json
+import logging
+import os
 import re
-from collections.abc import Iterator
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,8 +17,14 @@ from filelock import FileLock, Timeout
 from pyrl.errors import InputError
 from pyrl.files import PARTIAL_PREFIX, explain_full_disk, write_text
 
+logger = logging.getLogger(__name__)
+
 VERSION = 1
+# A line is a file's name. A later line may add, after a tab, a seal of its content, or that it is gone.
 _MANIFEST = ".pyrl-files"
+_GONE = "gone"
+_SEALED_BYTES = 2**20
+_EVALUATION = re.compile(r"eval_([0-9]+)")
 _NUMBERED = re.compile(r"model_([0-9]+)\.ckpt")
 
 
@@ -25,9 +37,21 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tf_logs"
         self.models = path / "models"
+        self.manifest = path / _MANIFEST
 
     def checkpoint(self, label: int | str) -> Path:
         return self.models / f"model_{label}.ckpt"
+
+    def replay(self, rank: int, ranks: int) -> Path:
+        return self.models / f"replay_{rank}_of_{ranks}.pt"
+
+    def regression(self, test_name: str) -> Path:
+        return self.path / f"{test_name}-regression.json"
+
+    def evaluations(self) -> dict[Path, int]:
+        """The folders of training's own evaluations, each with its step."""
+        matches = [(path, _EVALUATION.fullmatch(path.name)) for path in self.path.glob("eval_*")]
+        return {path: int(match[1]) for path, match in matches if match}
 
     def numbered_checkpoints(self) -> dict[int, Path]:
         """By step, in rising order."""
@@ -38,11 +62,15 @@ class RunFolder:
         final = self.checkpoint("final")
         return [final] * final.exists() + list(self.numbered_checkpoints().values())[::-1]
 
-    def check_version(self) -> None:
+    def described(self, key: str) -> int | None:
+        """The "version" or the "seed" in run.json."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            version = json.loads(self.marker.read_text(encoding="utf-8"))["version"]
-            if version > VERSION:
-                raise InputError(f"{self.path} was written by a newer pyrl (format {version}). Upgrade pyrl.")
+            return int(json.loads(self.marker.read_text(encoding="utf-8"))[key])
+        return None
+
+    def check_version(self) -> None:
+        if (version := self.described("version") or 0) > VERSION:
+            raise InputError(f"{self.path} was written by a newer pyrl (format {version}). Upgrade pyrl.")
 
     @contextmanager
     def locked(self, purpose: str = "train") -> Iterator[None]:
@@ -65,50 +93,132 @@ class RunFolder:
         finally:
             lock.release()
 
-    def mark(self) -> None:
-        if not self.marker.exists():
-            write_text(self.claim(self.marker), json.dumps({"format": "pyrl-run", "version": VERSION}))
+    def mark(self, seed: int | None = None) -> None:
+        """Training gives its seed. An evaluation leaves an existing run.json as it is."""
+        if seed is not None or not os.path.lexists(self.marker):
+            content = {"format": "pyrl-run", "version": VERSION, "seed": seed}
+            write_text(self.claim(self.marker), json.dumps(content))
 
-    def claim(self, *paths: Path) -> Path:
-        """List files as ours, before they are written. Returns the first."""
-        with explain_full_disk(self.path), (self.path / _MANIFEST).open("a", encoding="utf-8") as manifest:
-            manifest.writelines(f"{path.relative_to(self.path)}\n" for path in paths)
-        return paths[0]
+    def claim(self, path: Path) -> Path:
+        """List a file as ours, before it is written."""
+        self._list(path)
+        return path
 
-    def own_files(self) -> set[Path]:
-        manifest = self.path / _MANIFEST
-        names = (
-            manifest.read_text(encoding="utf-8", errors="replace").splitlines() if manifest.exists() else []
-        )
-        paths = {
-            self.path / name for name in names if not name.startswith("/") and ".." not in Path(name).parts
-        }
-        return {path for path in paths if path.is_file()}
+    def foreign(self, paths: Iterable[Path]) -> list[Path]:
+        """What stands where one of `paths` or its folder is to go, and was not written by pyrl."""
+        listed, paths = self._listed(), list(paths)
+        folders = {parent for path in paths for parent in path.parents if self.path in parent.parents}
+        return [path for path in sorted(folders) if os.path.lexists(path) and not path.is_dir()] + [
+            path for path in paths if os.path.lexists(path) and not (path in listed and path.is_file())
+        ]
 
-    def foreign(self, paths: list[Path]) -> list[Path]:
-        """Those of `paths` that exist, but that pyrl did not write."""
-        own = self.own_files()
-        return [path for path in paths if path.exists() and path not in own]
+    def own_files(self, *within: Path) -> list[Path]:
+        """Those at or under one of `within` that pyrl wrote, and that nobody is known to have edited."""
+        return [
+            path
+            for path, seal in self._listed().items()
+            if any(map(path.is_relative_to, within)) and path.is_file() and (not seal or seal == _seal(path))
+        ]
 
-    def remove_own(self, within: Path) -> None:
-        """Delete our files at or under `within`, and the folders that this empties."""
-        doomed = [path for path in self.own_files() if path.is_relative_to(within)]
-        for path in doomed:
+    def write(self, path: Path, text: str, keep_earlier: bool = False) -> None:
+        """Write a small file. One that was edited is set aside, and with `keep_earlier` any that differs."""
+        if os.path.lexists(path) and (
+            not self.own_files(path) or (keep_earlier and path.read_bytes() != text.encode())
+        ):
+            self._set_aside(path)
+        write_text(self.claim(path), text)
+        self._list(path, _seal(path))
+
+    @contextmanager
+    def staged(self, directory: Path, keep_earlier: bool) -> Iterator[Path]:
+        """Give a folder to fill. Only when the block succeeds do its files take over `directory`.
+
+        With `keep_earlier`, our files there move to a numbered folder, unless the new ones are the same.
+        """
+        stage = directory / f"{PARTIAL_PREFIX}results"
+        shutil.rmtree(stage, ignore_errors=True)
+        try:
+            yield stage
+            new = {directory / path.relative_to(stage): path for path in stage.rglob("*") if path.is_file()}
+            old = self.own_files(directory)
+            if keep_earlier and not all(path in new and filecmp.cmp(path, new[path], False) for path in old):
+                self.move_own(old, directory, unused_name(directory))
+            else:
+                self.remove(old)
+            # Whoever finds summary.json finds the rest.
+            for path in sorted(new, key=lambda path: path.name == "summary.json"):
+                if os.path.lexists(path):
+                    self._set_aside(path)
+                path.parent.mkdir(exist_ok=True)
+                self._list(self.claim(path), _seal(new[path]))
+                new[path].replace(path)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+            self._remove_empty_folders([stage])
+
+    def move(self, path: Path, target: Path, seal: str = "") -> None:
+        """Rename one of our files."""
+        self._list(self.claim(target), seal)
+        with explain_full_disk(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+        self._list(path, _GONE)
+
+    def move_own(self, paths: list[Path], source: Path, target: Path) -> None:
+        for path in paths:
+            self.move(path, target / path.relative_to(source), _seal(path))
+        self._remove_empty_folders(paths)
+        logger.info("The earlier results in %s are now in %s.", source, target)
+
+    def remove(self, paths: list[Path]) -> None:
+        """Delete some of our files, and the folders that this empties."""
+        for path in paths:
             path.unlink()
-        emptied = {folder for path in doomed for folder in path.parents if self.path in folder.parents}
-        for folder in sorted(emptied, reverse=True):
-            with suppress(OSError):
-                folder.rmdir()
-        if within == self.path:
-            (self.path / _MANIFEST).unlink(missing_ok=True)
+            self._list(path, _GONE)
+        self._remove_empty_folders(paths)
 
     def remove_partial_files(self) -> None:
         """What a killed training run left half written."""
-        for pattern in ("", "models/", "eval_*/", "eval_*/videos/"):
-            for path in self.path.glob(f"{pattern}{PARTIAL_PREFIX}*"):
-                path.unlink()
+        for folder in (self.path, self.models, *self.evaluations()):
+            for path in list(folder.glob(f"{PARTIAL_PREFIX}*")):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def prune_checkpoints(self, keep: int) -> None:
-        own = self.own_files()
-        for path in [path for path in self.numbered_checkpoints().values() if path in own][:-keep]:
-            path.unlink()
+        own = self.own_files(self.models)
+        self.remove([path for path in self.numbered_checkpoints().values() if path in own][:-keep])
+
+    def _set_aside(self, path: Path) -> None:
+        target = unused_name(path, path.suffix)
+        self.move(path, target, _seal(path)) if self.own_files(path) else path.rename(target)
+        logger.warning("%s is written anew. What it held is now in %s.", path, target.name)
+
+    def _remove_empty_folders(self, paths: list[Path]) -> None:
+        folders = {folder for path in paths for folder in path.parents if self.path in folder.parents}
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _list(self, path: Path, seal: str = "") -> None:
+        with explain_full_disk(self.path), self.manifest.open("a", encoding="utf-8") as manifest:
+            manifest.write(f"{path.relative_to(self.path)}\t{seal}".rstrip("\t") + "\n")
+
+    def _listed(self) -> dict[Path, str]:
+        text = self.manifest.read_text(encoding="utf-8", errors="replace") if self.manifest.exists() else ""
+        seals = dict(line.partition("\t")[::2] for line in text.splitlines())
+        return {
+            self.path / name: seal
+            for name, seal in seals.items()
+            if seal != _GONE and not name.startswith("/") and ".." not in Path(name).parts
+        }
+
+
+def unused_name(path: Path, suffix: str = "") -> Path:
+    """The first of NAME.1, NAME.2 and so on that is free. The number goes before `suffix`."""
+    names = (path.with_name(f"{path.name.removesuffix(suffix)}.{n}{suffix}") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _seal(path: Path) -> str:
+    """From the content, since a copied run has other times. Of a large file, the start and the size."""
+    with path.open("rb") as file:
+        return f"{path.stat().st_size}-{zlib.crc32(file.read(_SEALED_BYTES)):08x}"

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from pyrl.distributed import Group
+from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.evaluation import EvaluationSite
 from pyrl.engine.job import Job, RunResult
-from pyrl.engine.restoring import restore_policy
+from pyrl.engine.restoring import changed_settings, restore_policy
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.scores import describe
-from pyrl.files import write_text
 from pyrl.networks.policy import Policy, build_policy
 
 logger = logging.getLogger(__name__)
@@ -27,13 +27,17 @@ def score_checkpoint(job: Job, group: Group, device: torch.device) -> RunResult:
     policy = build_policy(job.recipe.cfg["agent_cfg"], job.spec)
     policy = restore_policy(policy, start.checkpoint, start.source).to(device)
     summary: dict[str, Any] = {"checkpoint": str(start.source), "step": start.progress.step}
+    if isinstance(start.checkpoint, Checkpoint):
+        summary["changed_since_training"] = list(
+            changed_settings(start.checkpoint, job.recipe.cfg, job.spec, True)
+        )
     if job.regression_loss and group.is_leader:
         summary |= (losses := _regression_loss(policy, job, device))
-        write_text(folder.claim(folder.path / f"{job.test_name}-regression.json"), json.dumps(summary))
+        folder.write(folder.regression(job.test_name), json.dumps(summary), keep_earlier=True)
         logger.info("Against the demonstrations: %s.", ", ".join(f"{k} {v:.5f}" for k, v in losses.items()))
     if job.recipe.evaluation is not None and job.eval_setup is not None:
         site = EvaluationSite(
-            job.eval_setup.on_gpus(share.sim_gpus), group, share.cores, folder, job.test_name
+            job.eval_setup.on_gpus(share.sim_gpus), group, share.cores, folder, job.test_name, is_test=True
         )
         summary = job.recipe.evaluation.run(policy, site, start.progress.seed, **summary)
         if group.is_leader:

@@ -63,11 +63,13 @@ class Trainer:
 
     def run(self) -> RunResult:
         progress = self._progress
+        self.snapshots.retire_final()
         self._clone()
         with progress_bar(
             "Training", self._last_step, done=progress.step, shown=self._group.is_leader, lines=False
         ) as bar:
             if progress.unreported is not None:
+                self.snapshots.take(progress)
                 self._report(bar)
             while progress.step < self._last_step:
                 seed = self._seed_streams("iteration", progress.step)
@@ -76,7 +78,7 @@ class Trainer:
                 self._finish(iteration)
                 self._report(bar)
         self.snapshots.take(progress)
-        self.regime.save_buffers()
+        self.regime.save_buffers(progress.step)
         self.snapshots.save("final")
         self._reporter.conclude()
         return RunResult(self._job.plan.to_dict(), self._job.folder, progress.step, self._summary)
@@ -159,9 +161,9 @@ class Trainer:
             values |= self._evaluate(title)
         self._reporter.report(values, bar)
         with self._clock.phase("checkpoint"):
-            self.snapshots.take(progress)
+            self.snapshots.note(progress)
             if after_cloning or reaches_multiple(before, step, totals.n_checkpoint):
-                self.regime.save_buffers()
+                self.regime.save_buffers(step)
                 self.snapshots.save(step)
 
     def _evaluate(self, title: str) -> dict[str, float]:

@@ -19,7 +19,7 @@ from pyrl.launch.preflight import Checked
 from pyrl.launch.rank import do_job
 from pyrl.launch.seating import keep_to_own_cores, local_rank, local_seats
 from pyrl.launch.signals import StopGuard
-from pyrl.launch.starting import find_start
+from pyrl.launch.starting import chosen_seed, find_start
 from pyrl.launch.work_dir import check_folder, choose_folder, create_dated, ready_folder
 from pyrl.logs import RunLog
 
@@ -75,7 +75,8 @@ class Launcher:
 
     def _look_for_start(self) -> tuple[RunFolder, bool, Start]:
         options, recipe = self.options, self.checked.recipe
-        folder, is_new = choose_folder(options, self.config_name, recipe.cfg["agent_cfg"]["type"])
+        seed = chosen_seed(options, recipe.cfg)
+        folder, is_new = choose_folder(options, self.config_name, recipe.cfg["agent_cfg"]["type"], seed)
         if options.dry_run and options.evaluation and not (options.resume_from or folder.models.exists()):
             return folder, is_new, Start(RunProgress(seed=0))
         # Locked before its checkpoints are read. A new folder is made only once all is checked.
@@ -90,7 +91,7 @@ class Launcher:
             job = replace(job, folder=folder.path)
             self._lock(folder)
             check_folder(job, self.options)
-        return job.folder, ready_folder(job, self.options)
+        return job.folder, ready_folder(job, self.options, self.checked.config_files)
 
     def _lock(self, folder: RunFolder) -> None:
         # A live run's checkpoints may be evaluated meanwhile.

@@ -11,8 +11,14 @@ from pyrl.config.values import format_bytes
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.job import Job, Start
-from pyrl.engine.regimes import TRANSITION_FIELDS
-from pyrl.engine.restoring import restore_agent, restore_policy
+from pyrl.engine.regimes import TRANSITION_FIELDS, why_no_saved_replay
+from pyrl.engine.restoring import (
+    changed_identity,
+    changed_settings,
+    restore_agent,
+    restore_policy,
+    warn_of_changes,
+)
 from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError, Problems
 from pyrl.launch.cores import usable_cores
@@ -23,20 +29,10 @@ from pyrl.launch.seating import Seat
 from pyrl.networks.policy import build_policy
 from pyrl.sim.vulkan import draws_on_card
 from pyrl.sim.worker import WorkerSetup
-from pyrl.spaces import EnvSpec, with_unset_changes
+from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
 
-_SHOULD_MATCH = (
-    "env_name",
-    "control_mode",
-    "obs_mode",
-    "obs_frame",
-    "n_points",
-    "n_goal_points",
-    "camera_cfgs",
-    "extra_wrappers",
-)
 # A process of each ManiSkill, and a rank with torch loaded, before any holds data.
 _SIMULATOR_BYTES = 300e6
 _MANISKILL3_BYTES = 800e6
@@ -53,7 +49,13 @@ def make_job(
     start = replace(start, progress=replace(start.progress, schedule_factor=plan.schedule_factor))
     job = Job(recipe, plan, checked.spec, folder.path, start, checked.setup, checked.eval_setup)
     if isinstance(start.checkpoint, Checkpoint):
-        _compare_envs(job, start.checkpoint)
+        # A run that continues has had its whole config compared already.
+        changes = (
+            changed_identity(start.checkpoint, job.spec)
+            if start.continues
+            else changed_settings(start.checkpoint, recipe.cfg, job.spec, options.evaluation)
+        )
+        warn_of_changes(changes, start.source)
     if options.evaluation:
         return _evaluation_job(job, options)
     if options.reg_loss:
@@ -61,6 +63,7 @@ def make_job(
     problems = Problems()
     with problems.gather():
         check_sizes_fit(recipe, plan)
+        _check_extension(job)
     with problems.gather():
         agent = recipe.build_agent(AgentContext(job.spec), plan.ranks[0].batch_size)
         restore_agent(agent, start)
@@ -85,15 +88,16 @@ def _evaluation_job(job: Job, options: RunOptions) -> tuple[Job, tuple[str, ...]
     return job, ("obs", "actions") if options.reg_loss else ()
 
 
-def _compare_envs(job: Job, checkpoint: Checkpoint) -> None:
-    """Trying a policy on another task is legitimate, but must not happen unnoticed."""
-    before, after = with_unset_changes(checkpoint.spec.identity), with_unset_changes(job.spec.identity)
-    for key in _SHOULD_MATCH:
-        trained, now = before.get(key), after.get(key)
-        if None not in (trained, now) and trained != now:
-            logger.warning(
-                "%s was trained with env_cfg.%s=%r, but it is now %r.", job.start.source, key, trained, now
-            )
+def _check_extension(job: Job) -> None:
+    """An interrupted run may finish without learning more. To extend a finished one for that is a mistake."""
+    start, totals = job.start, job.plan.totals
+    steps = totals.total_steps - start.progress.step
+    is_extension = start.continues and start.source == RunFolder(job.folder).checkpoint("final")
+    if is_extension and 0 < steps <= totals.warm_steps and (why := why_no_saved_replay(job)):
+        raise InputError(
+            f"{why} Refilling it for train_cfg.warm_steps ({totals.warm_steps:,} in total) uses up the "
+            f"{steps:,} steps that are added, so nothing would be learned. Lower that, or raise total_steps."
+        )
 
 
 def demo_processes(setup: WorkerSetup | None, spec: EnvSpec) -> int:

@@ -1,7 +1,9 @@
 """Checks the config and its envs before the long work, and reports together all that is wrong."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyrl.config.values import Cfg
@@ -24,9 +26,10 @@ class Checked:
     spec: EnvSpec
     setup: WorkerSetup | None
     eval_setup: WorkerSetup | None
+    config_files: Sequence[Path]
 
 
-def check_config(cfg: Cfg, placement: Placement, evaluating: bool) -> Checked:
+def check_config(cfg: Cfg, placement: Placement, evaluating: bool, files: Sequence[Path] = ()) -> Checked:
     problems = Problems()
     setup = eval_setup = None
     with ExitStack() as stack:
@@ -50,7 +53,7 @@ def check_config(cfg: Cfg, placement: Placement, evaluating: bool) -> Checked:
             f"eval_cfg.env_cfg changes the shapes that the policy sees, from {_shapes(specs[0])} "
             f"to {_shapes(specs[1])}. Make that change in env_cfg."
         )
-    return Checked(recipe, specs[0] if specs else _spec_without_env(recipe), setup, eval_setup)
+    return Checked(recipe, specs[0] if specs else _spec_without_env(recipe), setup, eval_setup, files)
 
 
 def _setups(

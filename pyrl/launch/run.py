@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Literal
 
-from pyrl.config.load import ConfigSource, config_name, custom_imports, load_config
+from pyrl.config.load import ConfigSource, config_name, custom_imports, load_config_and_files
 from pyrl.config.values import check_value
 from pyrl.errors import PyrlError, Stopped
 from pyrl.launch.devices import Placement
@@ -50,7 +50,7 @@ def run(config: ConfigSource, options: RunOptions) -> "RunResult":
 
 
 def _check(config: ConfigSource, options: RunOptions, log: RunLog) -> tuple[Checked, list[Placement]]:
-    cfg = load_config(config, options.cfg_options)
+    cfg, files = load_config_and_files(config, options.cfg_options)
     level = check_value(cfg.get("log_level", "INFO"), _LogLevel, "log_level")
     log.console_level = logging.DEBUG if options.debug else getattr(logging, level)
     if "work_dir" in cfg:
@@ -59,4 +59,4 @@ def _check(config: ConfigSource, options: RunOptions, log: RunLog) -> tuple[Chec
         logger.info("--cudnn_benchmark has no effect, as in ManiSkill2-Learn.")
     import_user_modules(custom_imports(cfg))
     placements = local_placements(options)
-    return check_config(cfg, placements[local_rank()], options.evaluation), placements
+    return check_config(cfg, placements[local_rank()], options.evaluation, files), placements

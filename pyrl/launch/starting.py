@@ -38,12 +38,27 @@ _DROP = "None"
 _Found = tuple[Checkpoint | ReferenceCheckpoint, Path]
 
 
+def chosen_seed(options: RunOptions, cfg: Cfg) -> int | None:
+    """A config's seed is for training: runs of different seeds must be tested on the same episodes."""
+    if options.seed is not None:
+        return check_value(options.seed, Count, "--seed")
+    seed: int | None = check_value(cfg.get("seed"), Count | None, "seed")
+    return None if options.evaluation else seed
+
+
+def seed_of(folder: RunFolder) -> int | None:
+    """An earlier release kept it in the checkpoints alone."""
+    if (seed := folder.described("seed")) is not None:
+        return seed
+    for path in folder.checkpoints_newest_first():
+        with suppress(InputError):
+            checkpoint = read_checkpoint(path)
+            return checkpoint.progress.seed if isinstance(checkpoint, Checkpoint) else None
+    return None
+
+
 def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int) -> Start:
-    seed = options.seed
-    if seed is None and cfg.get("seed") is not None:
-        seed = check_value(cfg["seed"], Count, "seed")
-    if seed is not None:
-        check_value(seed, Count, "--seed")
+    seed = chosen_seed(options, cfg)
     named = options.resume_from or check_value(cfg.get("resume_from"), str | list[str] | None, "resume_from")
     _report_idle_flags(options)
     if options.resume_keys_map and not named:
@@ -54,7 +69,7 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int
         if named and is_trained and (options.auto_resume or not options.resume_from):
             logger.info(_OWN_CHECKPOINT_WINS)
             named = None
-        found = _read_named(named, options.resume_keys_map) if named else _read_newest(folder)
+        found = _read_named(named, options) if named else _read_newest(folder)
         if found is None:
             raise InputError(
                 f"--evaluation found no checkpoint in {folder.models}. Train first, name the run with "
@@ -69,7 +84,7 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunFolder, first_step: int
             return _continued(*found, fresh, seed, cfg)
         logger.warning("--auto-resume found no checkpoint in %s, so the run starts afresh.", folder.models)
     fresh = replace(fresh, step=first_step, reported_step=first_step)
-    return Start(fresh, *_read_named(named, options.resume_keys_map)) if named else Start(fresh)
+    return Start(fresh, *_read_named(named, options)) if named else Start(fresh)
 
 
 def _report_idle_flags(options: RunOptions) -> None:
@@ -129,7 +144,8 @@ def _later_best(folder: RunFolder, newest: _Found | None) -> _Found | None:
     return None
 
 
-def _read_named(named: Any, keys_map: Sequence[str]) -> _Found:
+def _read_named(named: Any, options: RunOptions) -> _Found:
+    keys_map = options.resume_keys_map
     paths = [
         Path(name).expanduser() for name in ([named] if isinstance(named, (str, os.PathLike)) else named)
     ]
@@ -143,11 +159,27 @@ def _read_named(named: Any, keys_map: Sequence[str]) -> _Found:
                 f"--resume-keys-map {pattern.pattern!r} matches the start of no key in the checkpoint. "
                 f"Its keys look like {next(iter(files[0]))!r}."
             )
-    merged = {key: value for entries in files for key, value in _renamed(entries, rules).items()}
+    files = [_renamed(entries, rules) for entries in files]
+    merged = {key: value for entries in files for key, value in entries.items()}
+    if idle := _overridden(paths, files, options.evaluation):
+        remedy = " To score each, run --evaluation once for each, with its own --test-name."
+        logger.warning(
+            "--resume-from lays its files over one another, so nothing is used of %s.%s",
+            *(", ".join(map(str, idle)), remedy if options.evaluation else ""),
+        )
+    if options.evaluation and idle == paths[:-1] and not keys_map:
+        return read_checkpoint(paths[-1]), paths[-1]
     if not any(isinstance(value, Tensor) and "." in key for key, value in merged.items()):
         raise InputError("--resume-keys-map drops every weight. Keep some, or remove --resume-from.")
     is_partial = any(new == _DROP for _, new in rules)
     return (PartialCheckpoint if is_partial else ReferenceCheckpoint)(merged), paths[-1]
+
+
+def _overridden(paths: list[Path], files: list[dict[str, Any]], evaluating: bool) -> list[Path]:
+    """The files whose every weight a later file replaces. Only the policy's count in an evaluation."""
+    used = ("actor.", "obs_rms.") if evaluating else ("",)
+    source = {key: index for index, entries in enumerate(files) for key in entries if key.startswith(used)}
+    return [path for index, path in enumerate(paths) if index not in source.values()]
 
 
 def _entries(path: Path) -> dict[str, Any]:

@@ -2,23 +2,36 @@
 
 import itertools
 import json
+import logging
+import os
 import re
 import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from pyrl.config.text import config_source
+from pyrl.config.text import config_source, flatten
+from pyrl.data.demo_files.search import find_files
 from pyrl.engine.job import Job
-from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.run_folder import RunFolder, unused_name
 from pyrl.errors import InputError
-from pyrl.files import write_text
 from pyrl.launch.options import RunOptions
+from pyrl.launch.starting import seed_of
+
+logger = logging.getLogger(__name__)
 
 _STAMP = re.compile(r"[0-9]{8}_[0-9]{6}(_[0-9]+)?")
 _TEST_NAME = re.compile(r"(?!(models|tf_logs|wandb|eval_[0-9]+)$)\w[\w .,=+-]{0,99}")
 
 
-def choose_folder(options: RunOptions, config_name: str, agent_type: str) -> tuple[RunFolder, bool]:
-    """Also says whether the folder is a new dated one, which `create_dated` then makes."""
+def choose_folder(
+    options: RunOptions, config_name: str, agent_type: str, seed: int | None = None
+) -> tuple[RunFolder, bool]:
+    """Also says whether the folder is a new dated one, which `create_dated` then makes.
+
+    Training with a `seed` continues only a run of that seed, so that a loop over seeds trains each.
+    """
     root = (
         Path("work_dirs", agent_type, config_name)
         if options.agent_type_first
@@ -34,8 +47,10 @@ def choose_folder(options: RunOptions, config_name: str, agent_type: str) -> tup
         return RunFolder(root), False
     if options.evaluation or options.auto_resume:
         runs = [RunFolder(path) for path in root.glob("*") if _STAMP.fullmatch(path.name)]
-        if trained := [run for run in runs if run.plan.exists() or run.models.exists()]:
-            return max(trained, key=lambda run: [int(part) for part in run.path.name.split("_")]), False
+        for run in sorted(runs, key=lambda run: [int(n) for n in run.path.name.split("_")], reverse=True):
+            is_trained = run.plan.exists() or run.models.exists()
+            if is_trained and (options.evaluation or seed is None or seed_of(run) in (seed, None)):
+                return run, False
     return RunFolder(root / time.strftime("%Y%m%d_%H%M%S")), True
 
 
@@ -55,36 +70,74 @@ def create_dated(folder: RunFolder) -> RunFolder:
 
 
 def check_folder(job: Job, options: RunOptions) -> None:
-    """Refuse a start that would overwrite a checkpoint, or any file that pyrl did not write."""
+    """Refuse a start that would cost a checkpoint, an input, or any file that pyrl did not write."""
     folder, start = RunFolder(job.folder), job.start
     folder.check_version()
     if job.test_name is not None:
         _check_test_folder(job, folder, job.test_name)
         return
-    if foreign := folder.foreign([folder.config, folder.plan, folder.metrics, folder.marker]):
+    if folder.described("version") and folder.plan.exists() and folder.foreign([folder.marker]):
+        raise InputError(
+            f"{folder.path} is a run without its list of files, {folder.manifest.name}, which `cp RUN/*` "
+            "leaves out. Without it pyrl cannot tell its own files from yours. Copy that file too, or train "
+            "on with --resume-from and another --work-dir."
+        )
+    evaluations = [path for path, step in folder.evaluations().items() if _is_ahead(job, step)]
+    outputs = [folder.config, folder.plan, folder.metrics, folder.marker]
+    if job.recipe.evaluation is not None:
+        outputs += [
+            path for directory in evaluations for path in job.recipe.evaluation.output_files(directory)
+        ]
+    if job.recipe.train.save_replay:
+        outputs += [folder.replay(rank, job.plan.world_size) for rank in range(job.plan.world_size)]
+    if foreign := folder.foreign(outputs):
         raise InputError(
             f"The run would overwrite {foreign[0]}, which pyrl did not write. Give another --work-dir."
         )
     if start.continues:
-        ahead = [path for step, path in folder.numbered_checkpoints().items() if step > start.progress.step]
-        if foreign := folder.foreign([folder.checkpoint("final"), folder.checkpoint("best"), *ahead]):
-            raise InputError(
-                f"Continuing would overwrite {foreign[0]}, which pyrl did not write here. "
-                "Train on from it with --resume-from and another --work-dir."
-            )
-        return
-    old = sorted(folder.models.glob("model_*.ckpt"))
-    if start.source is not None and start.source.resolve() in [path.resolve() for path in old]:
+        _check_continuing(job, folder)
+        replaced = folder.own_files(*evaluations)
+    else:
+        _check_afresh(job, options, folder)
+        replaced = _earlier_files(folder, options)
+    _check_inputs_stay(
+        replaced, _inputs(job, options), "Copy it elsewhere first, or give another --work-dir."
+    )
+
+
+def _is_ahead(job: Job, step: int) -> bool:
+    progress = job.start.progress
+    is_reported = job.start.continues and progress.unreported is None
+    return progress.step + is_reported <= step <= job.plan.totals.total_steps
+
+
+def _check_continuing(job: Job, folder: RunFolder) -> None:
+    start = job.start
+    ahead = [
+        path
+        for step, path in folder.numbered_checkpoints().items()
+        if step >= start.progress.step and path != start.source
+    ]
+    if foreign := folder.foreign([folder.checkpoint("final"), folder.checkpoint("best"), *ahead]):
         raise InputError(
-            f"--resume-from starts a new count, which would overwrite the checkpoints beside {start.source}. "
+            f"Continuing would overwrite {foreign[0]}, which pyrl did not write here. "
+            "Train on from it with --resume-from and another --work-dir."
+        )
+
+
+def _check_afresh(job: Job, options: RunOptions, folder: RunFolder) -> None:
+    source, old = job.start.source, sorted(folder.models.glob("model_*.ckpt"))
+    if source is not None and source.resolve() in [path.resolve() for path in old]:
+        raise InputError(
+            f"--resume-from starts a new count, which would overwrite the checkpoints beside {source}. "
             "Give another --work-dir, or continue that run with --auto-resume."
         )
-    if foreign := folder.foreign(old):
+    if foreign := folder.foreign([*old, folder.checkpoint("final")]):
         raise InputError(
             f"{foreign[0]} was not written by pyrl, which will neither delete nor overwrite it. "
             "Give another --work-dir, with --resume-from to train on from it."
         )
-    if old and not (options.clean_up and not options.auto_resume):
+    if old and not _cleans_up(options):
         raise InputError(
             f"{folder.path} already holds checkpoints. Continue with --auto-resume, delete that run with "
             "--clean-up, or give another --work-dir."
@@ -97,31 +150,75 @@ def _check_test_folder(job: Job, folder: RunFolder, name: str) -> None:
             f"--test-name {name!r} must be a plain folder name that training does not use, such as 'test'."
         )
     outputs = job.recipe.evaluation.output_files(folder.path / name) if job.recipe.evaluation else []
-    if foreign := folder.foreign(outputs):
+    if foreign := folder.foreign(outputs + [folder.regression(name)] * job.regression_loss):
+        hint = f" (or {folder.manifest.name} was not copied)" if folder.foreign([folder.marker]) else ""
         raise InputError(
-            f"The results would overwrite {foreign[0]}, which pyrl did not write. Give another --test-name."
+            f"The results would overwrite {foreign[0]}, which pyrl did not write{hint}. "
+            "Give another --test-name."
         )
+    if outputs:
+        inputs = [job.start.source, *(_demonstrations(job) if job.regression_loss else ())]
+        _check_inputs_stay(folder.own_files(folder.path / name), inputs, "Give another --test-name.")
 
 
-def ready_folder(job: Job, options: RunOptions) -> Path:
+def _cleans_up(options: RunOptions) -> bool:
+    return options.clean_up and not options.auto_resume
+
+
+def _earlier_files(folder: RunFolder, options: RunOptions) -> list[Path]:
+    """What must make way for a run that starts afresh."""
+    results = [folder.config, folder.plan, folder.metrics, folder.tensorboard, folder.models]
+    return folder.own_files(*([folder.path] if _cleans_up(options) else [*results, *folder.evaluations()]))
+
+
+def _inputs(job: Job, options: RunOptions) -> list[Any]:
+    """Any text in the config may name a file, such as the weights that a network of the user's loads."""
+    values = [options.resume_from, *flatten(job.recipe.cfg).values()]
+    named = [each for value in values for each in (value if isinstance(value, (list, tuple)) else [value])]
+    return [*named, *_demonstrations(job)]
+
+
+def _demonstrations(job: Job) -> list[Path]:
+    files = []
+    for memory in (job.recipe.demos, job.recipe.replay):
+        # A name that matches nothing is reported where the files are read.
+        with suppress(InputError):
+            files += find_files(memory.buffer_filenames, "") if memory and memory.buffer_filenames else []
+    return files
+
+
+def _check_inputs_stay(replaced: list[Path], inputs: Iterable[Any], remedy: str) -> None:
+    real = {os.path.realpath(path): path for path in replaced}
+    for name in [name for name in inputs if isinstance(name, (str, os.PathLike)) and "\0" not in str(name)]:
+        if path := real.get(os.path.realpath(os.path.expanduser(name))):  # noqa: PTH111
+            raise InputError(f"This would delete or move {path}, which the run itself reads. {remedy}")
+
+
+def ready_folder(job: Job, options: RunOptions, config_files: Sequence[Path] = ()) -> Path:
     """Write what describes the run, and return the path of its text log."""
     folder, start, stamp = RunFolder(job.folder), job.start, time.strftime("%Y%m%d_%H%M%S")
     if job.test_name is not None:
         folder.mark()
         return folder.claim(folder.path / f"{stamp}-eval-{job.test_name}.log")
+    read = {path.resolve() for path in config_files}
     if not start.continues:
-        # Without checkpoints, an earlier attempt's charts and scores would only mislead.
-        earlier = [folder.path] if options.clean_up else [folder.tensorboard, *folder.path.glob("eval_*")]
-        for path in earlier:
-            folder.remove_own(path)
-    elif (final := folder.checkpoint("final")).exists():
-        # The run goes on, so this is no longer its end, and --evaluation must not prefer it.
-        renamed = (
-            folder.checkpoint(start.progress.step) if start.source == final else final.with_suffix(".old")
+        earlier = [path for path in _earlier_files(folder, options) if path.resolve() not in read]
+        has_results = bool(folder.evaluations()) or (
+            folder.metrics in earlier and folder.metrics.stat().st_size
         )
-        final.replace(folder.claim(renamed))
+        if earlier and has_results and not _cleans_up(options):
+            # An attempt that left no checkpoint, or whose checkpoints were taken away.
+            folder.move_own(earlier, folder.path, unused_name(folder.path / "attempt"))
+        else:
+            folder.remove(earlier)
     folder.remove_partial_files()
-    folder.mark()
-    write_text(folder.claim(folder.config), config_source(job.recipe.cfg))
-    write_text(folder.claim(folder.plan), json.dumps(job.plan.to_dict(), indent=2))
+    folder.mark(start.progress.seed)
+    if folder.config.resolve() in read:
+        folder.write(merged := folder.path / f"{stamp}-config.py", config_source(job.recipe.cfg))
+        logger.info(
+            "%s is an input and stays as it is. The merged config is in %s.", folder.config, merged.name
+        )
+    else:
+        folder.write(folder.config, config_source(job.recipe.cfg))
+    folder.write(folder.plan, json.dumps(job.plan.to_dict(), indent=2))
     return folder.claim(folder.path / f"{stamp}-train.log")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pyrl.errors import InputError, RunError
-from pyrl.files import atomic_path, write_text
+from pyrl.files import atomic_path
 from pyrl.networks.inputs import TensorObs
 from pyrl.networks.pointnet import PointLayers
 from pyrl.networks.policy import Policy
@@ -32,12 +32,15 @@ def export_policy(policy: Policy, spec: EnvSpec, path: Path) -> Path:
     """Write the deterministic policy to `path`. Returns the JSON description that is written beside it."""
     check_export_path(path)
     inputs = _describe_inputs(policy.inputs)
-    with atomic_path(path) as partial:
+    with atomic_path(description_path(path)) as description, atomic_path(path) as partial:
+        description.write_text(json.dumps(_describe(inputs, spec, path), indent=2) + "\n", encoding="utf-8")
         with _explain_failure(path), _quiet_exporters():
             _write(_traceable_copy(policy), inputs, partial)
-        description = path.with_name(f"{path.name}.json")
-        write_text(description, json.dumps(_describe(inputs, spec, path), indent=2) + "\n")
-    return description
+    return description_path(path)
+
+
+def description_path(path: Path) -> Path:
+    return Path(f"{path}.json")
 
 
 def check_export_path(path: Path) -> None:
@@ -48,6 +51,10 @@ def check_export_path(path: Path) -> None:
         raise InputError(f"{path} is a folder. Name a file to export to.")
     if path.suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise InputError(f"Writing {path} needs ONNX. Run `pip install onnx onnxscript`, or export to .pt2.")
+    if path.suffix == ".onnx" and torch.__version__ < "2.6":
+        raise InputError(
+            f"Writing {path} needs torch 2.6 or later, but this is {torch.__version__}. Upgrade it."
+        )
 
 
 def _traceable_copy(policy: Policy) -> Policy:

@@ -16,7 +16,6 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from pyrl.report.curves import Axis, Curve, band_over, curves_of
 from pyrl.report.groups import Group
 from pyrl.report.metrics import METRICS
-from pyrl.report.output import SIGNATURE
 from pyrl.report.text import printable
 
 _STYLE: dict[Any, Any] = {
@@ -54,7 +53,7 @@ def chart_svg(
         if legend:
             _add_legend(figure, groups, metric, len(axes))
         svg = io.StringIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": SIGNATURE})
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": "drawn by pyrl"})
     return svg.getvalue()
 
 

@@ -34,6 +34,7 @@ class Evaluation:
     mean_reward: float
     std_reward: float
     mean_length: float
+    changed_since_training: list[str] | None = None
 
     @property
     def during_training(self) -> bool:
@@ -63,6 +64,7 @@ _SUMMARY_KEYS = {
     **dict.fromkeys(("success_rate", "success_at_end_rate"), Fraction | None),
     **dict.fromkeys(("mean_reward", "std_reward", "mean_length"), float),
     "success_interval": _Interval | None,
+    "changed_since_training": list[str] | None,
 }
 
 

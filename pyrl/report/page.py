@@ -13,7 +13,6 @@ from pyrl.report.charts import chart_svg
 from pyrl.report.evaluations import Evaluation
 from pyrl.report.groups import Group, group_by_config, settings_of
 from pyrl.report.metrics import METRICS
-from pyrl.report.output import SIGNATURE
 from pyrl.report.runs import Run
 from pyrl.report.template import PAGE
 from pyrl.report.text import duration, printable
@@ -36,7 +35,7 @@ def render_page(runs: Sequence[Run], video_bytes: int) -> str:
     timed = [(run, shares) for _, run in members if (shares := time_shares(run))]
     configured = [group for group in groups if group.runs[0].config is not None]
     return _template().render(
-        signature=f"{SIGNATURE} {__version__}",
+        signature=f"drawn by pyrl {__version__}",
         groups=groups,
         members=members,
         charts=list(_charts(groups)),

@@ -103,6 +103,9 @@ def _read(run: Run, metrics: Collection[str]) -> Run:
         e for e in found if not (e.during_training and run.history.names and e.step > run.history.step)
     ]
     run.evaluations = sorted(current, key=lambda e: (not e.during_training, e.step))
+    for evaluation in run.evaluations:
+        if keys := evaluation.changed_since_training:
+            run.problems.append(f"{evaluation.folder.name} was scored with another {', '.join(keys)}.")
     return run
 
 

@@ -1,9 +1,7 @@
 """The evaluation side of a simulator process: plays one episode at a time, and films it if asked."""
 
-import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from pyrl.errors import InputError
@@ -47,9 +45,7 @@ class Player:
         self._filming, self._keep_trajectory = filming, keep_trajectory
         self._encoding = ExitStack()
         if filming is not None:
-            self._scratch = tempfile.TemporaryDirectory(prefix="pyrl-video-")
-            self._video_path = Path(self._scratch.name, "episode.mp4")
-            self._video = self._encoding.enter_context(VideoWriter(self._video_path, filming.fps))
+            self._video = self._encoding.enter_context(VideoWriter(None, filming.fps))
         return self._see(self._env.reset(seed, exact=True), 0.0)
 
     def step(self, action: Array) -> Obs | Played:
@@ -68,8 +64,7 @@ class Player:
             return obs
         self._encoding.close()
         if self._filming is not None:
-            played.video = self._video_path.read_bytes()
-            self._scratch.cleanup()
+            played.video = self._video.content
         return played
 
     def _see(self, obs: Obs, reward: float) -> Obs:
@@ -83,5 +78,4 @@ class Player:
                 self._video.add(self._env.render(self._filming.size))
             except InputError as error:
                 self._filming, self._played.why_no_video = None, str(error)
-                self._scratch.cleanup()
         return obs

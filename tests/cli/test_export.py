@@ -62,7 +62,7 @@ def test_the_file_gives_the_checkpoints_actions_without_pyrl(suffix, capsys):
         ([str(RUN_V1), "policy.pt2"], "run_v1"),
         ([CHECKPOINT, "policy.pth"], ".onnx or .pt2"),
         ([CHECKPOINT, "model.pt2/policy.pt2"], "no writable folder"),
-        (["model.pt2", "./model.pt2"], "would replace the checkpoint"),
+        (["model.pt2", "./model.pt2"], "would replace the input"),
         ([CHECKPOINT, "policy.pt2", "--cfg-options", "seed=1"], "--config"),
     ],
 )

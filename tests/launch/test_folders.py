@@ -11,9 +11,8 @@ import pytest
 
 import pyrl
 from pyrl.config.load import config_name
-from pyrl.engine.checkpoints import write_bytes
 from pyrl.engine.run_folder import RunFolder
-from pyrl.files import atomic_path
+from pyrl.files import atomic_path, write_bytes
 from tests.runs import EVALUATION, REPOSITORY, RUN_RL, checkpoint, rows, toy_config, write_config
 
 CFG = toy_config({"train_cfg.total_steps": 40, "eval_cfg": EVALUATION})

@@ -148,6 +148,8 @@ def test_swapping_the_cameras_of_weights_and_images_gives_the_same_actions(golde
     new = state["critic.values.0.backbone.visual_nn.stem.weight"]
     assert not torch.equal(new, stem) and torch.equal(state["critic_optim"]["state"][0]["exp_avg"], new * 2)
 
+    assert permute_cameras.main(["--model", str(source)]) == 0
+    copy.write_text("mine")
     assert permute_cameras.main(["--model", str(source)]) == 2 and "--force" in capsys.readouterr().err
     assert permute_cameras.main(["--model", str(golden / "tiny_dapg.ckpt")]) == 2
     assert "IMPALA" in capsys.readouterr().err
