@@ -53,6 +53,9 @@ class Plan:
         # A remainder too small to give every rank a step joins the collection before it.
         if steps_left - self.totals.n_steps < self.world_size:
             return split(steps_left, self.world_size)
+        # A small remainder would get all the epochs of a full one, so the last two collections share it.
+        if steps_left < 1.25 * self.totals.n_steps:
+            return split(steps_left - steps_left // 2, self.world_size)
         return [rank.n_steps for rank in self.ranks]
 
 

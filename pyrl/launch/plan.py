@@ -42,7 +42,9 @@ def make_plan(recipe: Recipe, seats: Sequence[Seat], schedule_factor: int | None
         )
     problems.raise_if_any()
 
-    factor = (schedule_factor or world) if recipe.scale.schedule == "per_gpu" else 1
+    # Every rank takes each offline step, so more of them make a step larger, and must not add steps.
+    fresh_factor = 1 if recipe.regime == "offline" else world
+    factor = (schedule_factor or fresh_factor) if recipe.scale.schedule == "per_gpu" else 1
     warm_steps = _DEFAULT_WARM_STEPS if train.warm_steps is None else train.warm_steps
     totals = Totals(
         num_procs=sum(num_procs),
