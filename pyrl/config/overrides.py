@@ -1,5 +1,6 @@
 """`--cfg-options KEY=VALUE`: parsed as data, never evaluated."""
 
+import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,15 +12,17 @@ from pyrl.errors import InputError
 DELETE_KEY = "_delete_"
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,30}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})")
-_FLOAT = re.compile(r"[+-]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][+-]?[0-9]+)?")
+# Numbers as Python spells them. A leading zero, as in 007, leaves text.
+_DIGITS = r"[0-9](?:_?[0-9]){0,400}"
+_INTEGER = re.compile(r"[+-]?(0|[1-9](_?[0-9]){0,30})")
+_FLOAT = re.compile(rf"[+-]?({_DIGITS}\.({_DIGITS})?|\.{_DIGITS}|{_DIGITS}(?=[eE]))([eE][+-]?{_DIGITS})?")
 _ENCLOSED = re.compile(r"(dict|int|float)?([(\[{])(.*)([)\]}])", re.DOTALL)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
 def parse_overrides(options: Sequence[str]) -> list[tuple[str, Any]]:
     parsed = []
-    for option in options:
+    for option in _rejoined(options):
         key, equals, text = option.partition("=")
         if not equals or not all(key.strip().split(".")):
             raise InputError(
@@ -35,13 +38,31 @@ def parse_overrides(options: Sequence[str]) -> list[tuple[str, Any]]:
     return parsed
 
 
+def _rejoined(options: Sequence[str]) -> list[str]:
+    """The shell cuts an unquoted `key=[a, b]` at its spaces."""
+    joined: list[str] = []
+    for option in options:
+        last = joined[-1] if joined and len(joined[-1]) <= MAX_OVERRIDE_LENGTH else ""
+        if "=" not in option and last.count("[") > last.count("]"):
+            joined[-1] += f" {option}"
+        else:
+            joined.append(option)
+    return joined
+
+
+def _names_files(text: str) -> bool:
+    # Unlike pathlib's, these take any text: an unknown user, or an absolute pattern.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    return os.path.lexists(path) or ("*" in path and any(glob.iglob(path)))  # noqa: PTH207
+
+
 def parse_value(text: str, key: str, depth: int = 0) -> Any:
     """Numbers, True/False/None, lists, tuples and dicts; anything else stays the text that it is."""
     if depth > MAX_NESTING:
         raise InputError(f"--cfg-options {key} is nested more than {MAX_NESTING} levels deep. Flatten it.")
     text = text.strip()
     parts = _split(text, ",")
-    if parts is None or (any(mark in text for mark in ",([{") and os.path.lexists(text)):
+    if parts is None or (any(mark in text for mark in ",([{") and _names_files(text)):
         return text
     if len(parts) > 1:
         return [parse_value(part, key, depth + 1) for part in parts if part.strip()]

@@ -24,6 +24,9 @@ from pyrl.spaces import ArraySpec, EnvSpec
         ("int(2e4)", 20000),
         ("-3", -3),
         ("20_000", 20000),
+        ("100_0000", 1000000),
+        ("1_000.5e1", 10005.0),
+        ("1__0", "1__0"),
         ("007", "007"),
         ('"7"', "7"),
         ("TRUE", True),
@@ -46,9 +49,17 @@ def test_override_values(text, value):
     assert parsed == value and type(parsed) is type(value)
 
 
-def test_an_existing_path_is_never_split(tmp_path):
+def test_an_existing_path_is_never_split(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (path := tmp_path / "a,b [1].h5").touch()
-    assert parse_value(str(path), "key") == str(path)
+    for text in (str(path), "~/a,b [1].h5", "~/a,b*.h5"):
+        assert parse_value(text, "key") == text
+    assert parse_value("~/a,c*.h5", "key") == ["~/a", "c*.h5"]
+
+
+def test_a_list_that_the_shell_cut_at_its_spaces_is_one_value():
+    options = ["env_cfg.sizes=[[1,", "2],", "3]", "seed=1"]
+    assert load_config({}, options) == {"env_cfg": {"sizes": [[1, 2], 3]}, "seed": 1}
 
 
 def test_overrides_index_lists_merge_dicts_and_the_last_wins():
