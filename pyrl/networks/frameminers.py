@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path
+from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg, PositiveCount
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs, entry, keys_read, require_width
@@ -39,6 +39,8 @@ class FrameMiners(EncoderDecoder):
         super().__init__()
         self._section = key_path("")
         self.num_frames, self.vis_feat_dim, self.robot_state_dim = num_frames, vis_feat_dim, robot_state_dim
+        if not is_critic:
+            no_effect("critic_mode", because="is_critic is False")
         self.is_q = is_critic and critic_mode == "Q"
         if FRAMES in spec.obs and (available := spec.obs[FRAMES].shape[0]) < num_frames:
             raise invalid("num_frames", f"is {num_frames}, but this env offers {available} frames. Lower it.")
@@ -51,7 +53,9 @@ class FrameMiners(EncoderDecoder):
             self.visual_nn = shared_encoder
         else:
             raise invalid("num_frames", "must be that of a FrameMiners actor, to share its encoders.")
-        width = vis_feat_dim + robot_state_dim + (action_dim if self.is_q else 0)
+        # A Q function sees the action once for each frame. ManiSkill2-Learn's configs give that sum as
+        # action_dim, so the env's length is used.
+        width = vis_feat_dim + robot_state_dim + (len(spec.action_low) if self.is_q else 0)
         if is_critic:
             self.final_mlp: nn.Module = _mlp([num_frames * width, 192, 128, 1])
         else:

@@ -40,9 +40,12 @@ def test_goal_poses_replace_the_tail_of_the_state():
     )
 
 
-def test_a_q_function_depends_on_every_dimension_of_the_action():
+@pytest.mark.parametrize("action_dim", ["action_shape", "2 * action_shape"])
+def test_a_q_function_depends_on_every_dimension_of_the_action(action_dim):
     spec = make_spec(CLOUD)
-    cfg = dict(type="ContinuousCritic", nn_cfg=frameminers(is_critic=True, critic_mode="Q"))
+    cfg = dict(
+        type="ContinuousCritic", nn_cfg=frameminers(is_critic=True, critic_mode="Q", action_dim=action_dim)
+    )
     actions = torch.zeros(3, 2, requires_grad=True)
     build_critic(cfg, spec, takes_actions=True)(as_tensors(random_obs(spec, 3)), actions).sum().backward()
     assert actions.grad.all()
