@@ -37,6 +37,8 @@ class EnvSpec:
     # What demonstrations must agree with, where it applies: env_name, control_mode, obs_mode,
     # obs_frame, n_points, n_goal_points, reward_mode, camera_backend, camera_cfgs, extra_wrappers, versions.
     identity: dict[str, Any] = field(default_factory=dict)
+    # Where the env can tell: the first column of each named part of `state`, and the one after its last.
+    state_names: dict[str, tuple[int, int]] = field(default_factory=dict, compare=False)
 
     @property
     def action(self) -> ArraySpec:
@@ -49,18 +51,33 @@ class EnvSpec:
         return sum(entry.nbytes for entry in self.obs.values())
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = asdict(self)
+        names = {name: list(span) for name, span in stored.pop("state_names").items()}
+        return stored | {"state_names": names} if names else stored
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "EnvSpec":
         obs = {key: ArraySpec(tuple(e["shape"]), e["dtype"]) for key, e in stored["obs"].items()}
         low, high = tuple(stored["action_low"]), tuple(stored["action_high"])
-        return cls(**{**stored, "obs": obs, "action_low": low, "action_high": high})
+        names = {name: (start, stop) for name, (start, stop) in stored.get("state_names", {}).items()}
+        return cls(**{**stored, "obs": obs, "action_low": low, "action_high": high, "state_names": names})
 
 
 def describe_obs(obs: Obs) -> dict[str, ArraySpec]:
     """The shapes and types of one unbatched observation."""
     return {key: ArraySpec(value.shape, value.dtype.name) for key, value in obs.items()}
+
+
+def name_columns(parts: Mapping[str, Any], prefix: str = "", start: int = 0) -> dict[str, tuple[int, int]]:
+    """Where each array of a nested dict lies once all are flattened and joined, in order."""
+    spans: dict[str, tuple[int, int]] = {}
+    for name, value in parts.items():
+        if isinstance(value, Mapping):
+            spans |= name_columns(value, f"{prefix}{name}/", start)
+        elif np.size(value):
+            spans[f"{prefix}{name}"] = (start, start + int(np.size(value)))
+        start = max((stop for _, stop in spans.values()), default=start)
+    return spans
 
 
 def with_unset_changes(identity: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ env_cfg = dict(
 )
 
 # The 96 numbers of the keypoints, and the two fingers. Given the joints' velocities, a clone learns to go on
-# as it is going, and never looks for the hole. With another num_keypoints, these columns move.
-_read = [*range(96), 103, 104]
+# as it is going, and never looks for the hole.
+_read = ["features", "state[7:9]"]
 
 agent_cfg = dict(
     obs_norm=True,

@@ -7,13 +7,12 @@ env_cfg = dict(reward_mode="sparse")
 # Five episodes can be memorised through any of the state's 51 numbers. So the networks read only the
 # fingers, the hand's tilt, and the ways from hand to cube and from cube to goal.
 _read = [7, 8, 28, 30, 31, 45, 46, 47, 48, 49, 50]
-_actions = [51, 52, 53, 54, 55, 56, 57]
 
 agent_cfg = dict(
     demo_ratio=0.25,
     demo_replay_cfg=dict(record=dict(num=5)),
     actor_cfg=dict(nn_cfg=dict(columns=_read, mlp_spec=[11, 128, 128, "action_shape * 2"])),
-    critic_cfg=dict(nn_cfg=dict(columns=_read + _actions, mlp_spec=[18, 128, 128, 1])),
+    critic_cfg=dict(nn_cfg=dict(columns=[*_read, "action"], mlp_spec=[18, 128, 128, 1])),
 )
 
 train_cfg = dict(

@@ -11,8 +11,8 @@ env_cfg = dict(
 eval_cfg = dict(env_cfg=dict(horizon=None))
 
 # Twenty episodes can be memorised through the arm's joints. So beside PointNet's 128 features, the actor
-# reads only the two fingers and the goal as the hand sees it. With other widths, these columns move.
-_read = [*range(128), 135, 136, 152, 153, 154]
+# reads only the two fingers and the goal as the hand sees it.
+_read = ["features", "state[7:9]", "state[24:27]"]
 
 agent_cfg = dict(
     gamma=0.9,

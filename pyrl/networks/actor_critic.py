@@ -11,11 +11,13 @@ from pyrl.config.arguments import invalid, key_path
 from pyrl.config.placeholders import resolve_placeholders
 from pyrl.config.values import Cfg, PositiveCount
 from pyrl.errors import InputError
+from pyrl.networks.columns import describe_columns
 from pyrl.networks.distributions import Distribution
 from pyrl.networks.inputs import TensorObs, blank_obs, join, keys_read, with_actions
-from pyrl.networks.visuomotor import EncoderDecoder
+from pyrl.networks.mlp import LinearMLP
+from pyrl.networks.visuomotor import EncoderDecoder, Visuomotor
 from pyrl.registry import NETWORKS, build
-from pyrl.spaces import EnvSpec
+from pyrl.spaces import STATE, EnvSpec
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,19 @@ class Trunk(nn.Module):
 
     def reads(self, key: str) -> bool:
         return bool(keys_read(self.backbone, [key]))
+
+    def describe_inputs(self, spec: EnvSpec) -> str:
+        """What it reads, for the log."""
+        entries = []
+        for key in filter(self.reads, sorted(spec.obs)):
+            parts = sorted(spec.state_names.items(), key=lambda part: part[1]) if key == STATE else []
+            detail = ", ".join(f"{name} {stop - start}" for name, (start, stop) in parts)
+            size = " x ".join(map(str, spec.obs[key].shape or (1,)))
+            entries.append(f"{key} ({size}{': ' if detail else ''}{detail})")
+        mlp = self.backbone.final_mlp if isinstance(self.backbone, Visuomotor) else self.backbone
+        if isinstance(mlp, LinearMLP) and mlp.columns is not None and mlp.layout:
+            return f"{', '.join(entries)}; its MLP takes {describe_columns(mlp.columns.tolist(), mlp.layout)}"
+        return ", ".join(entries)
 
     def encode(self, obs: TensorObs) -> Tensor:
         """(B, width) features from the encoder. Where there is none, the width is 0."""

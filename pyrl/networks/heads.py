@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path
+from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import NonNegative, Positive, PositiveCount
 from pyrl.errors import InputError
 from pyrl.networks.distributions import Categorical, Distribution, Gaussian, SquashedGaussian
@@ -99,6 +99,12 @@ class _LearnedStdHead(ContinuousHead):
             raise invalid("num_heads", f"is {num_heads}, but mixtures are not supported. Set it to 1.")
         if log_std_bound[0] > log_std_bound[1]:
             raise invalid("log_std_bound", f"is {list(log_std_bound)}. Put the lower limit first.")
+        if predict_std:
+            no_effect("init_log_std", because="with predict_std=True, the network gives the spread")
+        elif not log_std_bound[0] <= init_log_std <= log_std_bound[1]:
+            no_effect(
+                "init_log_std", because="it is outside log_std_bound, so the spread stays at that limit"
+            )
         self.log_std_bound = log_std_bound
         self.log_std = (
             None if predict_std else nn.Parameter(torch.full((1, len(self.lb)), float(init_log_std)))

@@ -1,18 +1,20 @@
 """Fully connected networks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path
+from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg, Count, PositiveCount
 from pyrl.errors import InputError
 from pyrl.networks import layers
-from pyrl.networks.inputs import TensorObs, flat_vector, require_width
+from pyrl.networks.columns import Layout, find_columns, input_layout
+from pyrl.networks.inputs import TensorObs, as_rows, flat_vector, require_width
 from pyrl.networks.products import Linear
 from pyrl.registry import NETWORKS
+from pyrl.spaces import EnvSpec
 
 LAYER_NORM: Cfg = {"type": "LN1d"}
 # Despite its name, zero_init_output only shrinks the last weights.
@@ -36,18 +38,25 @@ class LinearMLP(nn.Module):
         zero_init_output: bool = False,
         linear_init_cfg: Cfg | None = None,
         norm_init_cfg: Cfg | None = None,
-        columns: Sequence[Count] | None = None,
+        columns: Sequence[Count | str] | None = None,
+        *,
+        spec: EnvSpec | None = None,
     ) -> None:
         super().__init__()
         if len(mlp_spec) < 2:
             raise invalid("mlp_spec", f"is {list(mlp_spec)}, but needs an input width and an output width.")
         self._where = key_path("mlp_spec.0")
-        if columns is not None and len(columns) != mlp_spec[0]:
-            raise invalid(
-                "mlp_spec.0", f"is {mlp_spec[0]}, but columns names {len(columns)}. Make them agree."
-            )
-        self._last_column = max(columns or [-1]), key_path("columns")
-        self.register_buffer("columns", None if columns is None else torch.tensor(columns), persistent=False)
+        if len(mlp_spec) == 2 and inactivated_output:
+            no_effect("norm_cfg", "act_cfg", "norm_init_cfg", because="the only layer is the plain output")
+        elif norm_cfg is None:
+            no_effect("norm_init_cfg", because="norm_cfg is None")
+        self._spec, self._choices, self._choices_key = spec, columns, key_path("columns")
+        # Known once the first input has been seen: its named parts, and the widths of its entries.
+        self.layout: Layout | None = None
+        self._widths: dict[str, int] = {}
+        self.register_buffer("columns", None, persistent=False)
+        if columns is not None and not any(isinstance(choice, str) for choice in columns):
+            self._require_count(len(columns), mlp_spec[0])
         self.mlp = nn.Sequential()
         for index, width in enumerate(mlp_spec[1:]):
             activated = index < len(mlp_spec) - 2 or not inactivated_output
@@ -69,17 +78,48 @@ class LinearMLP(nn.Module):
 
     def forward(self, inputs: Tensor | TensorObs) -> Tensor:
         first: Any = self.mlp.linear0
-        values = inputs if isinstance(inputs, Tensor) else flat_vector(inputs, first.weight.dtype)
+        if self.layout is None and self._choices is not None:
+            if isinstance(inputs, Tensor):
+                self.name_inputs({"": inputs.shape[-1]})
+            else:
+                self.name_inputs({key: as_rows(inputs[key]).shape[1] for key in sorted(inputs)})
+        if isinstance(inputs, Tensor):
+            values = inputs
+        else:
+            some = next(iter(inputs.values()))
+            # An entry that no column comes from may be absent.
+            blank = {k: some.new_zeros(some.shape[0], w) for k, w in self._widths.items() if k not in inputs}
+            values = flat_vector(inputs | blank, first.weight.dtype)
         if self.columns is not None:
             values = self._chosen(values, self.columns)
         require_width(values, first.in_features, self._where)
         return self.mlp(values)
 
+    def name_inputs(self, widths: Mapping[str, int]) -> None:
+        """Find `columns` in an input that is made of these entries."""
+        self.layout = input_layout(widths, self._spec)
+        if self._choices is None:
+            return
+        first: Any = self.mlp.linear0
+        named = {name: columns for name, columns in self.layout.items() if name}
+        columns = find_columns(self._choices, named, self._choices_key)
+        self._require_count(len(columns), first.in_features)
+        self.columns, self._last_column = torch.tensor(columns, device=first.weight.device), max(columns)
+        self._widths = dict(widths)
+        self._unread = {key for key in widths if set(columns).isdisjoint(self.layout.get(key, ()))}
+
+    def reads(self, key: str) -> bool:
+        return self.columns is None or key not in self._unread
+
+    def _require_count(self, count: int, width: int) -> None:
+        if count != width:
+            raise InputError(f"{self._where} is {width}, but columns names {count}. Make them agree.")
+
     def _chosen(self, values: Tensor, columns: Tensor) -> Tensor:
-        last, where = self._last_column
-        if last >= values.shape[-1]:
+        if self._last_column >= values.shape[-1]:
             raise InputError(
-                f"{where} names {last}, but the input's columns are 0 to {values.shape[-1] - 1}."
+                f"{self._choices_key} names {self._last_column}, but the input's columns are 0 to "
+                f"{values.shape[-1] - 1}."
             )
         return values.index_select(-1, columns)
 

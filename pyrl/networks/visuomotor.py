@@ -1,12 +1,15 @@
 """Networks made of a visual encoder, which an actor and a critic may share, and layers of their own."""
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
 
 from pyrl.config.arguments import invalid
 from pyrl.config.values import Cfg
+from pyrl.networks.columns import FEATURES
 from pyrl.networks.inputs import TensorObs, as_rows, join, keys_read
+from pyrl.networks.mlp import LinearMLP
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import STATE, EnvSpec
 
@@ -59,6 +62,7 @@ class Visuomotor(EncoderDecoder):
         else:
             self.visual_nn = shared_encoder
         self.final_mlp = build(NETWORKS, mlp_cfg, "mlp_cfg", spec=spec)
+        self._state_width = math.prod(spec.obs[STATE].shape) if STATE in spec.obs else 0
         for part, freeze in ((self.visual_nn, freeze_visual_nn), (self.final_mlp, freeze_mlp)):
             if freeze:
                 setattr(part.requires_grad_(False), _FROZEN, True)
@@ -80,4 +84,8 @@ class Visuomotor(EncoderDecoder):
         return join([visual, as_rows(obs[STATE])]) if STATE in obs else visual
 
     def decode(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
-        return self.final_mlp(features if actions is None else join([features, actions]))
+        inputs = features if actions is None else join([features, actions])
+        if isinstance(self.final_mlp, LinearMLP) and self.final_mlp.layout is None:
+            visual = features.shape[1] - self._state_width
+            self.final_mlp.name_inputs({FEATURES: visual, STATE: inputs.shape[1] - visual})
+        return self.final_mlp(inputs)

@@ -65,7 +65,12 @@ class GymnasiumEnv(Env):
 
     def _describe(self) -> EnvSpec:
         obs = self._reset(0, False, None)
-        return self._actions.describe(obs, self.horizon, {"env_name": self.settings.env_name})
+        spec = self._actions.describe(obs, self.horizon, {"env_name": self.settings.env_name})
+        return replace(spec, state_names=self._name_state(obs))
+
+    def _name_state(self, obs: Obs) -> dict[str, tuple[int, int]]:
+        """`obs` is that of the last reset."""
+        return self._convert.state_names(self._first_obs)
 
     def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
         result: Any = self._env.reset(seed=seed, options=options)
@@ -74,6 +79,7 @@ class GymnasiumEnv(Env):
                 f"{self.settings.env_name}'s reset gave a {type(result).__name__}, but must give "
                 "(observation, info). Mend the env, or the wrapper that changes its reset."
             )
+        self._first_obs = result[0]
         return self._convert(result[0])
 
     def _step(self, action: Array, observe: bool) -> Step:
@@ -129,13 +135,25 @@ def apply_wrappers(env: gym.Env[Any, Any], settings: EnvSettings) -> gym.Env[Any
             wrapper = _find_wrapper(cfg, key)
             parameters = config_parameters(wrapper)[0]
             first = "env" if "env" in parameters else next(iter(parameters), "env")
-            env = construct(wrapper, options, key, **{first: env})
+            before, env = env.observation_space, construct(wrapper, options, key, **{first: env})
         except _REFUSALS as error:
             raise InputError(
                 f"{key} ({cfg['type']}) cannot wrap {settings.env_name}: {_cause(error)} "
                 "Check its keys and its place in the list."
             ) from error
+        if _cloud_axes(before) == 2 and _cloud_axes(env.observation_space) == 3:
+            raise InputError(
+                f"{key} ({cfg['type']}) stacks point clouds, whose colours would be read as an image. Remove "
+                "it. To keep earlier points in view, use RememberPoints, or a wrapper that joins the clouds "
+                "into one of shape (points, 3)."
+            )
     return env
+
+
+def _cloud_axes(space: gym.Space[Any]) -> int:
+    """The number of axes of a coloured cloud's positions; 0 where there is none."""
+    is_cloud = isinstance(space, gym.spaces.Dict) and {"xyz", "rgb"} <= space.spaces.keys()
+    return len(space["xyz"].shape or ()) if is_cloud else 0  # type: ignore[index]
 
 
 def _find_wrapper(cfg: Mapping[str, Any], key: str) -> Any:

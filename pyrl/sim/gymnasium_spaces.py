@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from pyrl.errors import InputError
-from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs
+from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs, name_columns
 
 # A policy has an output for every combination of several discrete actions.
 MAX_COMBINATIONS = 4096
@@ -22,6 +22,8 @@ _SMALLEST_GREY_SIDE = 32
 _LARGEST_BOUND = 1e30
 # Networks and losses read these by name.
 _OWN_ENTRIES = ("depth", "seg", "segs", "visual_state")
+# What the env's own `state` is called once other entries have joined it under that name.
+JOINED_STATE = "env_state"
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 # The keys and indices that lead to a leaf.
@@ -66,6 +68,14 @@ class ObservationConverter:
             name: _joined([convert(reduce(getitem, place, obs)) for place, convert in parts])
             for name, parts in self._parts.items()
         }
+
+    def state_names(self, obs: Any) -> dict[str, tuple[int, int]]:
+        """The columns that each named entry of the env's observation takes in `state`."""
+        parts = self._parts.get(STATE, [])
+        named = name_columns({_name(place): convert(reduce(getitem, place, obs)) for place, convert in parts})
+        if named.keys() <= {"", STATE}:
+            return {}
+        return {JOINED_STATE if name == STATE else name: span for name, span in named.items()}
 
 
 class ActionConverter:

@@ -74,16 +74,24 @@ def pointcloud_observation(
 
     obs = _points(cloud, _goal_position(extra), to_frame, settings, rng)
     obs["frame_related_states"] = _landmarks(base, hands, extra, to_frame)
-    state = [agent["qpos"], agent["qvel"], obs["frame_related_states"]]
     if goals:
         origin_pose = hand_poses[0] if settings.obs_frame == "ee" else agent["base_pose"]
         goal = compose(invert_pose(origin_pose), extra["goal_pose"])
         poses = [goal, *(compose(goal, invert_pose(hand)) for hand in hand_poses)]
         obs["frame_goal_related_poses"] = np.array(poses, np.float32)
-        state.append(obs["frame_goal_related_poses"])
     obs["to_frames"] = np.array([invert(frame) @ origin for frame in (base, *hands, *goals)], np.float32)
-    obs[STATE] = flatten(state + [value for key, value in extra.items() if key not in NOT_COPIED])
+    obs[STATE] = flatten([cloud_state(readings, obs)])
     return obs
+
+
+def cloud_state(readings: Readings, obs: Obs) -> dict[str, Any]:
+    """The named parts of the state beside a cloud, in order."""
+    extra = _with_hands_stacked(readings["extra"])
+    return {
+        "agent": {key: readings["agent"][key] for key in ("qpos", "qvel")},
+        **{key: obs[key] for key in ("frame_related_states", "frame_goal_related_poses") if key in obs},
+        "extra": {key: value for key, value in extra.items() if key not in NOT_COPIED},
+    }
 
 
 def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: EnvSettings) -> Obs:
@@ -91,8 +99,7 @@ def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: 
     names = [name for name in CAMERA_ORDER if name in images]
     ordered = [images[name] for name in names + [name for name in images if name not in names]]
     size = settings.img_size or _common_size(ordered)
-    extra = _with_hands_stacked(readings["extra"])
-    goal_colours, goal_depths = _pop_goal_images(extra)
+    goal_colours, goal_depths = _pop_goal_images(dict(readings["extra"]))
     obs = {
         "rgb": _stack([image.rgb for image in ordered] + goal_colours, size, np.uint8),
         "depth": _stack([image.depth for image in ordered] + goal_depths, size, np.float16),
@@ -100,11 +107,18 @@ def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: 
     segmentations = [image.segmentation for image in ordered if image.segmentation is not None]
     if segmentations:
         obs["segs"] = _stack(segmentations, size, segmentations[0].dtype, blend=False)
+    obs[STATE] = flatten([image_state(readings)])
+    return obs
+
+
+def image_state(readings: Readings) -> dict[str, Any]:
+    """The named parts of the state beside images, in order."""
+    extra = _with_hands_stacked(readings["extra"])
+    _pop_goal_images(extra)
     goal = _goal_position(extra)
     if goal is not None and "tcp_pose" in extra:
         extra["tcp_to_goal_pos"] = goal - np.asarray(extra["tcp_pose"])[..., :3]
-    obs[STATE] = flatten([readings["agent"], extra])
-    return obs
+    return {"agent": readings["agent"], "extra": extra}
 
 
 def _with_hands_stacked(extra: Mapping[str, Any]) -> dict[str, Any]:

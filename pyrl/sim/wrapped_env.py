@@ -10,6 +10,7 @@ from gymnasium import spaces
 from pyrl.errors import InputError
 from pyrl.sim.env import Env, Step
 from pyrl.sim.gymnasium_env import GymnasiumEnv, apply_wrappers
+from pyrl.sim.gymnasium_spaces import JOINED_STATE
 from pyrl.sim.settings import EnvSettings
 from pyrl.spaces import STATE, Array, ArraySpec, EnvSpec, Obs
 
@@ -39,6 +40,7 @@ class AsGymnasium(gym.Env[Any, Any]):
         self.inner.close()
 
     def _present(self, obs: Obs) -> Any:
+        self.last_state = obs[STATE].copy() if STATE in obs else np.empty(0)
         return obs[STATE] if self._is_vector else obs
 
 
@@ -62,6 +64,20 @@ class WrappedEnv(GymnasiumEnv):
 
     def _describe(self) -> EnvSpec:
         return replace(super()._describe(), identity=self._inner.spec.identity)
+
+    def _name_state(self, obs: Obs) -> dict[str, tuple[int, int]]:
+        """The task's own names hold for the parts that the wrappers left as they were."""
+        names = super()._name_state(obs)
+        start, stop = names.get(JOINED_STATE, (0, len(obs.get(STATE, ()))))
+        before, after = self._bridge.last_state, obs.get(STATE, np.empty(0))[start:stop]
+        kept = {
+            name: (start + first, start + end)
+            for name, (first, end) in self._inner.spec.state_names.items()
+            if np.array_equal(before[first:end], after[first:end])
+        }
+        if sum(end - first for first, end in kept.values()) == stop - start:
+            names.pop(JOINED_STATE, None)
+        return names | kept
 
     def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
         self._bridge.exact_resets = exact

@@ -16,9 +16,10 @@ from pyrl.sim.maniskill2.options import TaskPlan, task_names
 from pyrl.sim.maniskill2.patches import make_task
 from pyrl.sim.maniskill2.simulator import SOFT_BODY_TASKS
 from pyrl.sim.maniskill2.visuals import undrawable
+from pyrl.sim.observations_math import flatten
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan import choose_camera_backend, renderer_options, visible_gpu
-from pyrl.spaces import Array, EnvSpec, Obs, describe_obs
+from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs, name_columns
 
 __all__ = ["ManiSkill2Env", "task_names"]
 
@@ -85,13 +86,24 @@ class ManiSkill2Env(Env):
             identity["camera_backend"] = self._backend
         if self._plan.obs_mode.startswith("pointcloud"):
             identity |= {key: getattr(settings, key) for key in ("obs_frame", "n_points", "n_goal_points")}
+        raw = self.native.get_obs()
+        obs = self._observe(raw)
         return EnvSpec(
-            obs=describe_obs(self._observe(self.native.get_obs())),
+            obs=describe_obs(obs),
+            state_names=self._name_state(raw, obs),
             action_low=tuple(space.low.tolist()),
             action_high=tuple(space.high.tolist()),
             horizon=self.horizon,
             identity=identity,
         )
+
+    def _name_state(self, raw: Any, obs: Obs) -> dict[str, tuple[int, int]]:
+        if self._plan.is_visual:
+            parts = observations.cloud_state(raw, obs) if "xyz" in obs else observations.image_state(raw)
+        else:
+            parts = self.native._get_obs_state_dict()
+        # A task with a get_obs of its own may lay its state out in another way.
+        return name_columns(parts) if np.array_equal(flatten([parts]), obs.get(STATE, ())) else {}
 
     def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
         self._episode = (int(seed), dict(options or {}))
