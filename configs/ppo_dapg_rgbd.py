@@ -1,7 +1,15 @@
 # DAPG+PPO on PickCube from two 128x128 RGB-D cameras. Sizes are per GPU, as in ppo_dapg.py.
 _base_ = "ppo_dapg.py"
 
-env_cfg = dict(obs_mode="rgbd", n_goal_points=-1)
+env_cfg = dict(
+    _delete_=True,
+    type="gym",
+    env_name="PickCube-v0",
+    obs_mode="rgbd",
+    control_mode="pd_ee_delta_pose",
+    reward_mode="dense",
+    ignore_dones=True,
+)
 
 agent_cfg = dict(
     max_kl=0.1,

@@ -1,8 +1,14 @@
 # Behaviour cloning on LiftCube from two 48x48 RGB-D cameras, small enough for a CPU.
-_base_ = ["../_base_/bc.py", "../_base_/pickcube_pointcloud.py", "../_base_/evaluation.py"]
+_base_ = ["../_base_/bc.py", "../_base_/evaluation.py"]
 
 env_cfg = dict(
-    env_name="LiftCube-v0", obs_mode="rgbd", n_goal_points=-1, camera_cfgs=dict(width=48, height=48)
+    type="gym",
+    env_name="LiftCube-v0",
+    obs_mode="rgbd",
+    control_mode="pd_ee_delta_pose",
+    reward_mode="dense",
+    ignore_dones=True,
+    camera_cfgs=dict(width=48, height=48),
 )
 
 agent_cfg = dict(

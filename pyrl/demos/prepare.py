@@ -13,6 +13,7 @@ from pyrl.config.values import Cfg
 from pyrl.data.demo_files.agreement import check_agreement, check_success, mismatches
 from pyrl.data.demo_files.contents import DemoFile
 from pyrl.data.demo_files.hdf5 import open_hdf5
+from pyrl.data.demo_files.layouts import column_name
 from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.search import find_files
@@ -148,6 +149,7 @@ def _from_files(
     if not memory.allow_failed:
         check_success(files, f"Name other files, or set {key}.allow_failed=True to learn from failures.")
     spec = spec or _spec_of(files)
+    _mention_idle_renames(memory, files, key)
     raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, spec, fields)]
     raw_paths = {file.path for file in raw}
     steps = sum(file.steps for file in files if file.path not in raw_paths)
@@ -243,3 +245,10 @@ def _largest_action(file: DemoFile) -> Array:
     with open_hdf5(file.path) as handle:
         readers = (EpisodeReader(handle, file, episode) for episode in file.episodes)
         return np.max([np.abs(reader.rows("actions", "float64")).max(0) for reader in readers], axis=0)
+
+
+def _mention_idle_renames(memory: ReplayMemory, files: Sequence[DemoFile], key: str) -> None:
+    paths = {path for file in files for path in file.episodes[0].columns.values()}
+    for old in memory.keys_map or ():
+        if all(column_name(path, {old: ""}) == column_name(path, {}) for path in paths):
+            logger.info("%s.keys_map.%s has no effect: no episode has an entry of that name.", key, old)

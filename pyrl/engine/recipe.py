@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
 from pyrl.config.values import Cfg, PositiveCount, check_value
 from pyrl.data.memory import ReplayMemory
 from pyrl.engine.evaluation import Evaluation
+from pyrl.engine.idle_keys import report_idle_keys, report_unused_demos
 from pyrl.engine.rollout import Rollout
 from pyrl.engine.settings import LogSettings, ScaleSettings, TrainSettings
 from pyrl.errors import InputError, Problems
@@ -53,8 +53,7 @@ class Recipe:
     def build_agent(self, context: AgentContext, batch_size: int) -> Agent:
         agent_cfg = resolve_placeholders(_agent_cfg(self.cfg), context.spec, "agent_cfg")
         agent = build(AGENTS, {**agent_cfg, "batch_size": batch_size}, "agent_cfg", context=context)
-        if self.demos and self.regime == "off_policy" and not (agent.needs_demos or self.train.curriculum):
-            logger.warning("%s has no effect while agent_cfg.demo_ratio is 0. Raise that.", self.demo_key)
+        report_unused_demos(self, agent)
         return agent
 
 
@@ -128,40 +127,7 @@ def check_for_training(recipe: Recipe) -> None:
                 f"{agent}, draws each row at random from the whole buffer. Remove those keys."
             )
     problems.raise_if_any()
-    for key, reason in _idle_keys(recipe):
-        logger.info("%s has no effect: %s.", key, reason)
-
-
-def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Keys that are valid in their section, but that this kind of run never reads."""
-    cfg, regime = recipe.cfg, recipe.regime
-    train = _optional(cfg, "train_cfg")
-    for key in ("use_policy_to_warm_up", "save_replay"):
-        if train.get(key) and regime != "off_policy":
-            yield f"train_cfg.{key}", "only an off-policy agent fills a replay buffer"
-    if cfg["agent_cfg"].get("dapg_schedule") is not None and recipe.demos is None:
-        yield "agent_cfg.dapg_schedule", "there are no demonstrations"
-    for key in ("n_steps", "ep_stats_cfg"):
-        if train.get(key) and regime == "offline":
-            yield f"train_cfg.{key}", "an offline agent collects no steps"
-    for key in ("num_procs", "envs_per_proc") if recipe.is_batched else ("num_envs",):
-        if key in _optional(cfg, "rollout_cfg") and regime != "offline":
-            yield f"rollout_cfg.{key}", f"env_cfg.sim_backend is {'' if recipe.is_batched else 'not '}'gpu'"
-    if regime == "offline" and recipe.rollout is not None:
-        yield "rollout_cfg", "an offline agent collects no steps; only its limits apply, to evaluation"
-    if regime == "offline" and recipe.replay is not None and recipe.demo_key != "replay_cfg":
-        yield "replay_cfg", "it names no demonstrations, and an offline agent collects no steps"
-    sampling = recipe.replay.sampling if recipe.replay and regime == "on_policy" else None
-    if sampling and (sampling.with_replacement or sampling.no_random):
-        yield "replay_cfg.sampling_cfg", "as in ManiSkill2-Learn, an epoch is a permutation of the rollout"
-    for name in _OFF_POLICY_BUFFERS:
-        section = _optional(cfg, name)
-        if name == _RECENT_KEY or not _names_demos(section):
-            for key in sorted(
-                section.keys() - {"type", "capacity", "sampling_cfg", *ReplayMemory.IGNORED_KEYS}
-            ):
-                if section[key] is not None:
-                    yield f"{name}.{key}", "this buffer reads no files"
+    report_idle_keys(recipe)
 
 
 def _optional(cfg: Cfg, name: str) -> Any:

@@ -31,6 +31,8 @@ class Reporter:
         self._share = job.plan.ranks[group.rank]
         self._load = cleanup.enter_context(closing(LoadMeter(self._share.cores, self._share.gpu)))
         self._learning_iterations = 0
+        stats = job.recipe.train.ep_stats_cfg if job.recipe.rollout and job.recipe.rollout.with_info else None
+        self._awaited_info = list((stats or {}).get("info_keys_mode", ()))
         if job.spec.identity.get("camera_backend") != "vulkan":
             # Its simulators are given a card, but do not draw on it.
             self._share = replace(self._share, sim_gpus=())
@@ -51,6 +53,7 @@ class Reporter:
 
         if self._group.is_leader:
             self._log.write(row, chart=is_due(train.n_log))
+            self._name_absent_info(row)
         progress.rows += 1
         progress.reported_step, progress.unreported = step, None
         if self._group.is_leader and step > before:
@@ -62,6 +65,19 @@ class Reporter:
     def conclude(self) -> None:
         if self._group.is_leader and self._progress.phase_seconds:
             logger.info("%s", diagnose(self._progress.phase_seconds, self._share))
+
+    def _name_absent_info(self, row: Row) -> None:
+        """Only episodes can show which keys the env's `info` has."""
+        if "env/lens_mean" not in row:
+            return
+        for key in self._awaited_info:
+            if f"env/{key}_mean" not in row:
+                logger.warning(
+                    "train_cfg.ep_stats_cfg.info_keys_mode.%s has no effect so far: the info of the first "
+                    "episodes has no such key. Check its spelling.",
+                    key,
+                )
+        self._awaited_info = []
 
     def _measure(self, steps: int) -> tuple[dict[str, float], Row]:
         """Phase times are means over the ranks."""

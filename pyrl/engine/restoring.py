@@ -37,6 +37,8 @@ def restore_agent(agent: Agent, start: Start) -> None:
             agent.load_reference_state(
                 start.checkpoint.state, isinstance(start.checkpoint, PartialCheckpoint)
             )
+    if start.checkpoint is not None and not start.continues:
+        agent.begin_new_run()
 
 
 def restore_policy(policy: Policy, checkpoint: Checkpoint | ReferenceCheckpoint, source: object) -> Policy:

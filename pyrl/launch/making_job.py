@@ -10,6 +10,7 @@ from pyrl.agents.base import AgentContext
 from pyrl.config.values import format_bytes
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.engine.checkpoints import Checkpoint
+from pyrl.engine.idle_keys import report_idle_in_job
 from pyrl.engine.job import Job, Start
 from pyrl.engine.regimes import TRANSITION_FIELDS, why_no_saved_replay
 from pyrl.engine.restoring import (
@@ -72,6 +73,7 @@ def make_job(
                 "This agent learns from demonstrations, but agent_cfg.demo_replay_cfg is missing. Add it."
             )
     problems.raise_if_any()
+    report_idle_in_job(job, agent)
     return job, agent.demo_fields
 
 
@@ -80,6 +82,7 @@ def _evaluation_job(job: Job, options: RunOptions) -> tuple[Job, tuple[str, ...]
         raise InputError("--reg-loss needs demonstrations. Add agent_cfg.demo_replay_cfg.")
     if job.recipe.evaluation is None and not options.reg_loss:
         raise InputError("--evaluation needs an eval_cfg. Add eval_cfg=dict(type='Evaluation', num=100).")
+    report_idle_in_job(job, None)
     if job.start.checkpoint is not None:
         restore_policy(
             build_policy(job.recipe.cfg["agent_cfg"], job.spec), job.start.checkpoint, job.start.source
