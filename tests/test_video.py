@@ -1,9 +1,16 @@
+import os
+import signal
+import subprocess
+import sys
+
 import imageio_ffmpeg
 import numpy as np
+import psutil
 import pytest
 
 from pyrl.errors import RunError
 from pyrl.video import VideoWriter
+from tests.runs import REPOSITORY, survivors
 
 
 def test_frames_come_back_as_h264_with_even_sides(tmp_path):
@@ -28,3 +35,25 @@ def test_the_encoders_complaint_reaches_the_user(tmp_path):
     with pytest.raises(RunError, match="ffmpeg says: .+"), VideoWriter(tmp_path / "0.what", fps=20) as video:
         video.add(np.zeros((16, 16, 3), np.uint8))
     assert list(tmp_path.iterdir()) == []
+
+
+def test_killing_a_filming_simulators_group_leaves_no_file_and_no_encoder(tmp_path):
+    code = """
+import tests.toys
+from pyrl.sim.make import make_env
+from pyrl.sim.player import Filming, Player
+player = Player([make_env(dict(env_name="Reach-v9"))])
+player.begin(0, Filming(32, 20), False)
+input("filming\\n")
+"""
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=REPOSITORY, env=env, start_new_session=True, **pipes
+    ) as player:
+        assert player.stdout.readline() == b"filming\n"
+        (encoder,) = psutil.Process(player.pid).children()
+        # A stuck encoder, which would not notice that its input has ended.
+        encoder.suspend()
+        os.killpg(player.pid, signal.SIGKILL)
+    assert survivors([encoder]) == [] and list(tmp_path.iterdir()) == []

@@ -11,9 +11,23 @@ import pytest
 
 import pyrl
 from pyrl.config.load import config_name
+from pyrl.engine.checkpoints import RunProgress
+from pyrl.engine.metrics import MetricsLog
 from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.settings import LogSettings
+from pyrl.engine.trainer import Trainer
 from pyrl.files import atomic_path, write_bytes
-from tests.runs import EVALUATION, REPOSITORY, RUN_RL, checkpoint, rows, toy_config, write_config
+from tests.runs import (
+    EVALUATION,
+    REPOSITORY,
+    RUN_RL,
+    assert_same_agent,
+    checkpoint,
+    rows,
+    toy_config,
+    write_config,
+)
+from tests.toys import write_reach_demos
 
 CFG = toy_config({"train_cfg.total_steps": 40, "eval_cfg": EVALUATION})
 
@@ -49,6 +63,90 @@ def test_a_start_that_would_lose_something_is_refused(finished, monkeypatch, fla
     with pytest.raises(pyrl.InputError, match=message):
         pyrl.run(CFG, work_dir=finished, **flags)
     assert contents(finished) == before
+
+
+@pytest.mark.parametrize("named", ["{run}/eval_40/trajectory.h5", "{run}/eval_*/*.h5", "{run}/../link.h5"])
+def test_clean_up_deletes_no_demonstrations_that_the_run_reads(finished, named):
+    path = RunFolder(finished).claim(finished / "eval_40" / "trajectory.h5")
+    (finished.parent / "link.h5").symlink_to(write_reach_demos(path))
+    demos = dict(type="ReplayMemory", buffer_filenames=named.format(run=finished))
+    before = contents(finished)
+    with pytest.raises(pyrl.InputError, match="trajectory.h5, which the run itself reads"):
+        pyrl.run(CFG, work_dir=finished, clean_up=True, cfg_options={"agent_cfg.demo_replay_cfg": demos})
+    assert contents(finished) == before
+
+
+def test_a_users_file_where_an_evaluation_will_write_is_refused_at_the_start(tmp_path):
+    (path := tmp_path / "eval_40" / "statistics.csv").parent.mkdir()
+    path.write_text("mine")
+    with pytest.raises(pyrl.InputError, match="would overwrite .*eval_40/statistics.csv"):
+        pyrl.run(CFG, work_dir=tmp_path)
+    assert contents(tmp_path) == {path: b"mine"}
+
+
+@pytest.mark.parametrize("flag", ["auto_resume", "clean_up"])
+def test_the_saved_config_stays_as_it_is_when_it_is_an_input(finished, flag):
+    saved, child = finished / "config.py", finished.parent / "longer.py"
+    child.write_text("_base_ = 'run/config.py'\ntrain_cfg = dict(total_steps=80)\neval_cfg = None")
+    saved.write_text(text := f"# Why I ran this\n{saved.read_text()}")
+    assert pyrl.run(child, work_dir=finished, **{flag: True}).step == 80
+    assert saved.read_text() == text and "total_steps=80" in next(finished.glob("*-config.py")).read_text()
+
+
+def test_the_results_of_a_run_whose_checkpoints_are_gone_are_moved_aside(finished):
+    shutil.rmtree(finished / "models")
+    before = {name: (finished / name).read_bytes() for name in ("metrics.jsonl", "eval_40/summary.json")}
+    pyrl.run(toy_config({"train_cfg.total_steps": 40}), work_dir=finished)
+    assert {name: (finished / "attempt.1" / name).read_bytes() for name in before} == before
+    assert len(rows(finished)) == 1 and not (finished / "eval_40").exists()
+
+
+def test_a_copy_that_lacks_the_list_of_files_is_told_so(finished):
+    (finished / ".pyrl-files").unlink()
+    with pytest.raises(pyrl.InputError, match=r"without its list of files, \.pyrl-files"):
+        pyrl.run(toy_config(), work_dir=finished, auto_resume=True)
+
+
+def test_a_loop_over_seeds_resumes_each_seeds_own_run(finished_once, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = shutil.copytree(finished_once, tmp_path / "work_dirs" / "config" / "20200101_000000")
+    # As the first release wrote it, with no seed.
+    shutil.copy(REPOSITORY / "tests/fixtures/run_v1/run.json", first)
+    cfg = toy_config({"train_cfg.total_steps": 40})
+    second = pyrl.run(cfg, auto_resume=True, seed=1).work_dir
+    assert second != first and checkpoint(second)["progress"]["seed"] == 1
+    assert pyrl.run(cfg, auto_resume=True, seed=0).work_dir == first
+
+
+def test_a_run_stopped_in_an_evaluation_still_gets_its_best_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "pyrl.engine.evaluation.Evaluation.run", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(pyrl.Stopped):
+        pyrl.run(CFG, work_dir=tmp_path)
+    monkeypatch.undo()
+    pyrl.run(CFG, work_dir=tmp_path, auto_resume=True)
+    assert checkpoint(tmp_path, "best")["progress"]["step"] == 40
+
+
+def test_a_rescued_checkpoint_has_none_of_the_unfinished_iteration(finished_once, tmp_path, monkeypatch):
+    def stop_in_the_second(trainer, iteration, finish=Trainer._finish):
+        finish(trainer, iteration) if not rows(tmp_path) else signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Trainer, "_finish", stop_in_the_second)
+    with pytest.raises(pyrl.Stopped):
+        pyrl.run(toy_config(), work_dir=tmp_path, seed=0)
+    (tmp_path / "models" / "model_40.ckpt").rename(tmp_path / "models" / "model_final.ckpt")
+    assert_same_agent(tmp_path, finished_once)
+
+
+def test_a_full_disk_under_tensorboard_is_explained_at_once(tmp_path):
+    log = MetricsLog(RunFolder(tmp_path), LogSettings(), RunProgress(seed=0), {})
+    (events,) = (tmp_path / "tf_logs").iterdir()
+    events.unlink()
+    events.symlink_to("/dev/full")
+    with pytest.raises(pyrl.RunError, match="tfevents.*the disk is full"):
+        log.write({"step": 1, "loss": 0.5})
 
 
 def test_a_resume_never_replaces_a_checkpoint_that_came_from_elsewhere(finished):
