@@ -135,7 +135,8 @@ def _inputs(spec: EnvSpec, agent: Agent) -> None:
     for name, trunk in trunks.items():
         readers[trunk.describe_inputs(spec)].append(name)
     for inputs, names in readers.items():
-        logger.info("The %s %s %s.", " and the ".join(names), "read" if names[1:] else "reads", inputs)
+        who = f"{', '.join(names[:-1])} and {names[-1]} read" if names[1:] else f"{names[0]} reads"
+        logger.info("The %s %s.", who, inputs)
     if unread := [key for key in spec.obs if not any(trunk.reads(key) for trunk in trunks.values())]:
         logger.info("Left out of their input: %s.", ", ".join(unread))
 

@@ -153,7 +153,7 @@ def _check_agent_keys(agent_class: Any, options: dict[str, Any]) -> int | list[i
     declared = config_parameters(agent_class)[0].get("batch_size")
     default = declared.default if declared and declared.default is not declared.empty else _DEFAULT_BATCH_SIZE
     batch_size = options.pop("batch_size", default)
-    later = {"context", *(key for key, value in options.items() if mentions_placeholder(value))}
+    later = {"context", "batch_size", *(key for key, value in options.items() if mentions_placeholder(value))}
     problems = Problems()
     with problems.gather():
         check_arguments(agent_class, {k: v for k, v in options.items() if k not in later}, "agent_cfg", later)
