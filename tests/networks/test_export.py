@@ -149,3 +149,11 @@ def test_a_network_that_cannot_be_traced_leaves_no_file(tmp_path):
     with pytest.raises(RunError, match="must be traceable"):
         export_policy(policy, policy.spec, tmp_path / "policy.pt2")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_entry_that_no_column_comes_from_is_no_input(target):
+    spec = make_spec({"privileged": (2,), "state": (3,)})
+    policy = build_policy(agent_cfg(mlp(3, 8, "action_shape") | dict(columns=["state"]), obs_norm=True), spec)
+    act, _ = export_and_load(policy, target)
+    obs = random_obs(spec, 5)
+    np.testing.assert_allclose(act({"state": obs["state"]}), policy.act(obs), atol=1e-6)
