@@ -31,6 +31,7 @@ TABLES = {
     "custom_imports": CustomImports,
 }
 CONFIGURATION = (REPOSITORY / "docs/configuration.md").read_text()
+MIGRATING = (REPOSITORY / "docs/migrating.md").read_text()
 
 
 def quoted_words(text):
@@ -38,17 +39,57 @@ def quoted_words(text):
     return set(re.findall(r"[\w-]+", " ".join(spans)))
 
 
-def keys_of(factory):
-    special = {**getattr(factory, "IGNORED_KEYS", {}), **getattr(factory, "REFUSED_KEYS", {})}
-    return (config_parameters(factory)[0].keys() - SUPPLIED) | special.keys()
+def undescribed_keys(factory, text):
+    """Keys that only ManiSkill2-Learn's users would write may be on their page instead."""
+    legacy = {*getattr(factory, "IGNORED_KEYS", ()), *getattr(factory, "REFUSED_KEYS", ())}
+    keys = (config_parameters(factory)[0].keys() - SUPPLIED) | (legacy - quoted_words(MIGRATING))
+    return keys - quoted_words(text)
 
 
-def test_every_key_of_every_section_is_in_the_manual():
-    classes = [*entries(AGENTS).items(), *entries(NETWORKS).items(), *entries(WRAPPERS).items()]
-    own = {name: factory for name, factory in classes if factory.__module__.startswith("pyrl.")}
-    factories = [*own.values(), *TABLES.values(), EnvSettings, ReplayMemory, Recording, Sampling]
-    documented = set().union(*(quoted_words(page.read_text()) for page in REPOSITORY.glob("docs/*.md")))
-    assert set(own).union(*map(keys_of, factories)) - documented == set()
+def section(page, heading):
+    """The text under a heading, up to the next of the same level or above."""
+    text = (REPOSITORY / "docs" / f"{page}.md").read_text()
+    found = re.search(rf"^(#+) {re.escape(heading)}\n", text, re.MULTILINE)
+    return re.split(rf"^#{{1,{len(found[1])}}} ", text[found.end() :], flags=re.MULTILINE)[0]
+
+
+def rows_of(name, page):
+    """The table rows whose first cell names a type, with the rows that continue them."""
+    text = (REPOSITORY / "docs" / f"{page}.md").read_text()
+    return "".join(re.findall(rf"^\|[^|\n]*`{name}`.*\n(?:\| +\|.*\n)*", text, re.MULTILINE))
+
+
+def own(registry):
+    return {name: each for name, each in entries(registry).items() if each.__module__.startswith("pyrl.")}
+
+
+def places():
+    """Each class that takes keys, and the part of the manual in which a reader looks for them."""
+    for name, settings in TABLES.items():
+        yield settings, section("configuration", f"`{name}`")
+    headings = {"PPO": ["PPO and DAPG"], "GAIL": ["SAC", "GAIL"]}
+    for name, agent in own(AGENTS).items():
+        yield (
+            agent,
+            "".join(section("algorithms", h) for h in ["Keys of every agent", *headings.get(name, [name])]),
+        )
+    for name, network in own(NETWORKS).items():
+        yield network, rows_of(name, "networks")
+    for name, wrapper in own(WRAPPERS).items():
+        yield wrapper, rows_of(name, "observations")
+    yield (
+        EnvSettings,
+        section("observations", "Environments and observations")
+        + section("maniskill3", "Batched simulation"),
+    )
+    yield Recording, section("demonstrations", "Scripted experts")
+    for settings in (ReplayMemory, Sampling):
+        yield settings, section("demonstrations", "Keys of `demo_replay_cfg`")
+
+
+def test_every_key_is_described_where_its_section_or_type_is():
+    missing = {factory.__name__: undescribed_keys(factory, text) for factory, text in places()}
+    assert {name: keys for name, keys in missing.items() if keys} == {}
 
 
 @pytest.mark.parametrize("section", TABLES)

@@ -1,12 +1,14 @@
 """Runs that are made slow on purpose say where, and their phases account for their time."""
 
 import time
+from contextlib import closing
 
 import pytest
 
 import pyrl
 from pyrl.agents.gradients import GradientStep
 from pyrl.engine.diagnosis import diagnose
+from pyrl.engine.load_meter import LoadMeter
 from pyrl.engine.phases import PHASES
 from pyrl.engine.sizes import RankPlan
 from tests.runs import rows, toy_config
@@ -40,14 +42,29 @@ def test_the_slow_part_is_named(tmp_path, monkeypatch, capfd, slow, verdict, set
         slow_down(monkeypatch, h5py.Dataset, "__getitem__", 0.05)
     if slow == "learner":
         slow_down(monkeypatch, GradientStep, "apply", 0.35)
+    started = time.perf_counter()
     folder = pyrl.run(toy_config(changes), work_dir=tmp_path / "run", seed=0).work_dir
+    wall_time = time.perf_counter() - started
 
     early, last = (line for line in capfd.readouterr().err.splitlines() if "Bottleneck" in line)
     assert verdict in early and verdict in last and setting in last
     logged = rows(folder)
     phases = sum(row[f"time/{phase}"] for row in logged for phase in PHASES)
     assert phases == pytest.approx(logged[-1]["time"], rel=0.05)
-    assert all(row["load/memory_mb"] > 100 and row["load/cpu_percent"] >= 0 for row in logged)
+    assert all(row["load/memory_mb"] > 100 for row in logged)
+    assert 120 * changes["env_cfg.delay"] < logged[-1]["time"] < wall_time
+
+
+def test_the_load_is_the_share_of_the_ranks_cores_that_worked():
+    with closing(LoadMeter(cores=2, gpu=None)) as meter:
+        wall, cpu = time.perf_counter(), time.process_time()
+        meter.read()
+        while time.process_time() < cpu + 0.5:
+            pass
+        percent = meter.read()["load/cpu_percent"]
+        assert percent == pytest.approx(100 * 0.5 / (time.perf_counter() - wall) / 2, rel=0.3)
+        time.sleep(0.3)
+        assert meter.read()["load/cpu_percent"] < percent / 2
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import pyrl
 from pyrl.report.runs import read_runs
 from pyrl.seeds import evaluation_seeds
-from tests.runs import EVALUATION, toy_config
+from tests.runs import EVALUATION, run_command, toy_config, write_config
 
 TRAINED = {"train_cfg.total_steps": 40, "seed": 0, "eval_cfg": {**EVALUATION, "env_cfg": dict(horizon=9)}}
 
@@ -55,6 +55,11 @@ def test_each_changed_key_is_named_and_recorded_and_the_honest_score_stays(run, 
     assert problem.startswith("test was scored with another") and "env_cfg.delay" in problem
 
 
+def test_the_same_evaluation_again_sets_nothing_aside(scored_once):
+    score(scored_once)
+    assert [path.name for path in scored_once.glob("test*")] == ["test"]
+
+
 def test_a_policy_loaded_with_another_network_warns(scored_once, caplog):
     cfg = toy_config({"agent_cfg.actor_cfg.nn_cfg.act_cfg": dict(type="Tanh")})
     pyrl.load_policy(scored_once / "models" / "model_final.ckpt", cfg)
@@ -64,7 +69,7 @@ def test_a_policy_loaded_with_another_network_warns(scored_once, caplog):
 def test_only_the_flag_chooses_the_episodes_and_they_did_not_choose_the_best(run):
     seeds = summary(run / "test")["seeds"]
     assert not set(seeds) & set(summary(run / "eval_40")["seeds"])
-    assert score(run, {"seed": 7})["seeds"] == seeds and not (run / "test.1").exists()
+    assert score(run, {"seed": 7})["seeds"] == seeds
     assert not set(seeds) & set(score(run, seed=7)["seeds"])
 
 
@@ -121,3 +126,23 @@ def test_an_old_torch_is_named_as_the_cause_and_as_a_risk(scored_once, tmp_path,
     assert main(export) == 2 and "needs torch 2.6" in capfd.readouterr().err
     assert main(["export", str(scored_once / "plan.json"), str(tmp_path / "policy.pt2")]) == 2
     assert "crafted checkpoint can run code" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_several_ranks_give_the_same_files_and_send_episodes_to_rank_0_alone(run, tmp_path):
+    (tmp_path / "watch.py").write_text(
+        "from pyrl.distributed import Group\n"
+        "def gather(group, value, gather=Group.gather):\n"
+        "    assert 'Played' not in repr(value)\n"
+        "    return gather(group, value)\n"
+        "Group.gather = gather\n"
+    )
+    changes = {"eval_cfg": {**TRAINED["eval_cfg"], "num": 5, "save_traj": True, "save_video": True}}
+    alone = score(run, changes, test_name="alone")
+    config = write_config(tmp_path, TRAINED | changes | {"custom_imports.imports": ["tests.toys", "watch"]})
+    flags = ("--evaluation", "--test-name", "two", "--gpu-ids", 0, 1, "--device", "cpu")
+    done = run_command(config, "--work-dir", run, *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert summary(run / "two") == alone
+    for name in ("trajectory.h5", "videos/4.mp4"):
+        assert (run / "two" / name).read_bytes() == (run / "alone" / name).read_bytes()

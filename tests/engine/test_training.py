@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -67,7 +68,10 @@ def test_an_evaluation_writes_scores_videos_and_trajectories(trained):
 
 def test_phase_times_add_up_to_the_wall_time(trained):
     logged = rows(trained.work_dir)
-    assert sum(row["time/iteration"] for row in logged) == pytest.approx(logged[-1]["time"])
+    # By the file system's clock: from just before the first iteration to the last row.
+    first, last = ((trained.work_dir / name).stat().st_mtime for name in ("plan.json", "metrics.jsonl"))
+    since_an_evaluation = last - (trained.work_dir / "eval_2000" / "summary.json").stat().st_mtime
+    assert since_an_evaluation < logged[-1]["time"] < last - first
     phases = sum(row[f"time/{phase}"] for row in logged for phase in PHASES)
     assert 0.8 * logged[-1]["time"] < phases <= logged[-1]["time"]
 
@@ -91,8 +95,13 @@ def test_success_once_and_at_the_end_differ(tmp_path):
 
 def test_a_loaded_policy_acts_as_the_trained_one(trained):
     policy = pyrl.load_policy(trained.work_dir / "models" / "model_final.ckpt")
-    actions = policy.act(np.array([[0, 0, 0.8, -0.8, 0]] * 2, np.float32))
-    assert actions.shape == (2, 2) and actions[0, 0] > 0.3 and actions[0, 1] < -0.3
+    # The last evaluation was played by the trained policy itself, before it was saved.
+    with h5py.File(trained.work_dir / "eval_4100" / "trajectory.h5") as file:
+        obs, actions = (
+            np.concatenate([episode[key] for episode in file.values()]) for key in ("obs", "actions")
+        )
+    assert np.ptp(actions, axis=0).min() > 0.5
+    np.testing.assert_allclose(policy.act(obs), actions, rtol=0, atol=1e-5)
 
 
 def test_resume_from_starts_a_new_count(trained, tmp_path):

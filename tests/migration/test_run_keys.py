@@ -225,9 +225,6 @@ def agent_on_the_toy(kind):
     return dict(_delete_=True, **cfg)
 
 
-OFF_POLICY_KEYS = {"warm_steps", "use_policy_to_warm_up", "n_log", "print_steps"}
-
-
 @pytest.mark.slow
 def test_gail_with_the_references_three_buffers(demos, tmp_path, capsys):
     buffer = dict(type="ReplayMemory", capacity=200)
