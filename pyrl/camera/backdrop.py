@@ -11,7 +11,9 @@ from pyrl.spaces import Array
 def is_backdrop(body: Body) -> bool:
     if len(body) != 1 or body[0].mesh is not primitives.square() or textures_of(body[0].material):
         return False
-    return bool(np.linalg.det(np.reshape(body[0].placement, (3, 4))[:, :3]) > 0)
+    return not body[0].is_translucent and bool(
+        np.linalg.det(np.reshape(body[0].placement, (3, 4))[:, :3]) > 0
+    )
 
 
 class Backdrop:

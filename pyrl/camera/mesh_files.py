@@ -1,74 +1,71 @@
-"""Reads mesh and texture files, and gives them the materials and normals that SAPIEN would."""
+"""Reads mesh files, and gives them the materials and normals that SAPIEN would."""
 
-import io
 from collections.abc import Iterator
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import collada
 import numpy as np
 import trimesh
 from collada.common import DaeBrokenRefError, DaeUnsupportedError
-from PIL import Image
+from trimesh.resolvers import FilePathResolver
 
 from pyrl.camera import primitives
-from pyrl.camera.scene import Colour, Material, Mesh, Shape, Texture
+from pyrl.camera.obj_files import read_obj
+from pyrl.camera.scene import FILE_MATERIAL, NO_NORMAL_MAPS, Colour, Material, Mesh, Shape
+from pyrl.camera.textures import TextureFile, load_texture
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
-_LINEAR = np.linspace(0, 1, 256, dtype=np.float32)
-_SRGB = np.where(_LINEAR <= 0.04045, _LINEAR / 12.92, ((_LINEAR + 0.055) / 1.055) ** 2.4).astype(np.float32)
-# SAPIEN gives this to every material from a file, whatever the file says.
-_SPECULAR = 0.5
 _IGNORED_TRANSFORM = 0.01
-_DEFAULT_GREY = (0.6, 0.6, 0.6)
-_MTL_MAPS = {"map_ke": "emission_texture", "map_pr": "roughness_texture", "map_pm": "metallic_texture"}
 
 
-class Undrawable(Exception):
-    """Names a feature of a file that the camera does not have."""
-
-
-@lru_cache(maxsize=128)
+# A cabinet has up to a few hundred files, and a task changes among dozens of cabinets.
+@lru_cache(maxsize=8192)
 def load_shapes(path: Path) -> tuple[Shape, ...]:
-    """One shape for each material of each object in the file."""
+    """One shape for each material of each object in the file. No image is read yet."""
     if not path.is_file():
         raise InputError(f"The mesh file {path} does not exist. Check the task's assets.")
-    suffix = path.suffix.lower()
-    if suffix not in (".dae", ".obj", ".glb", ".gltf", ".stl", ".ply"):
-        raise Undrawable(f"meshes in the {suffix} format")
+    readers = dict.fromkeys((".glb", ".gltf", ".stl", ".ply"), _trimesh_shapes)
+    read = {**readers, ".obj": read_obj, ".dae": _collada_shapes}.get(path.suffix.lower())
+    if read is None:
+        raise InputError(
+            f"The Embree camera cannot read meshes in the {path.suffix} format ({path}). Convert the file "
+            "to OBJ or glTF, or set env_cfg.camera_backend='vulkan'."
+        )
     try:
-        shapes = tuple(_collada_shapes(path) if suffix == ".dae" else _trimesh_shapes(path, suffix))
-    except (Undrawable, InputError):
-        raise
+        return tuple(read(path))
     # The parsers meet a damaged file with errors of every kind.
     except Exception as error:
         raise InputError(
             f"The mesh file {path} cannot be read ({error}). Check the task's assets."
         ) from error
-    if not shapes:
-        raise InputError(f"The mesh file {path} holds no triangles. Check the task's assets.")
-    return shapes
 
 
-def load_texture(source: Any, srgb: bool = False, channel: str | None = None) -> Texture:
-    """From a file, an array of bytes or a PIL image. A `channel`, such as "G", stands for all three."""
-    try:
-        image = Image.fromarray(source) if isinstance(source, np.ndarray) else source
-        image = (image if isinstance(image, Image.Image) else Image.open(image)).convert("RGBA")
-    except OSError as error:
-        raise InputError(
-            f"The texture {source} cannot be read ({error}). Check the task's assets."
-        ) from error
-    if not np.asarray(image.getchannel("A")).all():
-        raise Undrawable("textures with see-through texels")
-    texels = np.asarray((image.getchannel(channel) if channel else image).convert("RGB"))
-    return Texture(texels, _SRGB if srgb else _LINEAR)
+class _Neighbours(FilePathResolver):
+    """Finds what a file refers to in any folder. trimesh would drop an image that is missing in silence."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), allow_anywhere=True)
+        self.flaws: tuple[str, ...] = ()
+
+    def get(self, name: str) -> Any:
+        try:
+            return super().get(unquote(name))
+        except OSError:
+            self.flaws += (f"{Path(self.parent, name)} cannot be read, so its mesh is drawn without it.",)
+            raise
 
 
-def _trimesh_shapes(path: Path, suffix: str) -> Iterator[Shape]:
-    scene = trimesh.load_scene(path, process=False)
+def _trimesh_shapes(path: Path) -> Iterator[Shape]:
+    neighbours = _Neighbours(path)
+    scene = trimesh.load_scene(path, resolver=neighbours, process=False)
+    if scene.is_empty:
+        raise ValueError("it has no vertices")
+    materials: dict[int, Material] = {}
     for node in scene.graph.nodes_geometry:
         matrix, name = scene.graph[node]
         part = scene.geometry[name]
@@ -77,14 +74,11 @@ def _trimesh_shapes(path: Path, suffix: str) -> Iterator[Shape]:
         # `vertex_normals` makes some up where the file has none.
         normals = part.vertex_normals if "vertex_normals" in part._cache else None
         mesh = _mesh(part.vertices, part.faces, normals, getattr(part.visual, "uv", None), matrix)
-        source = getattr(part.visual, "material", None)
-        if suffix == ".obj":
-            # Its corners belong to one face each, so without normals it is shaded flat.
-            yield Shape(
-                primitives.faceted(mesh) if normals is None else mesh, _mtl_material(source, path.parent)
-            )
+        if path.suffix.lower() in (".stl", ".ply"):
+            yield Shape(mesh)
         else:
-            yield Shape(mesh, _gltf_material(source) if suffix in (".glb", ".gltf") else Material())
+            source = getattr(part.visual, "material", None)
+            yield Shape(mesh, materials.setdefault(id(source), _gltf_material(source, neighbours.flaws)))
 
 
 def _mesh(vertices: Array, faces: Array, normals: Array | None, uvs: Array | None, matrix: Array) -> Mesh:
@@ -105,47 +99,31 @@ def _mesh(vertices: Array, faces: Array, normals: Array | None, uvs: Array | Non
     )
 
 
-def _mtl_material(source: Any, folder: Path) -> Material:
-    said = getattr(source, "kwargs", {})
-    _refuse(has_normal_map="norm" in said, opacity=float(said.get("d", [1])[0]))
-    textures = {
-        name: load_texture(folder / said[key][-1], srgb=key == "map_ke")
-        for key, name in _MTL_MAPS.items()
-        if key in said
-    }
-    # Where the file names no image, trimesh makes one up.
-    if getattr(source, "image", None) is not None and "file_path" in source.image.info:
-        textures["colour_texture"] = load_texture(source.image, srgb=True)
-    return Material(
-        _colour(said.get("kd", _DEFAULT_GREY)),
-        _SPECULAR,
-        float(said.get("pr", [1])[0]),
-        float(said.get("pm", [0])[0]),
-        _colour(said.get("ke", 0)),
-        **textures,
-    )
-
-
-def _gltf_material(source: Any) -> Material:
+def _gltf_material(source: Any, flaws: tuple[str, ...]) -> Material:
     def said(name: str, default: Any = None) -> Any:
         value = getattr(source, name, None)
         return default if value is None else value
 
     rgba = np.array(said("baseColorFactor", [255] * 4)) / 255
-    _refuse(has_normal_map=said("normalTexture") is not None, opacity=rgba[3])
     images = {
         "colour_texture": (said("baseColorTexture"), True, None),
         "emission_texture": (said("emissiveTexture"), True, None),
         "roughness_texture": (said("metallicRoughnessTexture"), False, "G"),
         "metallic_texture": (said("metallicRoughnessTexture"), False, "B"),
     }
-    return Material(
-        _colour(rgba),
-        _SPECULAR,
-        said("roughnessFactor", 1.0),
-        said("metallicFactor", 1.0),
-        _colour(said("emissiveFactor", 0)),
-        **{name: load_texture(*how) for name, how in images.items() if how[0] is not None},
+    textures: dict[str, Any] = {
+        name: cache(partial(load_texture, *how)) for name, how in images.items() if how[0] is not None
+    }
+    return replace(
+        FILE_MATERIAL,
+        colour=_colour(rgba),
+        roughness=said("roughnessFactor", 1.0),
+        metallic=said("metallicFactor", 1.0),
+        emission=_colour(said("emissiveFactor", 0)),
+        # SAPIEN takes a wholly transparent material for a modelling mistake, and draws it opaque.
+        opacity=float(rgba[3]) or 1.0,
+        flaws=flaws if said("normalTexture") is None else (*flaws, NO_NORMAL_MAPS),
+        **textures,
     )
 
 
@@ -164,35 +142,27 @@ def _collada_shapes(path: Path) -> Iterator[Shape]:
             faces = np.arange(len(corners)).reshape(-1, 3)
             binding = geometry.materialnodebysymbol.get(primitive.material)
             mesh = _mesh(corners, faces, normals, uvs, to_metres @ geometry.matrix)
-            yield Shape(mesh, _collada_material(binding and binding.target))
+            yield Shape(mesh, _collada_material(binding and binding.target, path.parent))
 
 
-def _collada_material(source: Any) -> Material:
+def _collada_material(source: Any, folder: Path) -> Material:
     if source is None:
-        return Material(_DEFAULT_GREY, _SPECULAR)
+        return FILE_MATERIAL
     effect = source.effect
+    values: dict[str, Any] = {"flaws": () if effect.bumpmap is None else (NO_NORMAL_MAPS,)}
     if isinstance(effect.transparent, tuple) and isinstance(effect.transparency, float):
-        # SAPIEN takes a wholly transparent material for a modelling mistake, and draws it opaque.
-        _refuse(has_normal_map=False, opacity=effect.transparent[3] * effect.transparency or 1)
-    _refuse(has_normal_map=effect.bumpmap is not None, opacity=1)
-    values: dict[str, Any] = {"colour": _DEFAULT_GREY}
+        values["opacity"] = effect.transparent[3] * effect.transparency or 1.0
     for name, value in (("colour", effect.diffuse), ("emission", effect.emission)):
         if isinstance(value, collada.material.Map):
-            values[f"{name}_texture"] = load_texture(io.BytesIO(value.sampler.surface.image.data), srgb=True)
+            image = unquote(value.sampler.surface.image.path.strip()).removeprefix("file://")
+            values[f"{name}_texture"] = TextureFile(folder / image, srgb=True)
         elif value is not None:
             values[name] = _colour(value)
     if isinstance(effect.shininess, float):
         values["roughness"] = 1 - 0.4 * min(max(effect.shininess, 0) / 1000, 1) ** 0.5
-    return Material(specular=_SPECULAR, **values)
+    return replace(FILE_MATERIAL, **values)
 
 
 def _colour(values: Any) -> Colour:
     red, green, blue = np.resize(np.array(values, float), 3).tolist()
     return red, green, blue
-
-
-def _refuse(has_normal_map: bool, opacity: float) -> None:
-    if has_normal_map:
-        raise Undrawable("normal maps")
-    if opacity < 1:
-        raise Undrawable("transparent materials")

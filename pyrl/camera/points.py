@@ -60,7 +60,7 @@ class PointSampler:
 
         kept = slice(self._count) if len(hits.pixel) > self._count else hits.pixel.argsort()
         position = position[:, kept]
-        return Points(position.T, *world.shade(hits.take(kept), position, ray[:, kept]))
+        return Points(position.T, *world.shade(tracer, hits.take(kept), position, ray[:, kept]))
 
     def _tickets_for(self, missing: int, rays: int) -> int:
         """Enough for a second round to be rare: it costs about as much as 300 more points."""

@@ -30,7 +30,39 @@ def face_normals(corners: Array) -> Array:
     return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
 
 
+def triangulate(points: Array, sizes: Array) -> Array:
+    """(N, 3) rows of `points`, which are the corners of polygons of these sizes, one after another."""
+    starts, counts = sizes.cumsum() - sizes, sizes - 2
+    firsts, apex = counts.cumsum() - counts, starts.repeat(counts)
+    second = apex + 1 + np.arange(len(apex)) - firsts.repeat(counts)
+    triangles = np.column_stack([apex, second, second + 1])
+    # A fan covers its polygon exactly, unless one of its triangles faces the other way.
+    fan = face_normals(points[triangles])
+    normals = np.add.reduceat(fan, firsts)
+    folded = np.logical_or.reduceat((fan * normals.repeat(counts, axis=0)).sum(axis=1) < 0, firsts)
+    for index in folded.nonzero()[0]:
+        ring = starts[index] + np.arange(sizes[index])
+        triangles[firsts[index] : firsts[index] + counts[index]] = _ears(points, ring, normals[index])
+    return triangles
+
+
+def _ears(points: Array, ring: Array, normal: Array) -> list[Array]:
+    """Cut off, one at a time, a convex corner whose triangle holds no other corner."""
+    ears = []
+    while len(ring) >= 3:
+        for _ in ring:
+            ring = np.roll(ring, -1)
+            ear, others = points[ring[:3]], points[ring[3:], None]
+            sides = np.cross(np.roll(ear, -1, axis=0) - ear, others - ear) @ normal
+            if face_normals(ear[None])[0] @ normal > 0 and not (sides >= 0).all(axis=1).any():
+                break
+        ears.append(ring[:3])
+        ring = np.delete(ring, 1)
+    return ears
+
+
 def merge(meshes: Sequence[Mesh]) -> Mesh:
+    meshes = meshes or [from_arrays([], [])]
     starts = np.cumsum([0] + [len(mesh.vertices) for mesh in meshes[:-1]])
     return from_arrays(
         np.concatenate([mesh.vertices for mesh in meshes]),

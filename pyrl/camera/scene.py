@@ -1,6 +1,6 @@
 """What the camera draws: rigid bodies made of triangle meshes, and lights. Lengths are in metres."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +30,12 @@ class Texture:
     levels: Array
     # Whether the four nearest texels are blended, or the nearest is taken.
     bilinear: bool = True
+    # (H, W, 1) bytes, unless all are opaque. Where it is 0, a colour texture cuts a hole in its surface.
+    alpha: Array | None = None
+
+
+# Images are read only when they are drawn, so a mesh's geometry depends on none.
+TextureSource = Callable[[], Texture]
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,19 @@ class Material:
     roughness: float = 1.0
     metallic: float = 0.0
     emission: Colour = (0.0, 0.0, 0.0)
-    colour_texture: Texture | None = None
-    roughness_texture: Texture | None = None
-    metallic_texture: Texture | None = None
-    emission_texture: Texture | None = None
+    colour_texture: TextureSource | None = None
+    roughness_texture: TextureSource | None = None
+    metallic_texture: TextureSource | None = None
+    emission_texture: TextureSource | None = None
+    # Below 1, what is behind shows through: by this much, or else by the colour texture's alpha.
+    opacity: float = 1.0
+    # Warnings about what it will be drawn without.
+    flaws: tuple[str, ...] = ()
+
+
+# What SAPIEN gives a mesh whose file says nothing. No file changes its `specular`.
+FILE_MATERIAL = Material((0.6, 0.6, 0.6), specular=0.5)
+NO_NORMAL_MAPS = "The Embree camera leaves out normal maps. env_cfg.camera_backend='vulkan' draws them."
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,12 @@ class Shape:
     placement: tuple[float, ...] = (1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0)
     # What segmentation images show: the id of the shape, and that of its body.
     labels: tuple[int, int] = (0, 0)
+    # It scales the material's opacity.
+    visibility: float = 1.0
+
+    @property
+    def is_translucent(self) -> bool:
+        return min(self.visibility, self.material.opacity) < 1
 
 
 # The shapes of one body move together.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyrl.camera.scene import Lights, Material, Texture
+from pyrl.camera.scene import Lights, Material, TextureSource
 from pyrl.spaces import Array
 
 _GAMMA = 2.2
@@ -44,7 +44,7 @@ def material_column(material: Material) -> tuple[float, ...]:
     return (*material.colour, *material.emission, material.specular, material.roughness, material.metallic)
 
 
-def textures_of(material: Material) -> list[tuple[slice, Texture]]:
+def textures_of(material: Material) -> list[tuple[slice, TextureSource]]:
     """Each texture, with the rows of the material's column that it replaces."""
     textures = [
         (slice(0, 3), material.colour_texture),
@@ -53,26 +53,6 @@ def textures_of(material: Material) -> list[tuple[slice, Texture]]:
         (slice(8, 9), material.metallic_texture),
     ]
     return [(rows, texture) for rows, texture in textures if texture is not None]
-
-
-def sample_texture(texture: Texture, uv: Array) -> Array:
-    """Linear values (3, N) at the coordinates (2, N)."""
-    height, width = texture.texels.shape[:2]
-    position: Array = uv * np.array([[width], [height]], np.float32)
-    position = position - 0.5 if texture.bilinear else np.floor(position)
-    corner = np.floor(position)
-    (across, down), (left, top) = position - corner, corner.astype(np.intp)
-    texels = texture.texels.reshape(-1, 3)
-
-    def along_row(row: Array) -> Array:
-        first, second = (
-            texture.levels.take(texels.take(row % height * width + column % width, axis=0).T)
-            for column in (left, left + 1)
-        )
-        return first + (second - first) * across
-
-    upper = along_row(top)
-    return upper + (along_row(top + 1) - upper) * down
 
 
 class Shader:
@@ -125,6 +105,12 @@ class Shader:
             np.concatenate([eye_light, _dot(to_lamps, to_eye[:, None]) / distance]),
             np.concatenate([np.ones_like(normal_light), 1 / np.square(distance)]),
         )
+
+
+def blend(front: Array, behind: Array, alpha: Array) -> Array:
+    """(N, 3) bytes of a translucent surface over what is behind it. SAPIEN weighs the front twice."""
+    front, behind = (((rgb.T + np.float32(0.5)) / 255) ** _GAMMA for rgb in (front, behind))
+    return _encode(front * np.square(alpha) + behind * (1 - alpha))
 
 
 def _dot(first: Array, second: Array) -> Array:

@@ -1,6 +1,6 @@
 """Finds the nearest surface behind chosen pixels, as a rasteriser that culls back faces would."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from pyrl.camera.rig import Rays, Rig, Spans
 from pyrl.camera.solids import Solid
 from pyrl.spaces import Array
 
-# How far a ray restarts behind a back face, and how many of those it may pass.
+# How far a ray restarts behind a back face or a hole, and how many of those it may pass.
 _STEP_PAST = np.float32(2e-6)
 _MAX_BACK_FACES = 16
 
@@ -40,9 +40,17 @@ _ANSWERS = ("primID", "tfar", "u", "v", "Ng")
 class Tracer:
     """For one moment. Rays move into each body's frame, so no acceleration structure is ever rebuilt."""
 
-    def __init__(self, solids: Sequence[Solid], body_poses: Array, rig: Rig, camera_poses: Array) -> None:
-        self.rig = rig
-        self._solids = solids
+    def __init__(
+        self,
+        solids: Sequence[Solid],
+        body_poses: Array,
+        rig: Rig,
+        camera_poses: Array,
+        in_holes: Callable[[Hits], Array] | None = None,
+    ) -> None:
+        """`in_holes` says which hits are on clear texels, which rays pass as they do back faces."""
+        self.rig, self.camera_poses = rig, camera_poses
+        self._solids, self._in_holes = solids, in_holes
         self._to_cameras = _inverses(camera_poses)[:, :3] @ body_poses[:, None]
         # What takes `Rig.rays` to an origin and a direction in the world.
         self._to_world = np.zeros((len(camera_poses), 3, 6), np.float32)
@@ -78,8 +86,7 @@ class Tracer:
         winners = rows.take(_nearest_per_pixel(rays.pixel.take(rows), depth.take(rows)))
         if ranks is not None:
             winners = winners.take(ranks.take(rays.pixel.take(winners)).argsort(kind="stable"))
-        body = np.arange(len(self._solids)).repeat(rays.bounds[1:] - rays.bounds[:-1])
-        return Hits(rays.pixel, body, triangle, depth, u, v).take(winners)
+        return Hits(rays.pixel, _bodies(rays), triangle, depth, u, v).take(winners)
 
     def locate(self, hits: Hits) -> tuple[Array, Array]:
         """World positions, and the directions of the rays, both (3, N)."""
@@ -110,7 +117,17 @@ class Tracer:
             np.concatenate([each[key] for each in answers]) for key in _ANSWERS
         )
         facing = np.einsum("ij,ij->i", normal, directions)
-        return triangle, distance, u, v, (facing > 0) & (triangle >= 0)
+        passes = (facing > 0) & (triangle >= 0)
+        if self._in_holes is not None:
+            rows = ((triangle >= 0) & ~passes).nonzero()[0]
+            passes[rows] = self._in_holes(
+                Hits(rays.pixel, _bodies(rays), triangle, distance, u, v).take(rows)
+            )
+        return triangle, distance, u, v, passes
+
+
+def _bodies(rays: Rays) -> Array:
+    return np.arange(len(rays.bounds) - 1).repeat(rays.bounds[1:] - rays.bounds[:-1])
 
 
 def _parts(rays: Rays) -> list[slice]:

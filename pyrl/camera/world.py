@@ -1,6 +1,8 @@
 """Pictures and point clouds of a scene."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +10,14 @@ import numpy as np
 from pyrl.camera.backdrop import Backdrop, is_backdrop
 from pyrl.camera.outlines import EDGES
 from pyrl.camera.rig import Rig, rig_of
-from pyrl.camera.scene import Body, Lens, Lights
-from pyrl.camera.shading import Shader, Surface, material_column, sample_texture, surface_rows, textures_of
+from pyrl.camera.scene import Body, Lens, Lights, Material, Shape, Texture
+from pyrl.camera.shading import Shader, Surface, blend, material_column, surface_rows, textures_of
 from pyrl.camera.solids import solid_of
+from pyrl.camera.textures import sample_alpha, sample_texture
 from pyrl.camera.tracing import Hits, Tracer
 from pyrl.spaces import Array
+
+logger = logging.getLogger(__name__)
 
 # Pictures are drawn in bands of about this many pixels, whose temporaries stay in the cache.
 _BAND_PIXELS = 8192
@@ -41,13 +46,12 @@ class World:
         self.outlines = np.array([solid.outline for solid in self._solids], np.float32).reshape(
             -1, 4, 2 * EDGES
         )
-        self._shader = Shader(lights)
+        self._bodies, self._lights, self._shader = bodies, lights, Shader(lights)
         self._backdrops = [(index, body) for index, body in enumerate(bodies) if is_backdrop(body)][:1]
 
         # Triangles are numbered through all bodies, so that one look-up serves every hit.
         self._shapes = [shape for body in bodies for shape in body]
         counts = np.array([count for solid in self._solids for count in solid.triangle_counts], np.intp)
-        self._shape_starts = counts.cumsum() - counts
         self._body_starts = np.cumsum([0] + [len(solid.normals) for solid in self._solids])
         # A gather costs by the row, whatever its width. So a triangle's row holds its normals and its
         # shape, and a shape's row its body's rotation and its surface.
@@ -59,11 +63,17 @@ class World:
         self._materials = np.array(materials, np.float32).reshape(-1, 9).T
         self._shape_rows = np.pad(surface_rows(self._materials).T, ((0, 0), (9, 0))).copy()
         self._labels = np.array([shape.labels for shape in self._shapes], np.int32).reshape(-1, 2)
-        self._textured = [index for index, shape in enumerate(self._shapes) if textures_of(shape.material)]
+        self._paint = _Paint(self._shapes)
+        for flaw in {flaw for shape in self._shapes for flaw in shape.material.flaws}:
+            _warn_once(flaw)
 
     def tracer(self, views: Sequence[View]) -> Tracer:
         rig = rig_of(tuple(view.lens for view in views))
-        return Tracer(self._solids, self.poses, rig, np.array([view.pose for view in views], np.float32))
+        return self._tracer(rig, np.array([view.pose for view in views], np.float32))
+
+    def _tracer(self, rig: Rig, camera_poses: Array) -> Tracer:
+        in_holes = (lambda hits: self._alpha(hits) == 0) if self._paint.has_holes else None
+        return Tracer(self._solids, self.poses, rig, camera_poses, in_holes)
 
     def photograph(self, views: Sequence[View]) -> list[Picture]:
         tracer = self.tracer(views)
@@ -84,7 +94,7 @@ class World:
                     labels[band, channel] = (depth[band] > 0) * np.int32(label)
                 behind = depth.take(hits.pixel)
                 hits = hits.take(((behind == 0) | (hits.depth <= behind)).nonzero()[0])
-            colours, hit_labels = self.shade(hits, *tracer.locate(hits))
+            colours, hit_labels = self.shade(tracer, hits, *tracer.locate(hits))
             depth[hits.pixel] = hits.depth
             _rows(rgb)[hits.pixel], _rows(labels)[hits.pixel] = _rows(colours), _rows(hit_labels)
         return [
@@ -97,7 +107,7 @@ class World:
             for lens, start, stop in zip(rig.lenses, rig.starts, rig.starts[1:], strict=False)
         ]
 
-    def shade(self, hits: Hits, position: Array, ray: Array) -> tuple[Array, Array]:
+    def shade(self, tracer: Tracer, hits: Hits, position: Array, ray: Array) -> tuple[Array, Array]:
         """The colours (N, 3) and labels (N, 2) of hits, given what `Tracer.locate` says of them."""
         triangle = self._body_starts.take(hits.body) + hits.triangle
         of_triangle = _columns(self._triangle_rows, triangle)
@@ -106,21 +116,87 @@ class World:
         of_shape = _columns(self._shape_rows, shape)
         x, y, z = _blend(of_triangle[:9].reshape(3, 3, len(shape)), hits.u, hits.v)
         normal = of_shape[0:9:3] * x + of_shape[1:9:3] * y + of_shape[2:9:3] * z
-        for index in self._textured:
-            rows = (shape == index).nonzero()[0]
-            if len(rows):
-                of_shape[9:, rows] = self._textured_surface(index, triangle[rows], hits.take(rows))
+        for rows, material, uv in self._paint.textured(shape, triangle, hits):
+            materials = self._materials[:, shape[rows]]
+            for channels, source in textures_of(material):
+                texture = self._paint.textures[source]
+                materials[channels] = sample_texture(texture, uv)[: channels.stop - channels.start]
+            of_shape[9:, rows] = surface_rows(materials)
         rgb = self._shader.shade(Surface.of(of_shape[9:]), position, normal, ray)
+        if self._paint.translucent.any() and len(rows := self._paint.translucent[shape].nonzero()[0]):
+            glass = hits.take(rows)
+            rgb[rows] = blend(rgb[rows], self._behind(tracer, glass.pixel), self._alpha(glass))
         return rgb, self._labels.take(shape, axis=0)
 
-    def _textured_surface(self, index: int, triangle: Array, hits: Hits) -> Array:
-        shape = self._shapes[index]
-        corners = shape.mesh.uvs[shape.mesh.faces[triangle - self._shape_starts[index]]]
-        uv = _blend(corners.transpose(1, 2, 0), hits.u, hits.v)
-        materials = self._materials[:, index, None].repeat(len(triangle), axis=1)
-        for channels, texture in textures_of(shape.material):
-            materials[channels] = sample_texture(texture, uv)[: channels.stop - channels.start]
-        return surface_rows(materials)
+    def _alpha(self, hits: Hits) -> Array:
+        triangle = self._body_starts.take(hits.body) + hits.triangle
+        return self._paint.alpha(self._triangle_rows[triangle, 9].astype(np.intp), triangle, hits)
+
+    def _behind(self, tracer: Tracer, pixel: Array) -> Array:
+        """The colours of these pixels without the translucent shapes."""
+        (opaque, bodies), rig = self._opaque, tracer.rig
+        opaque.poses = self.poses[bodies]
+        tracer = opaque._tracer(rig, tracer.camera_poses)
+        start, stop = pixel.min() - max(lens.width for lens in rig.lenses), pixel.max() + 1
+        rays = tracer.spans(opaque.outlines, np.ones(len(bodies), bool)).within(start, stop).expand()
+        hits = tracer.nearest(rays.take(np.isin(rays.pixel, pixel).nonzero()[0]))
+        rgb = np.zeros((stop - start, 3), np.uint8)
+        rgb[hits.pixel - start] = opaque.shade(tracer, hits, *tracer.locate(hits))[0]
+        return rgb[pixel - start]
+
+    @cached_property
+    def _opaque(self) -> tuple["World", list[int]]:
+        """The world without its translucent shapes, and which of the bodies it has."""
+        bodies = [tuple(shape for shape in body if not shape.is_translucent) for body in self._bodies]
+        kept = [index for index, body in enumerate(bodies) if body]
+        return World([bodies[index] for index in kept], self._lights), kept
+
+
+class _Paint:
+    """The textures and opacities of a world's shapes. A cabinet's hundred parts share a few materials."""
+
+    def __init__(self, shapes: Sequence[Shape]) -> None:
+        textured = [bool(textures_of(shape.material)) for shape in shapes]
+        numbers: dict[Material, int] = {}
+        self._material_of = np.full(len(shapes), -1)
+        uvs = [np.empty((0, 3, 2), np.float32)]
+        for index in np.flatnonzero(textured):
+            shape = shapes[index]
+            self._material_of[index] = numbers.setdefault(shape.material, len(numbers))
+            uvs.append(shape.mesh.uvs[shape.mesh.faces])
+        self._materials, self._uvs = list(numbers), np.concatenate(uvs)
+        # `_uvs` leaves out the triangles of plain shapes: this many come before each shape.
+        self._left_out = np.cumsum(np.where(textured, 0, [len(shape.mesh.faces) for shape in shapes]))
+        sources = {source for material in numbers for _, source in textures_of(material)}
+        self.textures: dict[object, Texture] = {source: source() for source in sources}
+        self.has_holes = any(
+            each.alpha is not None and not each.alpha.all() for each in self.textures.values()
+        )
+        self.translucent = np.array([shape.is_translucent for shape in shapes], bool)
+        self._opacity = np.array([shape.material.opacity for shape in shapes], np.float32)
+        self._visibility = np.array([shape.visibility for shape in shapes], np.float32)
+
+    def textured(self, shape: Array, triangle: Array, hits: Hits) -> Iterator[tuple[Array, Material, Array]]:
+        """For each textured material that is hit: the rows of its hits, and their coordinates (2, N)."""
+        if not self._materials:
+            return
+        numbers = self._material_of.take(shape)
+        for number in np.unique(numbers[numbers >= 0]):
+            rows = (numbers == number).nonzero()[0]
+            corners = self._uvs[triangle[rows] - self._left_out[shape[rows]]].transpose(1, 2, 0)
+            yield rows, self._materials[number], _blend(corners, hits.u[rows], hits.v[rows])
+
+    def alpha(self, shape: Array, triangle: Array, hits: Hits) -> Array:
+        alpha = self._opacity.take(shape)
+        for rows, material, uv in self.textured(shape, triangle, hits):
+            if material.colour_texture is not None:
+                alpha[rows] = sample_alpha(self.textures[material.colour_texture], uv)
+        return alpha * self._visibility.take(shape)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    logger.warning("%s", text)
 
 
 def _columns(table: Array, rows: Array) -> Array:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import psutil
@@ -22,6 +23,7 @@ from pyrl.sim.worker_main import Outcome, serve
 from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
+_warn_once = cache(partial(logger.warning, "%s"))
 
 _START_SECONDS = 600.0
 _CHECK_SECONDS = 0.5
@@ -103,11 +105,13 @@ class Worker:
         try:
             if not self._poller.poll(0):
                 raise EOFError
-            outcome, value = pickle.loads(self._child.channel.recv_bytes())
+            outcome, value, *warnings = pickle.loads(self._child.channel.recv_bytes())
         except (EOFError, OSError):
             raise WorkerFailure(f"{describe_exit(self._child.end(1.0))}.{self._stack()}") from None
         self._timeouts.popleft()
         self._waited = 0.0
+        for text in warnings:
+            _warn_once(text)
         if outcome == Outcome.RETURNED:
             return value
         if outcome == Outcome.REFUSED:

@@ -2,6 +2,7 @@
 
 import enum
 import faulthandler
+import logging.handlers
 import os
 import pickle
 import signal
@@ -15,6 +16,9 @@ from pyrl.config.imports import CustomImports
 from pyrl.config.values import Cfg
 from pyrl.errors import InputError
 from pyrl.sim.imports import import_user_modules
+
+# The camera's warnings go to the rank with the next answer, so that a run says each once.
+_warnings = logging.handlers.BufferingHandler(capacity=sys.maxsize)
 
 
 class Outcome(enum.IntEnum):
@@ -36,6 +40,7 @@ def serve(
         signal.signal(number, lambda *_: None)
     faulthandler.enable(stack_fd, all_threads=False)
     faulthandler.register(signal.SIGUSR2, stack_fd, all_threads=False)
+    logging.getLogger("pyrl.camera").addHandler(_warnings)
     envs: list[Any] = []
     running: Any = None
 
@@ -65,7 +70,9 @@ def serve(
 
 def _answer(channel: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     try:
-        reply = pickle.dumps((Outcome.RETURNED.value, function(*arguments)), pickle.HIGHEST_PROTOCOL)
+        value, warnings = function(*arguments), [record.getMessage() for record in _warnings.buffer]
+        _warnings.flush()
+        reply = pickle.dumps((Outcome.RETURNED.value, value, *warnings), pickle.HIGHEST_PROTOCOL)
     except InputError as error:
         reply = pickle.dumps((Outcome.REFUSED.value, str(error)))
     except Exception:

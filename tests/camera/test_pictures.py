@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,7 +10,7 @@ from trimesh.transformations import rotation_matrix
 from pyrl.camera import primitives, world
 from pyrl.camera.outlines import outline_of
 from pyrl.camera.scene import Lens, Lights, Texture
-from pyrl.camera.shading import sample_texture
+from pyrl.camera.textures import load_texture, sample_texture
 from pyrl.camera.world import World
 from tests.camera.scenes import WHITE, looking_down, plain_picture, random_scene, shape
 
@@ -126,6 +128,23 @@ def test_textures_are_filtered_and_repeat(bilinear, expected):
     texture = Texture(texels, np.arange(256, dtype=np.float32), bilinear)
     uv = np.array([(0.25, 0.25), (0.55, 0.25), (0.25, 0.4), (-0.75, 1.25), (0.5, 0.75)], np.float32).T
     np.testing.assert_allclose(sample_texture(texture, uv)[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("opacity", "visibility"), [(0.3, 1), (1, 0.3), (0.6, 0.5)])
+def test_a_translucent_surface_has_its_own_depth_and_lets_colour_through(opacity, visibility):
+    """The values are SAPIEN's."""
+    glass = shape(primitives.square(), (0, 0, 1), (0.2, 0.2, 1), colour=(1, 0, 0), opacity=opacity)
+    picture = photograph(replace(glass, visibility=visibility), shape(primitives.square(), colour=(0, 0, 1)))
+    np.testing.assert_allclose(picture.rgb[CENTRE], [encoded(0.09), 0, encoded(0.7)], atol=1)
+    assert picture.depth[CENTRE] == pytest.approx(1)
+
+
+def test_clear_texels_are_holes_and_other_texels_are_opaque():
+    texels = np.array([[(255, 0, 0, 0)] * 8 + [(255, 0, 0, 100)] * 8], np.uint8)
+    cut = shape(primitives.square(), (0, 0, 1), colour_texture=lambda: load_texture(texels))
+    picture = photograph(cut, shape(primitives.square(), scale=(2, 2, 1), colour=(0, 0, 1)))
+    assert picture.rgb[12, [10, 22]].tolist() == [[0, 0, 255], [255, 0, 0]]
+    np.testing.assert_allclose(picture.depth[12, [10, 22]], [2, 1], rtol=1e-5)
 
 
 def test_a_resized_lens_keeps_its_view():

@@ -12,7 +12,7 @@ from pyrl.camera import mesh_files, primitives
 from pyrl.camera.scene import Mesh, Shape
 from pyrl.sim.maniskill2.simulator import sapien
 from pyrl.sim.maniskill2.urdf import UrdfVisual, read_visuals
-from pyrl.sim.maniskill2.visuals import RecordedMaterial, RecordedVisual, undrawable
+from pyrl.sim.maniskill2.visuals import RecordedMaterial, RecordedVisual
 
 if TYPE_CHECKING:
     from pyrl.sim.maniskill2.stage import Stage
@@ -89,7 +89,7 @@ class ActorBuilder(Forwarding):
     def add_visual_from_file(
         self, filename: str, pose: Any = _ORIGIN, scale: Any = _ONES, material: Any = None, name: str = ""
     ) -> "ActorBuilder":
-        load = partial(_load_file, Path(filename).absolute())
+        load = partial(mesh_files.load_shapes, Path(filename).absolute())
         return self._add("mesh", load, pose, scale, material, name, {})
 
     def add_visual_from_mesh(
@@ -209,15 +209,16 @@ class UrdfLoader(Forwarding):
         self._stage = stage
 
     def load(self, filename: str, config: dict[str, Any] | None = None) -> Any:
-        return self._dress(self.real.load(filename, config or {}), Path(filename))
+        return self._dress(self._read(Path(filename)), self.real.load(filename, config or {}))
 
     def load_kinematic(self, filename: str, config: dict[str, Any] | None = None) -> Any:
-        return self._dress(self.real.load_kinematic(filename, config or {}), Path(filename))
+        return self._dress(self._read(Path(filename)), self.real.load_kinematic(filename, config or {}))
 
     def load_from_string(
         self, urdf_string: str, srdf_string: str, config: dict[str, Any] | None = None
     ) -> Any:
-        return self._dress(self.real.load_from_string(urdf_string, srdf_string, config or {}), urdf_string)
+        visuals = self._read(urdf_string)
+        return self._dress(visuals, self.real.load_from_string(urdf_string, srdf_string, config or {}))
 
     def load_file_as_articulation_builder(self, filename: str, config: dict[str, Any] | None = None) -> Any:
         builder = ArticulationBuilder(
@@ -230,20 +231,12 @@ class UrdfLoader(Forwarding):
             self._stage.refusals.append("a URDF loaded with collision_is_visual")
         return read_visuals(source, self.real.scale, self.real.package_dir)
 
-    def _dress(self, articulation: Any, source: Path | str) -> Any:
+    def _dress(self, visuals: dict[str, list[UrdfVisual]], articulation: Any) -> Any:
         if articulation is None:
             return None
-        visuals = self._read(source)
         for link in sorted(articulation.get_links(), key=lambda link: link.id):
             builder = ActorBuilder(None, self._stage)
             for visual in visuals.get(link.name, ()):
                 builder.add_urdf_visual(visual)
             builder.dress(link)
         return articulation
-
-
-def _load_file(path: Path) -> Sequence[Shape]:
-    try:
-        return mesh_files.load_shapes(path)
-    except mesh_files.Undrawable as feature:
-        raise undrawable(f"{feature} ({path})") from None

@@ -157,7 +157,11 @@ def _redirect_actor_visuals() -> None:
 
         setattr(sapien.ActorBase, name, method)
 
-    redirect("hide_visual", lambda stage, key: stage.hidden.add(key))
-    redirect("unhide_visual", lambda stage, key: stage.hidden.discard(key))
-    redirect("is_hiding_visual", lambda stage, key: key in stage.hidden)
+    def show(visibility: float, stage: Stage, key: int) -> None:
+        """To SAPIEN, hiding is a visibility of 0, which `set_visibility` undoes."""
+        for visual in stage.visuals.get(key, ()):
+            visual.set_visibility(visibility)
+
+    redirect("hide_visual", functools.partial(show, 0.0))
+    redirect("unhide_visual", functools.partial(show, 1.0))
     redirect("get_visual_bodies", lambda stage, key: list(stage.visuals.get(key, ())))

@@ -41,7 +41,6 @@ class Stage(Forwarding):
         # Features in use that cannot be drawn. They are an error only once a picture is asked for.
         self.refusals = list(refusals)
         self.visuals: dict[int, list[RecordedVisual]] = {}
-        self.hidden: set[int] = set()
         self._actors: dict[int, Any] = {}
         self._cameras: list[StageCamera] = []
         self._lights: list[SimpleNamespace] = []
@@ -63,7 +62,7 @@ class Stage(Forwarding):
         if self._drawn_at_edit != self.edits.count:
             self._worlds.clear()
             self._drawn_at_edit = self.edits.count
-        shown = frozenset(self.hidden), frozenset(self.edits.faded)
+        shown = frozenset(self.edits.faded)
         if shown not in self._worlds:
             self._worlds = dict(list(self._worlds.items())[-1:]) | {shown: self._build_world()}
         world, actors = self._worlds[shown]
@@ -75,7 +74,6 @@ class Stage(Forwarding):
         bodies: dict[int, Body] = {
             key: tuple(shape for visual in visuals for shape in visual.shapes())
             for key, visuals in self.visuals.items()
-            if key not in self.hidden
         }
         bodies = {key: body for key, body in bodies.items() if body}
         lights = Lights(self._ambient)

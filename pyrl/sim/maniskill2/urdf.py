@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 from trimesh.transformations import euler_matrix
 
+from pyrl.errors import InputError
 from pyrl.spaces import Array
 
 # SAPIEN draws a cylinder as a capsule of the same length, whose axis is x where the URDF's is z.
@@ -26,7 +27,12 @@ class UrdfVisual(NamedTuple):
 def read_visuals(source: Path | str, scale: float, package_dir: str) -> dict[str, list[UrdfVisual]]:
     """The visuals by link name. `source` is a file, or the XML itself."""
     if isinstance(source, Path):
-        return _parse(source.read_bytes(), source.absolute().parent, scale, package_dir)
+        try:
+            return _parse(source.read_bytes(), source.absolute().parent, scale, package_dir)
+        except (OSError, ElementTree.ParseError, ValueError) as error:
+            raise InputError(
+                f"The URDF {source} cannot be read ({error}). Check the task's assets."
+            ) from error
     return _parse(source.encode(), Path.cwd(), scale, package_dir)
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from pyrl.camera import mesh_files, primitives
-from pyrl.camera.scene import Material, Mesh, Shape, Texture, placement
+from pyrl.camera import primitives
+from pyrl.camera.scene import NO_NORMAL_MAPS, Material, Mesh, Shape, Texture, TextureSource, placement
+from pyrl.camera.textures import TextureFile, load_texture
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
@@ -22,6 +24,10 @@ _TEXTURES = {
     "metallic_texture": "metallic_texture",
     "emission_texture": "emission_texture",
 }
+_ONLY_REPEATS = (
+    "The Embree camera repeats every texture, whatever its address_mode. "
+    "env_cfg.camera_backend='vulkan' follows that mode."
+)
 
 
 def undrawable(feature: str) -> InputError:
@@ -73,29 +79,28 @@ class RecordedMaterial:
         if name in self._changes:
             return self._changes[name]
         if name in _COLOURS:
-            return [*getattr(self._original, _COLOURS[name]), 1.0]
+            alpha = self._original.opacity if name == "base_color" else 1.0
+            return [*getattr(self._original, _COLOURS[name]), alpha]
         if name.endswith("_filename"):
             return self._changes.get(name.removesuffix("_filename")) or ""
         return getattr(self._original, name) if name in _VALUES else self._DEFAULTS[name]
 
     def applied_to(self, material: Material) -> Material:
         changes = self._changes
-        if changes.get("normal_texture") is not None:
-            raise undrawable("normal maps")
-        if self.base_color[3] < 1:
-            raise undrawable("transparent materials")
         values: dict[str, Any] = {
             ours: float(changes[name]) for name, ours in _VALUES.items() if name in changes
         }
         values |= {ours: changes[name][:3] for name, ours in _COLOURS.items() if name in changes}
-        try:
-            values |= {ours: _texture(changes[name]) for name, ours in _TEXTURES.items() if name in changes}
-        except mesh_files.Undrawable as feature:
-            raise undrawable(str(feature)) from None
-        return replace(material, **values)
+        values |= {ours: _texture(changes[name]) for name, ours in _TEXTURES.items() if name in changes}
+        if "base_color" in changes:
+            values["opacity"] = changes["base_color"][3]
+        flaws = [*material.flaws, *([NO_NORMAL_MAPS] if changes.get("normal_texture") is not None else [])]
+        if any(getattr(changes.get(name), "address_mode", "repeat") != "repeat" for name in _TEXTURES):
+            flaws.append(_ONLY_REPEATS)
+        return replace(material, flaws=tuple(flaws), **values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RecordedTexture:
     """Takes the arguments of the renderer's `create_texture_from_file` and `create_texture_from_array`."""
 
@@ -109,18 +114,16 @@ class RecordedTexture:
     def from_array(cls, array: Array, *args: Any, **kwargs: Any) -> "RecordedTexture":
         return replace(cls("", *args, **kwargs), array=array.copy())
 
+    def __call__(self) -> Texture:
+        bilinear = self.filter_mode == "linear"
+        if self.array is None:
+            return TextureFile(Path(self.filename), bilinear=bilinear)()
+        return replace(load_texture(self.array, srgb=True), bilinear=bilinear)
 
-def _texture(source: RecordedTexture | str | None) -> Texture | None:
-    if source is None:
-        return None
-    if isinstance(source, str):
-        # A material's own `set_*_texture_from_file` does not blend texels.
-        return replace(mesh_files.load_texture(source), bilinear=False)
-    if source.address_mode != "repeat":
-        raise undrawable(f"textures whose address_mode is {source.address_mode!r}")
-    from_array = source.array is not None
-    texture = mesh_files.load_texture(source.array if from_array else source.filename, srgb=from_array)
-    return replace(texture, bilinear=source.filter_mode == "linear")
+
+def _texture(source: RecordedTexture | str | None) -> TextureSource | None:
+    # A material's own `set_*_texture_from_file` does not blend texels.
+    return TextureFile(Path(source), bilinear=False) if isinstance(source, str) else source
 
 
 @dataclass
@@ -214,15 +217,11 @@ class RecordedVisual:
         """What the camera draws for it."""
         if self.visibility <= 0:
             return []
-        if self.visibility < 1:
-            raise undrawable("half-visible objects")
         where = placement(self.local_pose.to_transformation_matrix(), self.scale)
+        labels, visibility = (self.visual_id, self.actor_id), min(self.visibility, 1.0)
         return [
-            Shape(primitives.faceted(mesh) if self.shade_flat else mesh, material, where, self._labels)
+            Shape(primitives.faceted(mesh) if self.shade_flat else mesh, material, where, labels, visibility)
             for shape in self._render_shapes
             for mesh, material in shape.parts()
+            if material.opacity > 0 or material.colour_texture
         ]
-
-    @property
-    def _labels(self) -> tuple[int, int]:
-        return self.visual_id, self.actor_id

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.spatial import KDTree
 
 from pyrl.sim.experts.base import find_expert
@@ -27,7 +28,7 @@ def renderer():
 
 
 def stock_env(env_name, obs_mode="state", **keys):
-    return gym.make(env_name, obs_mode=obs_mode, **OPTIONS, **keys).unwrapped
+    return gym.make(env_name, obs_mode=obs_mode, **{**OPTIONS, **keys}).unwrapped
 
 
 def scripted(env):
@@ -146,6 +147,45 @@ def test_embree_draws_what_sapien_draws(name, camera_cfgs, shelf):
     for visual in np.unique(theirs.labels[..., 0]):
         pixels = (theirs.labels[..., 0] == visual) & (ours.labels[..., 0] == visual)
         assert pixels.sum() < 50 or errors[pixels].mean() <= 3, f"visual {visual}"
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["scan", "egad", "clutter", "kit", "obstacles", "drawer", "door", "chair", "bucket", "faucet", "scoop"],
+)
+def test_embree_draws_and_films_each_kind_of_asset_as_sapien_does(kind, stand_ins, tmp_path):
+    cameras = dict(width=128, height=96, add_segmentation=True)
+    keys = dict(stand_ins[kind], camera_cfgs=cameras, render_camera_cfgs=dict(width=192, height=192))
+    ours, stock = make("rgbd", **keys), stock_env(**keys, render_mode="rgb_array")
+    ours.reset(3, exact=True)
+    stock.reset(seed=3, options=dict(reconfigure=True))
+    # Filming comes first, so that a marker that stayed would show in the cameras.
+    frames = ours.render(192), stock.render()
+    pairs = list(pixel_pairs(ours, stock))
+    rows = [
+        [frame, *(np.pad(x.rgb, ((0, 96), (0, 0), (0, 0))) for x in side)]
+        for frame, *side in zip(frames, *pairs, strict=True)
+    ]
+    Image.fromarray(np.vstack([np.hstack(row) for row in rows]).astype(np.uint8)).save(
+        tmp_path / f"{kind}.png"
+    )
+
+    mine, theirs = (Pixels(*map(np.array, zip(*side, strict=True))) for side in zip(*pairs, strict=True))
+    errors, same = np.abs(mine.rgb - theirs.rgb), (mine.labels == theirs.labels).all(axis=-1)
+    film_errors = np.abs(frames[0].astype(int) - frames[1]).max(axis=-1)
+    depths = np.isclose(mine.depth, theirs.depth, atol=2e-3, rtol=2e-3).mean()
+    film = (film_errors <= 8).mean()
+    print(
+        f"\n{kind}: ids {same.mean():.2%}, depths {depths:.2%}, colour {errors.mean():.3f}, film {film:.2%}"
+    )
+    assert min(same.mean(), depths, film) >= 0.998
+    for visual in np.unique(theirs.labels[..., 0]):
+        pixels = (theirs.labels[..., 0] == visual) & same
+        assert pixels.sum() < 20 or errors[pixels].mean() <= 3, f"visual {visual}"
+    # A marker is too small to count in the shares above.
+    green = [((frame[..., 1] - frame[..., ::2].max(axis=-1).astype(int)) > 15).sum() for frame in frames]
+    assert abs(green[0] - green[1]) <= 2 + green[1] / 10
+    assert green[1] > 0 or kind not in ("scan", "egad", "clutter", "obstacles")
 
 
 def test_the_vulkan_backend_gives_the_stock_env_s_images_and_points():
