@@ -159,7 +159,7 @@ def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
         states = preview.read_states(file, episode)
         config = args.config or {"env_cfg": {"env_name": file.task, "obs_mode": "state"}}
         return preview.simulated_frames(
-            episode, states[list(steps)], simulator_setup(config, args.cfg_options)
+            file, episode, states[list(steps)], simulator_setup(config, args.cfg_options)
         )
 
     settings = [args.episode, args.config, args.cfg_options]

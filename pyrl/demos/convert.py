@@ -18,7 +18,7 @@ from pyrl.demos.parts import WARN_BELOW_SUCCESS, Tally, demo_setup, parts_for, s
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
-from pyrl.sim.state_replay import is_maniskill2, is_maniskill3
+from pyrl.sim.state_replay import fit_states, is_maniskill2, is_maniskill3
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array
 
@@ -53,6 +53,7 @@ class _Source(NamedTuple):
     states: Array | None
     success: Array | None
     keep_failed: bool
+    state_parts: Mapping[str, int] = {}
 
     @property
     def seed(self) -> int:
@@ -133,7 +134,7 @@ def replay(env: Env, source: _Source) -> Episode | None:
 
 def _start(env: Env, source: _Source) -> Tape:
     first = None if source.states is None else source.states[0]
-    return Tape(env, source.seed, source.entry.reset_options, first)
+    return Tape(env, source.seed, source.entry.reset_options, first, source.state_parts)
 
 
 def _replay_as_recorded(env: Env, source: _Source) -> Episode:
@@ -166,7 +167,8 @@ def _replay_converted(env: Env, source: _Source) -> Episode:
         )
     # Restored states give the same targets after any reset; only a replay of actions needs an exact one.
     env.reset(source.seed, exact=not source.has_every_state, options=dict(source.entry.reset_options))
-    targets = joint_targets(env.native, source.control_mode, source.actions, source.states)
+    states = None if source.states is None else fit_states(env, source.states, source.state_parts)
+    targets = joint_targets(env.native, source.control_mode, source.actions, states)
     tape = _start(env, source)
     for action in follow(env.native, targets):
         tape.step(action)
@@ -194,6 +196,7 @@ def read_sources(
                 states=reader.states() if with_states else None,
                 success=reader.rows("success", bool).ravel() if "success" in entry.columns else None,
                 keep_failed=keep_failed,
+                state_parts=reader.state_parts(),
             )
         yield source
 

@@ -15,6 +15,7 @@ from pyrl.errors import InputError
 from pyrl.files import atomic_path
 from pyrl.sim.env import Env
 from pyrl.sim.jobs import run_jobs
+from pyrl.sim.state_replay import fit_states
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array
 from pyrl.video import VideoWriter
@@ -31,6 +32,7 @@ _VIEW = np.array([[0.866, 0.5, 0.0], [-0.211, 0.366, 0.906], [0.453, -0.785, 0.4
 class _Shot(NamedTuple):
     episode: EpisodeEntry
     states: Array
+    parts: dict[str, int]
 
 
 def picture_steps(episode: EpisodeEntry) -> list[int]:
@@ -74,8 +76,14 @@ def read_states(file: DemoFile, episode: EpisodeEntry) -> Array:
     return states
 
 
-def simulated_frames(episode: EpisodeEntry, states: Array, setup: WorkerSetup) -> Iterator[Array]:
-    shots = (_Shot(episode, states[i : i + _FRAMES_A_JOB]) for i in range(0, len(states), _FRAMES_A_JOB))
+def simulated_frames(
+    file: DemoFile, episode: EpisodeEntry, states: Array, setup: WorkerSetup
+) -> Iterator[Array]:
+    with open_hdf5(file.path) as handle:
+        parts = EpisodeReader(handle, file, episode).state_parts()
+    shots = (
+        _Shot(episode, states[i : i + _FRAMES_A_JOB], parts) for i in range(0, len(states), _FRAMES_A_JOB)
+    )
     return itertools.chain.from_iterable(run_jobs(setup, _film, shots, num_procs=1))
 
 
@@ -95,7 +103,7 @@ def _film(env: Env, shot: _Shot) -> list[Array]:
     assert shot.episode.seed is not None
     env.reset(shot.episode.seed, exact=True, options=dict(shot.episode.reset_options) or None)
     frames = []
-    for state in shot.states:
+    for state in fit_states(env, shot.states, shot.parts):
         env.set_state(state)
         frames.append(env.render(FRAME_SIZE))
     return frames

@@ -8,7 +8,7 @@ import numpy as np
 from pyrl.data.demo_files.writing import Episode
 from pyrl.errors import InputError
 from pyrl.sim.env import Env, Step
-from pyrl.sim.state_replay import step_to
+from pyrl.sim.state_replay import fit_states, is_soft_body, step_to
 from pyrl.spaces import Array, Obs
 
 
@@ -16,8 +16,15 @@ class Tape:
     """One episode, from its reset on. The env must not hide terminations: see `demo_setup`."""
 
     def __init__(
-        self, env: Env, seed: int, options: Mapping[str, Any] | None = None, start: Array | None = None
+        self,
+        env: Env,
+        seed: int,
+        options: Mapping[str, Any] | None = None,
+        start: Array | None = None,
+        stored_parts: Mapping[str, int] | None = None,
     ) -> None:
+        """`stored_parts` are the names and widths of the parts of `start`, and of states to land in."""
+        self._stored_parts = stored_parts or {}
         self._env = env
         self._action = env.spec.action
         self._seed = seed if env.settings.fix_seed is None else env.settings.fix_seed
@@ -25,6 +32,7 @@ class Tape:
         obs = env.reset(seed, exact=True, options=self._options or None)
         self._states = _first_state(env)
         if start is not None:
+            start = fit_states(env, start, self._stored_parts)
             obs, self._states = env.set_state(start), [start]
         self._obs = [_copied(obs)]
         self._labels: list[Array] = []
@@ -45,9 +53,11 @@ class Tape:
     def step(self, action: Array, *, label: Array | None = None, lands_in: Array | None = None) -> Step:
         """`label` is stored in place of `action`. `lands_in` is the state that a recording reached."""
         action = np.asarray(action, self._action.dtype)
+        if lands_in is not None:
+            lands_in = fit_states(self._env, lands_in, self._stored_parts)
         step = self._env.step(action) if lands_in is None else step_to(self._env, action, lands_in)
         self._obs.append(_copied(step.obs))
-        if self._states:
+        if self._states and not is_soft_body(type(self._env.native)):
             self._states.append(self._env.get_state() if lands_in is None else lands_in)
         self._executed.append(action)
         self._labels.append(action if label is None else np.asarray(label, self._action.dtype))

@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 
 from pyrl.errors import InputError
-from pyrl.sim.arm_control import CONTROL_MODES, ArmControl
+from pyrl.sim.arm_control import ArmControl
+from pyrl.sim.maniskill2.simulator import controllers
 from pyrl.sim.steering import steer_through
 from pyrl.spaces import Array
 
-SOURCE_MODES = tuple(mode for mode in CONTROL_MODES if mode != "pd_joint_vel")
-
 
 def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) -> Array:
-    """Each step's arm targets followed by its gripper action. Call it after a reset; it disturbs the env."""
+    """Each step's arm targets, then any gripper's action. Call it after a reset; it disturbs the env."""
     agent = native.agent
-    if mode not in SOURCE_MODES or mode not in agent.controllers:
+    sources = [name for name, controller in agent.controllers.items() if _has_joint_targets(controller)]
+    if mode not in sources:
+        others = f", or use demonstrations in one of: {', '.join(sources)}" if sources else ""
         raise InputError(
             f"its controller {mode!r} cannot be converted to {agent.control_mode!r}. Set "
-            f"env_cfg.control_mode={mode}, or use demonstrations in one of: {', '.join(SOURCE_MODES)}."
+            f"env_cfg.control_mode={mode}{others}."
         )
     own_mode = agent.control_mode
     if actions.shape[1:] != agent.controllers[mode].action_space.shape:
@@ -38,11 +39,20 @@ def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) 
             agent.set_action(action)
         else:
             native.step_action(action)
-        targets.append(np.append(agent.controller.controllers["arm"]._target_qpos, action[-1]))
+        parts = agent.controller.to_action_dict(action)
+        parts["arm"] = agent.controller.controllers["arm"]._target_qpos
+        targets.append(agent.controller.from_action_dict(parts))
     agent.set_control_mode(own_mode)
     return np.array(targets)
 
 
 def follow(native: Any, targets: Array) -> Iterator[Array]:
     """Actions in the env's own controller. Each must be executed before the next is asked for."""
-    return steer_through(targets, ArmControl(native).toward_joints)
+    arm = ArmControl(native)
+    return steer_through(targets, arm.toward_joints, len(native.agent.controller.controllers["arm"].joints))
+
+
+def _has_joint_targets(controller: Any) -> bool:
+    """The end-effector controllers are of this class too, as are those that a soft-body task adds."""
+    parts = getattr(controller, "controllers", {})
+    return list(parts)[:1] == ["arm"] and isinstance(parts["arm"], controllers.PDJointPosController)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.finite import require_finite
+from pyrl.sim.state_replay import is_soft_body
 from pyrl.spaces import Array, Obs
 from pyrl.video import VideoWriter
 
@@ -71,8 +72,9 @@ class Player:
         require_finite(obs, reward)
         if self._keep_trajectory:
             self._played.observations.append({key: value.copy() for key, value in obs.items()})
-            with suppress(InputError):
-                self._played.states.append(self._env.get_state())
+            if not (self._played.states and is_soft_body(type(self._env.native))):
+                with suppress(InputError):
+                    self._played.states.append(self._env.get_state())
         if self._filming is not None:
             try:
                 self._video.add(self._env.render(self._filming.size))

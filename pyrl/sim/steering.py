@@ -10,11 +10,16 @@ from pyrl.spaces import Array
 _STEPS_A_TARGET = 2
 
 
-def steer_through(targets: Array, toward_joints: Callable[[Array], tuple[Array, bool]]) -> Iterator[Array]:
-    """Each target ends with its gripper action. `toward_joints` also says whether one step will reach."""
+def steer_through(
+    targets: Array, toward_joints: Callable[[Array], tuple[Array, bool]], joints: int
+) -> Iterator[Array]:
+    """A target is the arm's `joints` positions, then the gripper's action if there is one.
+
+    `toward_joints` also says whether one step will reach.
+    """
     for target in targets:
         for _ in range(_STEPS_A_TARGET):
-            action, within_reach = toward_joints(target[:-1])
-            yield np.append(action, target[-1])
+            action, within_reach = toward_joints(target[:joints])
+            yield np.append(action, target[joints:])
             if within_reach:
                 break

@@ -27,6 +27,25 @@ class AsGymnasium(gym.Env[Any, Any]):
         bounds = np.array([env.spec.action_low, env.spec.action_high], np.float32)
         self.action_space = spaces.Box(bounds[0], bounds[1])
 
+    @property
+    def unwrapped(self) -> Any:
+        """The simulator's own task, as beneath Gymnasium's wrappers."""
+        return self.inner.native
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self._holder(name), name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self._holder(name), name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if settable := force or self.has_wrapper_attr(name):
+            setattr(self._holder(name), name, value)
+        return settable
+
+    def _holder(self, name: str) -> Any:
+        return self if hasattr(self, name) else self.unwrapped
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
@@ -51,7 +70,6 @@ class WrappedEnv(GymnasiumEnv):
         # The inner env applies the episode rules, so this one must not apply them again.
         neutral = EnvSettings(inner.settings.env_name)
         super().__init__(neutral, apply_wrappers(self._bridge, inner.settings), inner.horizon)
-        self.native = inner.native
 
     def get_state(self) -> Array:
         return self._inner.get_state()

@@ -56,9 +56,7 @@ class EpisodeReader:
         columns, steps = self._episode.columns, self._episode.length
         if "env_init_state" in columns:
             return self._convert("env_init_state", self._dataset("env_init_state")[()][None], np.dtype("f4"))
-        # ManiSkill3 flattens its state in this order.
-        names = [name for part in _STATE_PARTS for name in columns if name.startswith(part)]
-        names = ["env_states"] if "env_states" in columns else names
+        names = ["env_states"] if "env_states" in columns else [f"env_states/{x}" for x in self.state_parts()]
         parts = [self.rows(name, self._dataset(name).dtype, 0, steps + 1) for name in names]
         if "next_env_states" in columns and parts:
             last = self.rows("next_env_states", parts[0].dtype, steps - 1, steps)
@@ -66,6 +64,11 @@ class EpisodeReader:
         if any(part.ndim != 2 or len(part) not in (1, steps + 1) for part in parts):
             raise self._damaged(f"env_states of shape {parts[0].shape} for {steps} steps")
         return np.hstack(parts) if parts else None
+
+    def state_parts(self) -> dict[str, int]:
+        """The names and widths of the parts that `states` joins, where ManiSkill3 has kept them apart."""
+        names = [name for part in _STATE_PARTS for name in self._episode.columns if name.startswith(part)]
+        return {name.removeprefix("env_states/"): self._dataset(name).shape[-1] for name in names}
 
     def _dataset(self, name: str) -> h5py.Dataset:
         return h5py.Dataset(self._open(name), readonly=True)

@@ -23,7 +23,7 @@ _CHUNK_BYTES = 2**19
 
 @dataclass(frozen=True)
 class Episode:
-    """T steps. `obs` and `states` have one more row, for where the last step led."""
+    """T steps. `obs` and `states` have one more row, for where the last step led. Soft bodies keep one."""
 
     obs: Obs
     actions: Array
@@ -127,6 +127,9 @@ def write_raw_episode(group: h5py.Group, episode: Episode) -> None:
     group.create_group("obs")
     group["actions"] = episode.actions
     group["success"] = episode.success.astype(bool)
+    if len(episode.states) == 1:
+        group["env_init_state"] = episode.states[0].astype(np.float32)
+        return
     if not episode.state_parts:
         group["env_states"] = episode.states.astype(np.float32)
         return

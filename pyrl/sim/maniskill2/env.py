@@ -18,6 +18,7 @@ from pyrl.sim.maniskill2.simulator import SOFT_BODY_TASKS
 from pyrl.sim.maniskill2.visuals import undrawable
 from pyrl.sim.observations_math import flatten
 from pyrl.sim.settings import EnvSettings
+from pyrl.sim.task_arguments import blaming_input
 from pyrl.sim.vulkan import choose_camera_backend, renderer_options, visible_gpu
 from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs, name_columns
 
@@ -158,6 +159,7 @@ def _build(settings: EnvSettings, plan: TaskPlan, vulkan: bool) -> Any:
         arguments["renderer_kwargs"] = {**renderer_options(), **(arguments.get("renderer_kwargs") or {})}
 
     def check(task: Any) -> None:
+        options.check_assets(settings, task)
         if arguments.get("control_mode") is not None and task._agent_cfg is not None:
             options.check_choice(
                 settings, "control_mode", arguments["control_mode"], task._agent_cfg.controllers
@@ -165,17 +167,18 @@ def _build(settings: EnvSettings, plan: TaskPlan, vulkan: bool) -> Any:
         for key in ("camera_cfgs", "render_camera_cfgs"):
             options.check_cameras(arguments.get(key), getattr(task, f"_{key}"), f"env_cfg.{key}")
 
-    try:
-        return make_task(plan.task, arguments, vulkan=vulkan, check=check)
-    except FileNotFoundError as error:
-        raise InputError(
-            f"{settings.env_name} needs files that are not here: {error} "
-            "ManiSkill2 looks for assets under $MS2_ASSET_DIR, or else ./data."
-        ) from error
-    except RuntimeError as error:
-        if not str(error).startswith("Mount actor"):
-            raise
-        raise InputError(
-            f"{error}. In env_cfg.camera_cfgs, actor_uid must name a link for a camera of the robot, "
-            "and an actor of the scene for any other."
-        ) from error
+    with blaming_input(settings.env_name, settings.simulator_options):
+        try:
+            return make_task(plan.task, arguments, vulkan=vulkan, check=check)
+        except FileNotFoundError as error:
+            raise InputError(
+                f"{settings.env_name} needs files that are not here: {error} "
+                "ManiSkill2 looks for assets under $MS2_ASSET_DIR, or else ./data."
+            ) from error
+        except RuntimeError as error:
+            if not str(error).startswith("Mount actor"):
+                raise
+            raise InputError(
+                f"{error}. In env_cfg.camera_cfgs, actor_uid must name a link for a camera of the robot, "
+                "and an actor of the scene for any other."
+            ) from error

@@ -1,17 +1,25 @@
 """Checks the keys of `env_cfg` that go to ManiSkill2, and turns them into a task's arguments."""
 
 import copy
-import inspect
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from pyrl.config.values import Positive, PositiveCount, check_value
 from pyrl.errors import InputError, Problems, suggest
-from pyrl.sim.maniskill2.simulator import SOFT_BODY_TASKS, import_soft_body_tasks, registration, sapien_env
+from pyrl.sim.maniskill2.simulator import (
+    SOFT_BODY_TASKS,
+    agents,
+    import_soft_body_tasks,
+    registration,
+    sapien_env,
+)
 from pyrl.sim.maniskill2.visuals import undrawable
 from pyrl.sim.settings import MAX_PIXELS_A_SIDE, EnvSettings
+from pyrl.sim.state_replay import is_soft_body
+from pyrl.sim.task_arguments import check_argument, task_parameters
 
 _VISUAL_MODES = ("pointcloud", "rgbd", "pointcloud_robot_seg", "rgbd_robot_seg")
 _CAMERA_KEYS: dict[str, Any] = {
@@ -32,11 +40,11 @@ _TYPES: dict[str, Any] = {
     "sim_freq": PositiveCount,
     "control_freq": PositiveCount,
     "enable_shadow": bool,
-    "enable_segmentation": bool,
     "renderer": Literal["sapien"],
     "renderer_kwargs": dict | None,
     "bg_name": Literal["minimal_bedroom"] | None,
     "control_mode": str | None,
+    "render_config": dict | None,
 }
 
 
@@ -54,7 +62,7 @@ class TaskPlan:
 
     @property
     def is_soft_body(self) -> bool:
-        return any(base.__name__ == "MPMBaseEnv" for base in self.task.__mro__)
+        return is_soft_body(self.task)
 
     def refuse_what_embree_cannot_build(self) -> None:
         if self.is_soft_body:
@@ -74,13 +82,15 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
     spec = _registered(settings.env_name)
     options = dict(copy.deepcopy(settings.simulator_options))
     problems = Problems()
-    known = _parameters(spec.cls).keys() | {"enable_segmentation"}
+    parameters = task_parameters(spec.cls, sapien_env.BaseEnv)
+    types = {name: _TYPES.get(name, each.annotation) for name, each in parameters.items()}
+    types["enable_segmentation"] = bool
     for key, value in options.items():
         with problems.gather():
-            if key not in known:
-                hint = suggest(key, known | EnvSettings.own_keys())
+            if key not in types:
+                hint = suggest(key, types.keys() | EnvSettings.own_keys())
                 raise InputError(f"env_cfg.{key} is not a known key for {settings.env_name}. {hint}")
-            options[key] = check_value(value, _TYPES.get(key, Any), f"env_cfg.{key}")
+            options[key] = check_argument(key, value, types[key])
     arguments = {**copy.deepcopy(spec.default_kwargs), **options}
     modes = [mode for mode in spec.cls.SUPPORTED_OBS_MODES if mode != "image"] + list(_VISUAL_MODES)
     obs_mode = arguments.get("obs_mode") or modes[0]
@@ -98,7 +108,7 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
             if arguments.get(key) is not None:
                 arguments[key] = _checked_cameras(arguments[key], f"env_cfg.{key}")
     problems.raise_if_any()
-    _check_frequencies(spec.cls, arguments)
+    _check_frequencies({name: each.default for name, each in parameters.items()} | arguments)
 
     if arguments.pop("enable_segmentation", False) or obs_mode.endswith("robot_seg"):
         arguments["camera_cfgs"] = {**(arguments.get("camera_cfgs") or {}), "add_segmentation": True}
@@ -113,6 +123,24 @@ def check_choice(settings: EnvSettings, key: str, value: Any, valid: Collection[
         raise InputError(
             f"env_cfg.{key} is {value!r}, which {settings.env_name} does not have. {hint}{everything}"
         )
+
+
+def check_assets(settings: EnvSettings, task: Any) -> None:
+    """What would otherwise fail without a cause, or only in the episode that draws the model."""
+    models = getattr(task, "model_db", None)
+    for model in getattr(task, "model_ids", ()) if isinstance(models, dict) else ():
+        if isinstance(model, str) and model not in task.model_db:
+            raise InputError(
+                f"env_cfg.model_ids has {model!r}, which is not among the models of {settings.env_name}. "
+                f"{suggest(model, task.model_db)} env_cfg.model_json names another list of them."
+            )
+    if task._agent_cfg is not None:
+        urdf = Path(agents.format_path(str(task._agent_cfg.urdf_path)))
+        if not urdf.is_file():
+            raise FileNotFoundError(
+                f"the robot's {urdf}. For one of ManiSkill2's robots, run "
+                f"`python -m mani_skill2.utils.download_asset {urdf.stem}`."
+            )
 
 
 def check_cameras(changes: Mapping[str, Any] | None, cameras: Mapping[str, Any], where: str) -> None:
@@ -134,8 +162,7 @@ def check_cameras(changes: Mapping[str, Any] | None, cameras: Mapping[str, Any],
             )
 
 
-def _check_frequencies(task: type, arguments: Mapping[str, Any]) -> None:
-    final = {name: each.default for name, each in _parameters(task).items()} | dict(arguments)
+def _check_frequencies(final: Mapping[str, Any]) -> None:
     simulation, control = final.get("sim_freq"), final.get("control_freq")
     if isinstance(simulation, int) and isinstance(control, int) and simulation < control:
         raise InputError(
@@ -152,20 +179,6 @@ def _registered(name: str) -> Any:
             f"env_cfg.env_name is {name!r}, which is not a ManiSkill2 task. {suggest(name, task_names())}"
         )
     return registration.REGISTERED_ENVS[name]
-
-
-def _parameters(task: type) -> dict[str, inspect.Parameter]:
-    """Tasks pass the arguments that they do not take on to their base class."""
-    found: dict[str, inspect.Parameter] = {}
-    for base in task.__mro__[: task.__mro__.index(sapien_env.BaseEnv) + 1]:
-        if "__init__" in vars(base):
-            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-            for each in parameters:
-                if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-                    found.setdefault(each.name, each)
-            if all(each.kind is not each.VAR_KEYWORD for each in parameters):
-                break
-    return found
 
 
 def _checked_cameras(cfgs: Any, where: str, for_all_cameras: bool = True) -> dict[str, Any]:

@@ -28,10 +28,10 @@ class ArmControl:
     def __init__(self, native: Any) -> None:
         self._agent, self._mode = native.agent, native.control_mode
         parts = getattr(self._agent.controller, "controllers", {})
-        if self._mode not in CONTROL_MODES or list(parts) != ["arm", "gripper"]:
+        if self._mode not in CONTROL_MODES or list(parts) not in (["arm", "gripper"], ["arm"]):
             raise InputError(
                 f"env_cfg.control_mode is {self._mode!r}, but scripted experts and controller conversion "
-                f"need a fixed arm and a gripper, with one of: {', '.join(CONTROL_MODES)}."
+                f"need a fixed arm, with one of: {', '.join(CONTROL_MODES)}."
             )
         self._arm = parts["arm"]
 

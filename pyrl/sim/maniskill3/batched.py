@@ -3,19 +3,17 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 
-from pyrl.errors import InputError, RunError
+from pyrl.errors import InputError
 from pyrl.sim.batched_env import BatchedEnv
-from pyrl.sim.maniskill3.building import build_task, own_renderer
+from pyrl.sim.maniskill3.building import build_task, load_gpu_physics, own_renderer
 from pyrl.sim.maniskill3.observing import Observer
 from pyrl.sim.maniskill3.options import TaskPlan, plan_task
-from pyrl.sim.maniskill3.simulator import sapien, vector
+from pyrl.sim.maniskill3.simulator import vector
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan import draws_on_card, visible_gpu
 
@@ -27,7 +25,7 @@ class ManiSkill3Batch(BatchedEnv):
         plan = plan_task(settings)
         backends = backend_arguments(plan, num_envs, device)
         if device.type == "cuda":
-            _load_gpu_physics()
+            load_gpu_physics()
         with _without_display():
             self._task = task = build_task(plan, **backends)
         # Its own resets would copy every camera's pictures, and know nothing of env_cfg's episode rules.
@@ -81,20 +79,6 @@ def backend_arguments(plan: TaskPlan, num_envs: int, device: torch.device) -> di
         # Some tasks rebuild their scene at every reset, which a partial reset cannot do.
         "reconfiguration_freq": 0,
     }
-
-
-def _load_gpu_physics() -> None:
-    """SAPIEN downloads the library on first use, and ranks must not load one that is half written."""
-    folder = Path.home() / ".sapien"
-    try:
-        folder.mkdir(exist_ok=True)
-        with FileLock(folder / "pyrl.lock"):
-            sapien.physx.enable_gpu()
-    except (OSError, RuntimeError) as error:
-        raise RunError(
-            f"SAPIEN could not load PhysX's GPU library: {error}. It downloads that into {folder} on first "
-            "use; on a machine without a network, copy the folder from one that has run it."
-        ) from error
 
 
 @contextmanager

@@ -1,14 +1,20 @@
 """Builds a ManiSkill3 task, and words its complaints as errors about the config."""
 
 import copy
+import ctypes
 import re
+from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import dacite
+from filelock import FileLock
 from gymnasium import spaces
 
 from pyrl.errors import InputError
 from pyrl.sim.maniskill3.options import TaskPlan, how_to_download, not_a_choice
+from pyrl.sim.maniskill3.simulator import sapien
+from pyrl.sim.task_arguments import blaming_input
 from pyrl.sim.vulkan import INSTALL_LAVAPIPE, draws_on_card, visible_gpu
 
 _NO_VULKAN = re.compile("vulkan|vk::|render(ing)? device", re.IGNORECASE)
@@ -20,20 +26,38 @@ def own_renderer(plan: TaskPlan) -> str:
     return plan.arguments.get("render_backend") or ("gpu" if draws_on_card(visible_gpu()) else "cpu")
 
 
+def check_gpu_physics() -> None:
+    """Raises what `load_gpu_physics` would, but starts CUDA only if the library has yet to be fetched."""
+    try:
+        ctypes.CDLL("libcuda.so")
+    except OSError as error:
+        raise InputError(
+            f"env_cfg.sim_backend='gpu' needs the NVIDIA driver's libcuda.so ({error}). If there is only a "
+            "libcuda.so.1, link it under that name in a folder of LD_LIBRARY_PATH."
+        ) from error
+    if not any(Path.home().glob(f".sapien/physx/{sapien.physx.version()}/*.so")):
+        load_gpu_physics()
+
+
+def load_gpu_physics() -> None:
+    """SAPIEN downloads the library on first use, and ranks must not load one that is half written."""
+    folder = Path.home() / ".sapien"
+    try:
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder / "pyrl.lock"):
+            sapien.physx.enable_gpu()
+    except (OSError, RuntimeError, BadZipFile) as error:
+        cause = "the download is no zip file, perhaps a proxy's page" if type(error) is BadZipFile else error
+        raise InputError(
+            f"SAPIEN could not load PhysX's GPU library: {cause}. It downloads that into {folder} on first "
+            "use; on a machine without a network, copy the folder from one that has run it."
+        ) from error
+
+
 def build_task(plan: TaskPlan, **changes: Any) -> Any:
     arguments = copy.deepcopy({**plan.arguments, "num_envs": 1, "sim_backend": "physx_cpu", **changes})
-    try:
-        task = plan.task(**arguments)
-    except EOFError as error:
-        # It asked whether to download a robot.
-        robot = arguments.get("robot_uids", "ROBOT")
-        raise InputError(f"{plan.name} needs a robot that is not here. {how_to_download(robot)}") from error
-    except dacite.DaciteError as error:
-        raise InputError(f"env_cfg.sim_config does not fit ManiSkill3's SimConfig: {error}.") from error
-    except (AssertionError, AttributeError, RuntimeError) as error:
-        if message := _explain(plan, str(error).strip()):
-            raise InputError(message) from error
-        raise
+    with blaming_input(plan.name, plan.given):
+        task = _construct(plan, arguments)
     if task.agent is None or not isinstance(task.single_action_space, spaces.Box):
         task.close()
         raise InputError(
@@ -41,6 +65,23 @@ def build_task(plan: TaskPlan, **changes: Any) -> Any:
             "Choose a task with one robot."
         )
     return task
+
+
+def _construct(plan: TaskPlan, arguments: dict[str, Any]) -> Any:
+    try:
+        return plan.task(**arguments)
+    except EOFError as error:
+        # It asked whether to download a robot.
+        robot = arguments.get("robot_uids", "ROBOT")
+        raise InputError(f"{plan.name} needs a robot that is not here. {how_to_download(robot)}") from error
+    except FileNotFoundError as error:
+        raise InputError(f"{plan.name} lacks a file: {error}. {how_to_download(plan.name)}") from error
+    except dacite.DaciteError as error:
+        raise InputError(f"env_cfg.sim_config does not fit ManiSkill3's SimConfig: {error}.") from error
+    except (AssertionError, AttributeError, RuntimeError) as error:
+        if message := _explain(plan, str(error).strip()):
+            raise InputError(message) from error
+        raise
 
 
 def _explain(plan: TaskPlan, said: str) -> str | None:

@@ -8,6 +8,7 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.sim.maniskill3.arm_control import CONTROL_MODES, ArmControl
+from pyrl.sim.maniskill3.env import restore
 from pyrl.sim.steering import steer_through
 from pyrl.spaces import Array
 
@@ -15,7 +16,7 @@ SOURCE_MODES = (*CONTROL_MODES, "pd_ee_pose")
 
 
 def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) -> Array:
-    """Each step's arm targets followed by its gripper action. Call it after a reset; it disturbs the env."""
+    """Each step's arm targets, then any gripper's action. Call it after a reset; it disturbs the env."""
     agent, own_mode = native.agent, native.control_mode
     # It refuses a robot or a controller that nothing can be converted to.
     ArmControl(native)
@@ -24,12 +25,8 @@ def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) 
             f"its controller {mode!r} cannot be converted to {own_mode!r}. Set "
             f"env_cfg.control_mode={mode}, or use demonstrations in one of: {', '.join(SOURCE_MODES)}."
         )
-    stored = None if states is None else torch.tensor(states, dtype=torch.float32)[:, None]
-    if stored is not None:
-        parts = [part for kind in native.scene.get_sim_state().values() for part in kind.values()]
-        if stored.shape[2] != sum(part.shape[1] for part in parts):
-            raise InputError("its states come from another task, robot or object. Use the recorded env_cfg.")
-        native.set_state(stored[0])
+    if states is not None:
+        restore(native, states[0])
     agent.set_control_mode(mode)
     try:
         if actions.shape[1:] != agent.single_action_space.shape:
@@ -37,13 +34,14 @@ def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) 
         agent.controller.reset()
         targets = []
         for step, action in enumerate(torch.tensor(actions)[:, None]):
-            if stored is not None and len(stored) > len(actions):
-                native.set_state(stored[step])
+            if states is not None and len(states) > len(actions):
+                restore(native, states[step])
                 agent.set_action(action)
             else:
                 native._step_action(action)
-            arm_targets = agent.controller.controllers["arm"]._target_qpos
-            targets.append(np.append(arm_targets[0].numpy(), actions[step, -1]))
+            arm = agent.controller.controllers["arm"]
+            gripper = actions[step, arm.single_action_space.shape[0] :]
+            targets.append(np.append(arm._target_qpos[0].numpy(), gripper))
     finally:
         agent.set_control_mode(own_mode)
     return np.array(targets)
@@ -51,4 +49,5 @@ def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) 
 
 def follow(native: Any, targets: Array) -> Iterator[Array]:
     """Actions in the env's own controller. Each must be executed before the next is asked for."""
-    return steer_through(targets, ArmControl(native).toward_joints)
+    arm = ArmControl(native)
+    return steer_through(targets, arm.toward_joints, len(native.agent.controller.controllers["arm"].joints))

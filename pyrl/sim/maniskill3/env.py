@@ -7,37 +7,37 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.sim.env import Env, Step
-from pyrl.sim.maniskill3.building import build_task, own_renderer
+from pyrl.sim.maniskill3.building import build_task, check_gpu_physics, own_renderer
 from pyrl.sim.maniskill3.filming import film
 from pyrl.sim.maniskill3.observing import Observer
 from pyrl.sim.maniskill3.options import plan_task, task_names
 from pyrl.sim.settings import EnvSettings
+from pyrl.sim.vulkan import visible_gpu
 from pyrl.spaces import Array, EnvSpec, Obs
 
 __all__ = ["ManiSkill3Env", "task_names"]
+
+_STATE_KINDS = ("actors", "articulations")
 
 
 class ManiSkill3Env(Env):
     def __init__(self, settings: EnvSettings) -> None:
         self._plan = plan = plan_task(settings)
         super().__init__(settings, plan.horizon)
+        if settings.is_batched and visible_gpu():
+            # This env is built first, so that the run does not fail after its demonstrations are made.
+            check_gpu_physics()
         self.native = build_task(plan, render_backend=own_renderer(plan))
         self._observer = Observer(self.native, plan, settings)
 
     def state_parts(self) -> dict[str, int]:
-        return {name: part.shape[1] for name, part in self._state().items()}
+        return {name: part.shape[1] for name, part in _state(self.native).items()}
 
     def get_state(self) -> Array:
-        return torch.cat(list(self._state().values()), 1)[0].numpy()
+        return torch.cat(list(_state(self.native).values()), 1)[0].numpy()
 
     def set_state(self, state: Array) -> Obs:
-        expected = (sum(self.state_parts().values()),)
-        if np.shape(state) != expected:
-            raise InputError(
-                f"A state of {self.settings.env_name} has shape {expected}, not {np.shape(state)}. "
-                "It comes from another task, robot or object."
-            )
-        self.native.set_state(torch.tensor(state, dtype=torch.float32)[None])
+        restore(self.native, state)
         if self._elapsed_steps == 0:
             # A controller that keeps a target starts from where the arm is now.
             self.native.agent.controller.reset()
@@ -68,11 +68,27 @@ class ManiSkill3Env(Env):
         self.camera_seconds = self._observer.camera_seconds
         return obs
 
-    def _state(self) -> dict[str, torch.Tensor]:
-        """As ManiSkill3's `set_state` reads it, which is without the controller's targets."""
-        state = self.native.get_state_dict()
-        kinds = ("actors", "articulations")
-        return {f"{kind}/{name}": part for kind in kinds for name, part in state.get(kind, {}).items()}
+
+def restore(task: Any, state: Array) -> None:
+    """ManiSkill3's own `set_state` cuts the vector as the scene of its constructor needed."""
+    widths = {name: part.shape[1] for name, part in _state(task).items()}
+    if np.shape(state) != (expected := (sum(widths.values()),)):
+        raise InputError(
+            f"A state of this task has shape {expected}, not {np.shape(state)}. "
+            "It comes from another task, robot or object."
+        )
+    parts: dict[str, dict[str, torch.Tensor]] = {kind: {} for kind in _STATE_KINDS}
+    values = torch.tensor(state, dtype=torch.float32)[None].split(list(widths.values()), 1)
+    for key, part in zip(widths, values, strict=True):
+        kind, _, name = key.partition("/")
+        parts[kind][name] = part
+    task.set_state_dict(parts)
+
+
+def _state(task: Any) -> dict[str, torch.Tensor]:
+    """Without the controller's targets, which `set_state_dict` does not read."""
+    state = task.get_state_dict()
+    return {f"{kind}/{name}": part for kind in _STATE_KINDS for name, part in state.get(kind, {}).items()}
 
 
 def _unbatched(value: Any) -> Any:

@@ -2,14 +2,15 @@
 
 import copy
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pyrl.config.values import Count, check_value
+from pyrl.config.values import Count
 from pyrl.errors import InputError, Problems, suggest
 from pyrl.sim.maniskill3.simulator import assets, registration, sapien_env
 from pyrl.sim.settings import EnvSettings
+from pyrl.sim.task_arguments import check_argument, task_parameters
 
 # What the task is asked to draw for each of our modes. None of the visual ones reveals objects' poses.
 _NATIVE_MODES = {"state": "state", "pointcloud": "rgb+position+segmentation", "rgbd": "rgbd"}
@@ -38,6 +39,8 @@ class TaskPlan:
     horizon: int | None
     obs_mode: str
     arguments: dict[str, Any]
+    # Those of them that env_cfg gives.
+    given: Mapping[str, Any]
 
     @property
     def is_visual(self) -> bool:
@@ -60,14 +63,15 @@ def task_names() -> set[str]:
 def plan_task(settings: EnvSettings) -> TaskPlan:
     name, problems = settings.env_name, Problems()
     registered = registration.REGISTERED_ENVS[name]
-    known = _parameters(registered.cls) - _ELSEWHERE.keys()
+    parameters = task_parameters(registered.cls, sapien_env.BaseEnv)
+    known = parameters.keys() - _ELSEWHERE.keys()
     arguments = copy.deepcopy(registered.default_kwargs)
     for key, value in copy.deepcopy(settings.simulator_options).items():
         with problems.gather():
             if key not in known:
                 hint = _ELSEWHERE.get(key) or suggest(key, known | EnvSettings.own_keys())
                 raise InputError(f"env_cfg.{key} is not a known key for {name}. {hint}")
-            arguments[key] = check_value(value, _TYPES.get(key, Any), f"env_cfg.{key}")
+            arguments[key] = check_argument(key, value, _TYPES.get(key, parameters[key].annotation))
     choices = {"obs_mode": _NATIVE_MODES, "reward_mode": registered.cls.SUPPORTED_REWARD_MODES}
     for key, valid in choices.items():
         if arguments.get(key) is not None and arguments[key] not in valid:
@@ -81,7 +85,9 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
     # ManiSkill3 changes these in place, and its defaults are shared by every task of the process.
     cameras: dict[str, Any] = {f"{kind}_configs": {} for kind in _CAMERA_KINDS}
     arguments = {**cameras, **arguments, "obs_mode": _NATIVE_MODES[obs_mode]}
-    return TaskPlan(name, registered.cls, registered.max_episode_steps, obs_mode, arguments)
+    return TaskPlan(
+        name, registered.cls, registered.max_episode_steps, obs_mode, arguments, settings.simulator_options
+    )
 
 
 def not_a_choice(task: str, key: str, value: Any, valid: Collection[str]) -> str:
@@ -99,15 +105,3 @@ def _lacks_assets(name: str) -> bool:
     """ManiSkill3 would ask on the terminal, which a simulator process does not have."""
     sources = assets.expand_data_group_into_individual_data_source_ids(name)
     return not all(map(assets.is_data_source_downloaded, sources))
-
-
-def _parameters(task: type) -> set[str]:
-    """Tasks pass the arguments that they do not take on to their base class."""
-    found = set()
-    for base in task.__mro__[: task.__mro__.index(sapien_env.BaseEnv) + 1]:
-        if "__init__" in vars(base):
-            _, *declared = inspect.signature(vars(base)["__init__"]).parameters.values()
-            found |= {one.name for one in declared if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
-            if all(one.kind is not one.VAR_KEYWORD for one in declared):
-                break
-    return found
