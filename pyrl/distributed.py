@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pyrl.errors import PyrlError, RunError
+from pyrl.pulse import pulse
 
 T = TypeVar("T")
 
@@ -84,6 +85,7 @@ class Group:
 
     @contextmanager
     def _collective(self, on_card: bool = False) -> Iterator[None]:
+        pulse.beat(is_collective=True)
         try:
             with self._timed_on_the_card() if on_card else self._timed():
                 yield

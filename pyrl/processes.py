@@ -2,18 +2,25 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+from pyrl.streams import forgiving_output
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
+_F_SETSIG = 10
+_SECONDS_TO_EXIT = 5.0
 # A process group of its own keeps the child from the terminal's Ctrl-C: the parent decides how it ends.
 # The parent's import path comes as arguments, since pyrl itself may be found only through it.
 _BOOTSTRAP = """
@@ -23,6 +30,10 @@ sys.path[:] = sys.argv[3:]
 from pyrl.processes import _serve
 _serve()
 """
+
+_handled: list[int] = []
+_forking = threading.local()
+_fuse: list[int] = []
 
 
 def memory_file(name: str) -> int:
@@ -87,6 +98,46 @@ class Child:
             self._process.kill()
         return self._process.wait()
 
+    def cause_of_death(self) -> str:
+        """End a child whose channel has closed. A kill that is sent from here is not the cause."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_EXIT)
+        has_exited, code = not self.is_alive(), self.end()
+        return describe_exit(code) if has_exited else "closed its connection, but did not exit"
+
+
+@contextlib.contextmanager
+def handling(numbers: Sequence[int], handler: Callable[..., None]) -> Iterator[None]:
+    """Handle these signals in this process, but not in its forks: a `multiprocessing.Pool` needs SIGTERM."""
+    with contextlib.ExitStack() as undo:
+        for number in numbers:
+            undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+            _handled.append(number)
+            undo.callback(_handled.remove, number)
+        yield
+
+
+def _hold_signals() -> None:
+    # A signal that reached the fork before its handlers are reset would be swallowed.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _handled)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _start_fork() -> None:
+    if _handled:
+        signal.set_wakeup_fd(-1)
+    for number in _handled:
+        signal.signal(number, signal.SIG_DFL)
+    while _fuse:
+        os.close(_fuse.pop())
+    _release_signals()
+
+
+os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals, after_in_child=_start_fork)
+
 
 def describe_exit(code: int) -> str:
     if code >= 0:
@@ -102,7 +153,20 @@ def _serve() -> None:
     if os.getppid() != parent:
         return
     os.set_inheritable(descriptor, False)
+    _take_group_along()
     channel = Connection(descriptor)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with forgiving_output(), contextlib.suppress(EOFError, ConnectionError):
         main, arguments = channel.recv()
         main(channel, *arguments)
+
+
+def _take_group_along() -> None:
+    """However this process dies, the kernel then kills what it has started, with no parent needed for that.
+
+    Death closes one of these sockets first, and the other tells the process group so, with SIGKILL.
+    """
+    _fuse.extend(end.detach() for end in socket.socketpair())
+    for end in _fuse:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from pyrl.agents.optimizers import Optimizer
 from pyrl.distributed import Group
 from pyrl.errors import RunError
+from pyrl.pulse import pulse
 
 # Named scalars that describe a loss: means over rows or, if "max_" is in the name, maxima.
 Terms = dict[str, Tensor]
@@ -68,6 +69,7 @@ class GradientStep:
 
     def accumulate(self, loss: Tensor, terms: Terms, weight: float) -> None:
         """Add a mean loss over rows that make up the share `weight` of all ranks' minibatch."""
+        pulse.beat()
         (loss if weight == 1 else loss * weight).backward(inputs=self._parameters)
         with torch.no_grad():
             values = torch.stack(list(terms.values()))

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from pyrl.data.batches import TensorObs, Transitions
+from pyrl.pulse import pulse
 
 
 def take(obs: TensorObs, rows: Tensor | slice, device: torch.device) -> TensorObs:
     """Those rows, on `device`. Row numbers must be on the device of `obs`."""
+    # A pass over a large rollout can take minutes without a gradient step.
+    pulse.beat()
     return {key: _take(value, rows, device) for key, value in obs.items()}
 
 

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 from pyrl.cli import demos, doctor, export, report, run
 from pyrl.errors import PyrlError, Stopped
+from pyrl.streams import forgiving_output
 from pyrl.version import __version__
 
 
@@ -24,12 +25,25 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    with forgiving_output():
+        args = build_parser().parse_args(argv)
     return run_handler(args)
 
 
 def run_handler(args: argparse.Namespace) -> int:
     """Call `args.handler`, and turn its ending into a message and an exit status."""
+    with forgiving_output() as output:
+        status = _call_handler(args)
+        output.flush()
+        # A reader that closes its pipe has what it wanted, and a run's results are in its folder.
+        is_wanted = args.handler is not run.handle or args.json
+        if output.failure and is_wanted and not isinstance(output.failure, BrokenPipeError):
+            print(f"Error: Standard output cannot be written: {output.failure.strerror}.", file=sys.stderr)
+            return status or 1
+        return status
+
+
+def _call_handler(args: argparse.Namespace) -> int:
     from pyrl.launch.signals import StopGuard
     from pyrl.logs import logging_to_console
 

@@ -9,7 +9,7 @@ from pyrl.config.values import format_bytes
 from pyrl.doctor.findings import Finding, Status
 from pyrl.doctor.probes import ProbeFailure, card_computes, run_probe, torch_build
 from pyrl.launch.devices import Card
-from pyrl.sim.vulkan import INSTALL_LAVAPIPE, choose_camera_backend, has_maniskill3, probe_vulkan
+from pyrl.sim.vulkan import INSTALL_LAVAPIPE, SHARED_BUS, choose_camera_backend, has_maniskill3, probe_vulkan
 
 _CUDA_BUILD = "Install a build of torch for this card, and for a CUDA no newer than `nvidia-smi` shows."
 # What torch says, in lower case, and what helps.
@@ -98,7 +98,17 @@ def check_card(gpu_id: int, card: Card) -> Finding:
 def check_vulkan(installed: Sequence[Card], visible: Sequence[Card]) -> Iterator[Finding]:
     if visible:
         for gpu_id, card in enumerate(visible):
-            yield _check_frame(f"Vulkan, GPU {gpu_id}", card.token)
+            check = f"Vulkan, GPU {gpu_id}"
+            if card.shares_bus and not has_maniskill3():
+                # The frame might be rendered on another GPU, even a hidden one.
+                remedy = (
+                    "env_cfg.camera_backend='vulkan' overrides that, but may put all rendering on one GPU."
+                )
+                yield Finding(
+                    check, "warning", f"Cameras use Embree, on the CPU, because {SHARED_BUS}.", remedy
+                )
+            else:
+                yield _check_frame(check, card.token)
     elif installed:
         # Told no card, the renderer would take a hidden one.
         detail = "Not tried, as no card is visible. Cameras use Embree, on the CPU."

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pyrl.processes import Child, describe_exit
+from pyrl.processes import Child
 
 # Importing torch from a cold network file system can take a minute.
 PROBE_SECONDS = 180.0
@@ -27,7 +27,7 @@ def run_probe(probe: Callable[[], Facts], gpu: str | None, time_limit: float = P
             raise ProbeFailure(f"it did not finish in {time_limit:g} s")
         answer = child.channel.recv()
     except (EOFError, ConnectionError):
-        raise ProbeFailure(f"its process {describe_exit(child.end(patience=5))}") from None
+        raise ProbeFailure(f"its process {child.cause_of_death()}") from None
     finally:
         child.end()
     if isinstance(answer, str):
@@ -82,7 +82,9 @@ def maniskill3_steps() -> Facts:
     import numpy as np
 
     from pyrl.sim.make import make_env
+    from pyrl.sim.vulkan import fall_back_to_software, visible_gpu
 
+    fall_back_to_software(visible_gpu())
     env = make_env({"env_name": "PickCube-v1"})
     env.reset(0)
     return {"reward": env.step(np.zeros(env.spec.action.shape, np.float32)).reward}

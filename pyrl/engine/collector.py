@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyrl.data.batches import Rollout, TensorObs
 from pyrl.data.rollout import RolloutStorage
+from pyrl.pulse import pulse
 from pyrl.sim.batched import BatchedSimulators
 from pyrl.sim.batched_episodes import EndedEpisodes
 from pyrl.sim.episodes import Episode, EpisodeLog
@@ -50,6 +51,7 @@ class Collector:
         return range(envs.start, min(envs.stop, self._size - first_row))
 
     def _begin_step(self, envs: range, first_row: int, explore: Explore) -> None:
+        pulse.beat()
         obs = {
             key: value.to(self._device, non_blocking=True)
             for key, value in self.simulators.observe(envs).items()

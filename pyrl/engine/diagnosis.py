@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from pyrl.engine.sizes import RankPlan
+from pyrl.engine.threads import learner_threads
 
+_CROWDED_PERCENT = 30
 _GROUPS = {
     "the simulators": ("physics", "camera", "slowest_simulator"),
     "reading demonstrations": ("demo_wait",),
@@ -12,12 +14,18 @@ _GROUPS = {
 }
 
 
-def diagnose(seconds: Mapping[str, float], rank: RankPlan) -> str:
+def diagnose(seconds: Mapping[str, float], rank: RankPlan, others_percent: float = 0.0) -> str:
+    """`others_percent` is the share of the rank's cores that other programs took."""
     shares = {name: sum(seconds.get(phase, 0.0) for phase in phases) for name, phases in _GROUPS.items()}
     name = max(shares, key=lambda group: shares[group])
     worst = max(_GROUPS[name], key=lambda phase: seconds.get(phase, 0.0))
     percent = 100 * shares[name] / (sum(shares.values()) or 1.0)
-    verdict = f"Bottleneck: {name}, {percent:.0f}% of the training time. {_remedy(worst, rank)}"
+    verdict = f"Bottleneck: {name}, {percent:.0f}% of the training time."
+    if others_percent > _CROWDED_PERCENT:
+        verdict += f" Other programs took {others_percent:.0f}% of the run's cores."
+        if worst == "update" and rank.device == "cpu" and learner_threads(rank.cores) > 1:
+            verdict += " Threads then wait for one another, so OMP_NUM_THREADS=1 may be several times faster."
+    verdict += f" {_remedy(worst, rank)}"
     if seconds.get("evaluation", 0.0) + seconds.get("checkpoint", 0.0) > sum(shares.values()):
         return f"{verdict} Evaluations and checkpoints took longer than training: see train_cfg.n_eval."
     return verdict
@@ -30,9 +38,10 @@ def _remedy(phase: str, rank: RankPlan) -> str:
             return "The batched env runs on the CPU: give it a GPU (--gpu-ids 0)."
         return "Raise rollout_cfg.num_envs, with train_cfg.n_steps, until the card is full; then add GPUs."
     if phase in ("physics", "camera") and rank.num_procs < rank.cores:
+        cap = " Under Vulkan, rollout_cfg.max_procs_per_gpu caps that." if rank.sim_gpus else ""
         return (
             f"Only {rank.num_procs} of a rank's {rank.cores} cores simulate: "
-            "set rollout_cfg.num_procs='auto'. More GPUs will not help."
+            f"set rollout_cfg.num_procs='auto'.{cap or ' More GPUs will not help.'}"
         )
     if phase == "camera" and rank.sim_gpus:
         return (

@@ -1,6 +1,7 @@
 """How busy a rank's cores and card are, and how much memory it holds with its simulators."""
 
 import contextlib
+import os
 import statistics
 import threading
 import time
@@ -19,14 +20,20 @@ class LoadMeter:
         self._closed = threading.Event()
         if gpu is not None:
             threading.Thread(target=self._sample_gpu, args=(gpu,), daemon=True).start()
-        self._cpu_seconds, self._read_at = self._usage()[0], time.perf_counter()
+        self._cpus = os.sched_getaffinity(0)
+        self._cpu_seconds, self._idle_seconds = self._usage()[0], self._idle()
+        self._read_at = time.perf_counter()
 
     def read(self) -> dict[str, float]:
         """Utilisation in percent since the last reading."""
-        (cpu_seconds, memory, files), now = self._usage(), time.perf_counter()
-        busy = max(0.0, cpu_seconds - self._cpu_seconds) / ((now - self._read_at) * self._cores)
-        self._cpu_seconds, self._read_at = cpu_seconds, now
-        load = {"load/cpu_percent": 100 * busy, "load/memory_mb": memory / 1e6, "load/open_files": files}
+        (cpu_seconds, memory, files), idle_seconds, now = self._usage(), self._idle(), time.perf_counter()
+        core_seconds = (now - self._read_at) * self._cores
+        busy = max(0.0, cpu_seconds - self._cpu_seconds) / core_seconds
+        # What the rank neither used nor could have used.
+        taken = max(0.0, 1 - busy - (idle_seconds - self._idle_seconds) / core_seconds)
+        self._cpu_seconds, self._idle_seconds, self._read_at = cpu_seconds, idle_seconds, now
+        load = {"load/cpu_percent": 100 * busy, "load/cpu_others_percent": 100 * taken}
+        load |= {"load/memory_mb": memory / 1e6, "load/open_files": files}
         samples, self._gpu_samples = self._gpu_samples, []
         if samples:
             load["load/gpu_percent"] = statistics.fmean(percent for percent, _ in samples)
@@ -35,6 +42,12 @@ class LoadMeter:
 
     def close(self) -> None:
         self._closed.set()
+
+    def _idle(self) -> float:
+        times = psutil.cpu_times(percpu=True)
+        # A container may number its CPUs afresh.
+        own = [times[cpu] for cpu in self._cpus] if max(self._cpus) < len(times) else times
+        return sum(cpu.idle + cpu.iowait for cpu in own)
 
     def _usage(self) -> tuple[float, int, int]:
         seconds, memory, files = 0.0, 0, 0

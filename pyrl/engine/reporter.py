@@ -31,6 +31,7 @@ class Reporter:
         self._share = job.plan.ranks[group.rank]
         self._load = cleanup.enter_context(closing(LoadMeter(self._share.cores, self._share.gpu)))
         self._learning_iterations = 0
+        self._others_percent = 0.0
         stats = job.recipe.train.ep_stats_cfg if job.recipe.rollout and job.recipe.rollout.with_info else None
         self._awaited_info = list((stats or {}).get("info_keys_mode", ()))
         if job.spec.identity.get("camera_backend") != "vulkan":
@@ -60,11 +61,11 @@ class Reporter:
             self._show(row, bar, is_due(train.print_steps))
             self._learning_iterations += step > self._job.plan.totals.warm_steps
             if self._learning_iterations == _ITERATION_TO_DIAGNOSE and not is_last:
-                logger.info("%s", diagnose(phases, self._share))
+                logger.info("%s", diagnose(phases, self._share, self._others_percent))
 
     def conclude(self) -> None:
         if self._group.is_leader and self._progress.phase_seconds:
-            logger.info("%s", diagnose(self._progress.phase_seconds, self._share))
+            logger.info("%s", diagnose(self._progress.phase_seconds, self._share, self._others_percent))
 
     def _name_absent_info(self, row: Row) -> None:
         """Only episodes can show which keys the env's `info` has."""
@@ -85,6 +86,7 @@ class Reporter:
         shares = self._group.gather({**self._clock.take(), **self._load.read()})
         means = mean_metrics(shares)
         phases = {phase: means.pop(phase) for phase in PHASES}
+        self._others_percent = means["load/cpu_others_percent"]
         now = time.perf_counter()
         seconds, self._measured_at = now - self._measured_at, now
         progress.seconds += seconds

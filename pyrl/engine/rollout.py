@@ -35,6 +35,7 @@ class Rollout:
     timeout: Positive = WorkerSetup.timeout
     max_memory: str | Positive | None = None
     max_restarts: Count = WorkerSetup.max_restarts
+    max_procs_per_gpu: PositiveCount = WorkerSetup.max_procs_per_gpu
 
     def __post_init__(self) -> None:
         if self.multi_thread:
@@ -44,7 +45,11 @@ class Rollout:
     def supervise(self, setup: WorkerSetup) -> WorkerSetup:
         """The limits here hold for every simulator, in evaluation and conversion too."""
         return replace(
-            setup, timeout=self.timeout, max_memory=self._memory_limit(), max_restarts=self.max_restarts
+            setup,
+            timeout=self.timeout,
+            max_memory=self._memory_limit(),
+            max_restarts=self.max_restarts,
+            max_procs_per_gpu=self.max_procs_per_gpu,
         )
 
     def resets_each_iteration(self, steps_per_env: float, horizon: int | None) -> bool:

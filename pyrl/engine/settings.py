@@ -52,6 +52,8 @@ class TrainSettings:
     n_checkpoint: CountOrAll | None = None
     keep_checkpoints: PositiveCount | None = None
     save_replay: bool = False
+    # Seconds without progress on any rank, after which the run is stopped as stuck.
+    stall_timeout: Positive | None = 300.0
     ep_stats_cfg: Cfg | None = None
     curriculum_cfg: Cfg | None = None
 

@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+from pyrl.engine.sizes import split
 
 
 def usable_cores(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> int:
@@ -13,6 +15,25 @@ def usable_cores(environment: Mapping[str, str] = os.environ, root: Path = Path(
     if allocation.isdecimal():
         limits.append(int(allocation))
     return max(1, min(limits))
+
+
+def cpu_shares(gpu_nodes: Sequence[int], root: Path = Path("/")) -> list[list[int]]:
+    """The CPUs of each rank, given its GPU's NUMA node: whole cores, and that node's as far as they reach."""
+
+    def position(cpu: int) -> tuple[int, int, int]:
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+        # Hyperthreads of one core are usually numbered far apart, as in "3,67".
+        first_sibling = _read(folder / "topology/thread_siblings_list").replace("-", ",").partition(",")[0]
+        return node, int(first_sibling or cpu), cpu
+
+    cpus = sorted(os.sched_getaffinity(0), key=position)
+    shares = [cpus] * len(gpu_nodes)
+    if len(gpu_nodes) <= len(cpus):
+        sizes = split(len(cpus), len(gpu_nodes))
+        for rank in sorted(range(len(gpu_nodes)), key=gpu_nodes.__getitem__):
+            shares[rank], cpus = cpus[: sizes[rank]], cpus[sizes[rank] :]
+    return shares
 
 
 def _cgroup_quotas(root: Path) -> Iterator[int]:

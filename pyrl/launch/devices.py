@@ -1,8 +1,9 @@
 """Which cards this job may use, and which of them each rank gets."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +21,9 @@ class Card:
     token: str
     name: str = ""
     memory: int = 0
+    # Another GPU of this machine has the same PCI bus number, in another domain or slot.
+    shares_bus: bool = False
+    numa_node: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,17 @@ class Placement:
 
 def installed_cards() -> list[Card]:
     """The machine's NVIDIA cards in the order of nvidia-smi. Asking NVML takes no memory on them."""
-    try:
+    found = []
+    with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-        return [Card(pynvml.nvmlDeviceGetUUID(h), pynvml.nvmlDeviceGetName(h), _memory(h)) for h in handles]
-    except pynvml.NVMLError:
-        # A broken or absent NVML must not pass a GPU machine off as one without.
-        return [Card(str(index)) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            # The count includes GPUs that this job may not open, which CUDA leaves out too.
+            with contextlib.suppress(pynvml.NVMLError):
+                found.append(_describe(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    buses = [bus for _, bus in found]
+    cards = [replace(card, shares_bus=bus is not None and buses.count(bus) > 1) for card, bus in found]
+    # A broken or absent NVML must not pass a GPU machine off as one without.
+    return cards or [Card(str(index)) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
 
 
 def visible_cards(installed: Sequence[Card], environment: Mapping[str, str] = os.environ) -> list[Card]:
@@ -57,6 +65,9 @@ def visible_cards(installed: Sequence[Card], environment: Mapping[str, str] = os
             visible.append(installed[int(entry)])
         elif len(matches) == 1:
             visible.append(matches[0])
+        elif entry.startswith("GPU-") and installed[0].token.isdecimal():
+            # Without NVML there is no list of UUIDs to check it against.
+            visible.append(Card(entry))
         elif entry.startswith("MIG-"):
             visible.append(Card(entry, "MIG instance"))
         else:
@@ -130,8 +141,13 @@ def _spaced(ids: Sequence[int]) -> str:
     return " ".join(map(str, ids))
 
 
-def _memory(handle: object) -> int:
-    try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
-    except pynvml.NVMLError:
-        return 0
+def _describe(handle: object) -> tuple[Card, int | None]:
+    """The GPU, with as much as its driver tells, and its PCI bus number."""
+    card, bus = Card(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)), None
+    with contextlib.suppress(pynvml.NVMLError):
+        card = replace(card, memory=int(pynvml.nvmlDeviceGetMemoryInfo(handle).total))
+    with contextlib.suppress(pynvml.NVMLError, OSError):
+        bus = (pci := pynvml.nvmlDeviceGetPciInfo(handle)).bus
+        address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+        card = replace(card, numa_node=int(Path("/sys/bus/pci/devices", address, "numa_node").read_text()))
+    return card, bus

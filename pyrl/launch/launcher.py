@@ -1,6 +1,7 @@
 """Takes a checked config through its folder, its plan and its demonstrations to its ranks."""
 
 import logging
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +12,14 @@ from pyrl.engine.job import Job, RunResult, Start
 from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError
 from pyrl.launch.devices import Placement
+from pyrl.launch.heartbeat import watching_self
 from pyrl.launch.local_ranks import run_local_ranks
 from pyrl.launch.making_job import estimate_memory, make_job, with_demos
 from pyrl.launch.options import RunOptions
 from pyrl.launch.plan_table import plan_table
 from pyrl.launch.preflight import Checked
 from pyrl.launch.rank import do_job
-from pyrl.launch.seating import keep_to_own_cores, local_rank, local_seats
+from pyrl.launch.seating import local_cpus, local_rank, local_seats
 from pyrl.launch.signals import StopGuard
 from pyrl.launch.starting import chosen_seed, find_start
 from pyrl.launch.work_dir import check_folder, choose_folder, create_dated, ready_folder
@@ -40,7 +42,8 @@ class Launcher:
     _is_locked: bool = False
 
     def launch(self, torchrun_group: Group | None) -> RunResult:
-        options, seats, group = self.options, local_seats(self.placements), torchrun_group or Group()
+        options, group = self.options, torchrun_group or Group()
+        seats, cpus = local_seats(self.placements, self.checked.setup), local_cpus(self.placements)
         if torchrun_group is not None:
             seats = group.gather(seats[local_rank()])
         folder, is_new, start = group.agree(self._find_start, leader_only=True)
@@ -62,8 +65,10 @@ class Launcher:
         self.log.write_to(log_path)
         logger.info("Seed %d. Results go to %s", start.progress.seed, path)
         if job.plan.world_size > group.size:
-            return run_local_ranks(job, self.log, log_path, options.debug)
-        keep_to_own_cores(local_rank(), len(self.placements))
+            return run_local_ranks(job, cpus, self.log, log_path, options.debug)
+        os.sched_setaffinity(0, cpus[local_rank()])
+        if torchrun_group is None:
+            self.stack.enter_context(watching_self(self.guard.fail))
         return do_job(job, group, self.guard, options.debug)
 
     def _find_start(self) -> tuple[RunFolder, bool, Start]:

@@ -28,8 +28,6 @@ from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.preflight import Checked
 from pyrl.launch.seating import Seat
 from pyrl.networks.policy import build_policy
-from pyrl.sim.vulkan import draws_on_card
-from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
@@ -38,7 +36,6 @@ logger = logging.getLogger(__name__)
 _SIMULATOR_BYTES = 300e6
 _MANISKILL3_BYTES = 800e6
 _RANK_BYTES = 500e6
-_MANISKILL3_RECORDERS_A_CARD = 8
 
 
 def make_job(
@@ -103,21 +100,13 @@ def _check_extension(job: Job) -> None:
         )
 
 
-def demo_processes(setup: WorkerSetup | None, spec: EnvSpec) -> int:
-    """Each ManiSkill3 process opens a renderer on its card, so one for every core could fill that."""
-    gpus = setup.gpus if setup else ()
-    if gpus and _is_maniskill3(spec) and draws_on_card(gpus[0]):
-        return min(usable_cores(), _MANISKILL3_RECORDERS_A_CARD * len(gpus))
-    return usable_cores()
-
-
 def _is_maniskill3(spec: EnvSpec) -> bool:
     return "mani_skill" in spec.identity.get("versions", ())
 
 
 def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
     """Check the files, recording or converting them first where that is needed."""
-    recipe, replay, cores = job.recipe, job.recipe.replay, demo_processes(job.setup, job.spec)
+    recipe, replay, cores = job.recipe, job.recipe.replay, usable_cores()
     if recipe.demos is not None and fields:
         files = prepare_demos(
             recipe.demos, job.setup, job.spec, fields, key=recipe.demo_key, num_procs=cores, dry_run=dry_run

@@ -28,9 +28,8 @@ def make_plan(recipe: Recipe, seats: Sequence[Seat], schedule_factor: int | None
         if recipe.is_batched:
             num_envs = shares(recipe.rollout.num_envs, "rollout_cfg.num_envs")
         else:
-            num_procs = (
-                [s.cores for s in seats] if written == "auto" else shares(written, "rollout_cfg.num_procs")
-            )
+            fitting = [min(seat.cores, seat.max_procs or seat.cores) for seat in seats]
+            num_procs = fitting if written == "auto" else shares(written, "rollout_cfg.num_procs")
         n_steps = shares(train.n_steps, "train_cfg.n_steps")
     if recipe.regime == "off_policy" and recipe.replay is not None:
         capacities = shares(recipe.replay.capacity, "replay_cfg.capacity")
@@ -62,7 +61,7 @@ def make_plan(recipe: Recipe, seats: Sequence[Seat], schedule_factor: int | None
             seats, num_procs, n_steps, batch_sizes, capacities, num_envs, strict=True
         )
     )
-    return Plan(ranks, totals, factor, tuple(_notes(recipe, ranks, totals)))
+    return Plan(ranks, totals, factor, tuple(_notes(recipe, ranks, totals, seats[0].max_procs)))
 
 
 def _period(written: int | None, factor: int) -> int | None:
@@ -95,7 +94,7 @@ def check_sizes_fit(recipe: Recipe, plan: Plan) -> None:
     problems.raise_if_any()
 
 
-def _notes(recipe: Recipe, ranks: Sequence[RankPlan], totals: Totals) -> list[str]:
+def _notes(recipe: Recipe, ranks: Sequence[RankPlan], totals: Totals, max_procs: int | None) -> list[str]:
     notes = []
     capacity = recipe.replay.capacity if recipe.replay else -1
     if recipe.regime == "on_policy" and capacity not in (-1, recipe.train.n_steps):
@@ -107,6 +106,16 @@ def _notes(recipe: Recipe, ranks: Sequence[RankPlan], totals: Totals) -> list[st
         notes.append(
             f"A rank runs {crowded.num_procs} simulator processes on {crowded.cores} core(s), which costs "
             "memory and gains no speed. rollout_cfg.num_procs='auto' follows the cores."
+        )
+    if max_procs and ranks[0].num_procs > max_procs:
+        notes.append(
+            f"A rank renders with Vulkan in {ranks[0].num_procs} processes, so the driver may run out of "
+            "memory or fences. rollout_cfg.num_procs='auto' keeps to rollout_cfg.max_procs_per_gpu."
+        )
+    elif max_procs and ranks[0].num_procs == max_procs < ranks[0].cores:
+        notes.append(
+            f"rollout_cfg.num_procs='auto' stops at {max_procs} processes on {ranks[0].cores} cores, since "
+            "each renders with Vulkan. Add GPUs, or raise rollout_cfg.max_procs_per_gpu."
         )
     if any(rank.num_envs and rank.sim_gpus not in ((), (rank.gpu,)) for rank in ranks):
         notes.append("A batched env lives on its rank's own device, so --sim-gpu-ids moves only evaluation.")

@@ -18,55 +18,61 @@ from pyrl.errors import PyrlError, RunError
 from pyrl.launch.devices import DeviceChoice
 from pyrl.launch.heartbeat import heartbeat
 from pyrl.launch.signals import StopGuard
+from pyrl.pulse import pulse
 
 logger = logging.getLogger(__name__)
 
-# Another machine may be converting demonstrations for hours. The heartbeat is what notices a death.
+# Another machine may be converting demonstrations for hours. The watchdog is what notices a fault.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
-_SECONDS_TO_MEET = 600
+# To meet the other ranks; and to build a batched env, whose first use downloads a library.
+SECONDS_TO_START = 600
+_POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
-def joined(
-    store: dist.Store, beats: dist.Store, group: Group, on_gpus: bool, guard: StopGuard
-) -> Iterator[Group]:
-    """`beats` is a second connection to the store, so that a busy collective never holds up the heartbeat."""
-    _wait_for_all(store, group)
+def joined(store: dist.Store, group: Group, on_gpus: bool) -> Iterator[None]:
     # NCCL connects at the first collective on a card, by when `do_job` has chosen that card.
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(
         backend, store=store, rank=group.rank, world_size=group.size, timeout=COLLECTIVE_TIMEOUT
     )
-    with heartbeat(beats, group, guard.fail):
-        yield group
-        group.gather(None)
+    yield
+    group.gather(None)
     # Only after success: with a dead peer this can block.
     dist.destroy_process_group()
 
 
-def _wait_for_all(store: dist.Store, group: Group) -> None:
+def wait_for_all(store: dist.Store, group: Group) -> None:
     """Until the ranks have met there is no heartbeat, and joining would wait as long as a collective does."""
     store.set(f"here/{group.rank}", "")
-    deadline = time.monotonic() + _SECONDS_TO_MEET
+    waited = 0.0
     while absent := [rank for rank in range(group.size) if not store.check([f"here/{rank}"])]:
-        if time.monotonic() > deadline:
+        if waited > SECONDS_TO_START:
             raise LostRankError(
-                f"Rank {absent[0]} did not start within {_SECONDS_TO_MEET} s. See its own log."
+                f"Rank {absent[0]} did not start within {SECONDS_TO_START} s. See its own log."
             )
-        time.sleep(0.05)
+        time.sleep(_POLL_SECONDS)
+        waited += _POLL_SECONDS
 
 
-def join_torchrun(device: DeviceChoice, guard: StopGuard) -> contextlib.AbstractContextManager[Group]:
-    store, rank, size = next(dist.rendezvous("env://"))
-    beats = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+@contextlib.contextmanager
+def join_torchrun(device: DeviceChoice, guard: StopGuard) -> Iterator[Group]:
+    shared, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart of its workers.
     attempt = f"pyrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    stores = dist.PrefixStore(attempt, store), dist.PrefixStore(f"{attempt}/heartbeat", beats)
-    return joined(*stores, Group(rank, size), device != "cpu" and torch.cuda.is_available(), guard)
+    store, group = dist.PrefixStore(attempt, shared), Group(rank, size)
+    wait_for_all(store, group)
+    with (
+        heartbeat(f"{attempt}/heartbeat", group, guard.fail),
+        joined(store, group, device != "cpu" and torch.cuda.is_available()),
+    ):
+        yield group
 
 
 def do_job(job: Job, group: Group, guard: StopGuard, debug: bool) -> RunResult:
     device = torch.device(job.plan.ranks[group.rank].device)
+    # A debugger may hold a rank for any time.
+    pulse.set_timeout(None if debug else job.recipe.train.stall_timeout)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     try:
@@ -83,7 +89,8 @@ def do_job(job: Job, group: Group, guard: StopGuard, debug: bool) -> RunResult:
 
 def _train(job: Job, group: Group, device: torch.device, guard: StopGuard) -> RunResult:
     with contextlib.ExitStack() as cleanup:
-        trainer = Trainer(job, group, device, cleanup)
+        with pulse.allowing(SECONDS_TO_START):
+            trainer = Trainer(job, group, device, cleanup)
         guard.rescue = trainer.snapshots.rescue
         try:
             return trainer.run()

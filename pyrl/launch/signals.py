@@ -1,4 +1,4 @@
-"""Turns a stop signal into an exception, and ends the process by force if that exception cannot land."""
+"""Turns a stop signal into an exception, exits by force if that cannot land, and passes Ctrl-Z on."""
 
 import contextlib
 import logging
@@ -10,12 +10,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import psutil
+
 from pyrl.background import background
 from pyrl.errors import PyrlError, Stopped
+from pyrl.processes import STOP_SIGNALS, handling
 
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # Python runs a handler only between bytecodes, and a collective with a dead peer may never return to them.
 _SECONDS_BEFORE_RESCUE = 5.0
 _SECONDS_BEFORE_EXIT = 20.0
@@ -40,12 +42,11 @@ class StopGuard:
         self._undo.enter_context(background(self._watch, reader))
         self._undo.callback(writer.close)
         self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-        for number in STOP_SIGNALS:
-            # nohup ignores SIGHUP on purpose.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                self._undo.callback(
-                    signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL
-                )
+        # nohup ignores SIGHUP on purpose.
+        stops = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        self._undo.enter_context(handling(stops, self._handle))
+        if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            self._undo.enter_context(handling([signal.SIGTSTP], _suspend))
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -55,7 +56,11 @@ class StopGuard:
     def fail(self, cause: PyrlError) -> None:
         """From any thread: stop as on a signal, but with this error."""
         self._cause = cause
-        os.kill(os.getpid(), signal.SIGTERM)
+        if signal.getsignal(signal.SIGTERM) == self._handle:
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            # A run outside the main thread cannot be interrupted, and its program is not ours to end.
+            logger.error("%s", cause)
 
     def hold(self) -> None:
         """The run is already ending, so a signal must not interrupt its saving."""
@@ -84,6 +89,24 @@ class StopGuard:
         if not self._left.wait(_SECONDS_BEFORE_EXIT):
             logger.error("%s", cause)
             os._exit(cause.exit_status)
+
+
+def _suspend(number: int, _: FrameType | None) -> None:
+    """Children have process groups of their own, which the terminal's Ctrl-Z does not reach."""
+    family = psutil.Process().children(recursive=True)
+
+    def tell_family(news: int) -> None:
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.send_signal(news)
+
+    try:
+        tell_family(signal.SIGSTOP)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    finally:
+        tell_family(signal.SIGCONT)
+        signal.signal(number, _suspend)
 
 
 def _next_stop(reader: socket.socket, numbers: tuple[int, ...]) -> int | None:

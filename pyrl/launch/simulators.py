@@ -11,17 +11,17 @@ from pyrl.registry import ROLLOUTS, build
 from pyrl.sim.imports import import_user_modules
 from pyrl.sim.make import is_gymnasium_task
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vulkan import choose_camera_backend
+from pyrl.sim.vulkan import SHARED_BUS, choose_camera_backend, fall_back_to_software, has_maniskill3
 from pyrl.sim.worker import WorkerSetup
 
 logger = logging.getLogger(__name__)
 
 
 def worker_setup(cfg: Cfg, cards: Sequence[Card] | None = None) -> WorkerSetup:
-    """Simulators for the config's `env_cfg` on `cards`: by default, the first visible one."""
+    """Simulators for the config's `env_cfg` on `cards`: by default, all that are visible."""
     imports = custom_imports(cfg)
     import_user_modules(imports)
-    gpus = tuple(card.token for card in (visible_cards(installed_cards())[:1] if cards is None else cards))
+    gpus = tuple(card.token for card in (visible_cards(installed_cards()) if cards is None else cards))
     rollout = build(ROLLOUTS, cfg.get("rollout_cfg") or {"type": "Rollout"}, "rollout_cfg")
     return rollout.supervise(WorkerSetup(_with_camera(required_section(cfg, "env_cfg"), gpus), imports, gpus))
 
@@ -40,6 +40,10 @@ def _with_camera(env_cfg: Cfg, gpus: tuple[str, ...]) -> Cfg:
     settings = EnvSettings.from_cfg(env_cfg)
     if is_gymnasium_task(settings.env_name):
         return env_cfg
-    backend, reason = choose_camera_backend(settings.camera_backend, gpus[0] if gpus else None)
-    logger.info("%s", reason)
+    gpu = gpus[0] if gpus else None
+    if has_maniskill3() and (problem := fall_back_to_software(gpu)):
+        logger.warning("%s", problem)
+    shares_bus = any(card.shares_bus and card.token in gpus for card in installed_cards())
+    backend, reason = choose_camera_backend(settings.camera_backend, gpu, shares_bus)
+    logger.log(logging.WARNING if SHARED_BUS in reason else logging.INFO, "%s", reason)
     return {**env_cfg, "camera_backend": backend}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrl.sim.episodes import EpisodeTable, Reduction
+from pyrl.sim.episodes import EpisodeTable, Reduction, not_a_number
 
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "min": math.inf, "max": -math.inf}
 _COMBINE = {"sum": torch.add, "mean": torch.add, "min": torch.minimum, "max": torch.maximum}
@@ -50,8 +50,13 @@ class BatchTally:
         for (key, reduction), total in zip(self._reductions.items(), self._watched, strict=True):
             if key in info:
                 self._seen |= {key}
-                values = torch.as_tensor(info[key], dtype=total.dtype, device=total.device)
-                _COMBINE[reduction](total, values.reshape(-1), out=total)  # type: ignore[operator]
+                try:
+                    values = torch.as_tensor(info[key], dtype=total.dtype, device=total.device).reshape(-1)
+                except (TypeError, ValueError):
+                    raise not_a_number(key, info[key]) from None
+                if len(values) not in (1, len(total)):
+                    raise not_a_number(key, info[key])
+                _COMBINE[reduction](total, values, out=total)  # type: ignore[operator]
 
     def take(self, rows: Tensor) -> EndedEpisodes:
         """The episodes in these rows, which then start afresh."""

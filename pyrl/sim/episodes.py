@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from pyrl.errors import InputError
 from pyrl.sim.demo_starts import DemoStart
 from pyrl.spaces import Array
 
@@ -66,6 +67,13 @@ class EpisodeLog:
         return {key: np.hstack(values) for key, values in parts.items()}
 
 
+def not_a_number(key: str, value: Any) -> InputError:
+    return InputError(
+        f"train_cfg.ep_stats_cfg.info_keys_mode.{key} needs one number for each env and step, but the env's "
+        f"info[{key!r}] is {value!r:.100}. Remove the key, or have the env give a number."
+    )
+
+
 class EpisodeTally:
     def __init__(self, reductions: Mapping[str, Reduction], start: DemoStart | None = None) -> None:
         self._start = start
@@ -77,7 +85,10 @@ class EpisodeTally:
         self._rewards.append(reward)
         for key, values in self._watched.items():
             if key in info:
-                values.append(float(info[key]))
+                try:
+                    values.append(float(info[key]))
+                except (TypeError, ValueError):
+                    raise not_a_number(key, info[key]) from None
 
     @property
     def is_out_of_time(self) -> bool:

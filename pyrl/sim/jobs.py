@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -59,6 +60,8 @@ def run_jobs(
     seed_of: Callable[[Item], object] | None = None,
 ) -> Generator[Result, None, None]:
     """Yield `function(env, item)` in the order of `items`. An item whose worker fails is run again."""
+    # No rank's simulators run beside these.
+    num_procs = replace(setup, ranks_per_gpu=1).capped(num_procs)
     upcoming = enumerate(items)
     busy: dict[Worker, tuple[int, Item]] = {}
     finished: dict[int, Result] = {}

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from pyrl.config.values import Cfg
 from pyrl.errors import InputError
 
 Backend = Literal["vulkan", "embree"]
@@ -23,6 +24,8 @@ _INSTALL_DRIVER = (
     "Install the GPU's Vulkan driver and the loader (libvulkan1). In a container with an NVIDIA card, set "
     "NVIDIA_DRIVER_CAPABILITIES=all; if the driver's JSON file is elsewhere, name it in VK_ICD_FILENAMES."
 )
+SOFT_BODY_TASKS = frozenset({"Excavate-v0", "Fill-v0", "Hang-v0", "Pinch-v0", "Pour-v0", "Write-v0"})
+SHARED_BUS = "this machine's GPUs share a PCI bus number, which is all that SAPIEN 2 tells them apart by"
 INSTALL_LAVAPIPE = "run `make setup-ms3`, or `python -m pyrl.sim.vulkan_software`"
 
 
@@ -37,7 +40,7 @@ class VulkanReport:
     remedy: str = ""
 
 
-def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str]:
+def choose_camera_backend(requested: str, gpu: str | None, shares_bus: bool = False) -> tuple[Backend, str]:
     """The backend for simulators that see only the card `gpu`, and a sentence that says why."""
     if has_maniskill3():
         return _maniskill3_backend(requested, gpu)
@@ -52,6 +55,8 @@ def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str
                 "take any card. Name one with --sim-gpu-ids, or set env_cfg.camera_backend='embree'."
             )
         return "embree", "Cameras use Embree, on the CPU, because the simulators are given no GPU."
+    if requested == "auto" and shares_bus:
+        return "embree", f"Cameras use Embree, on the CPU, because {SHARED_BUS}."
     report = probe_vulkan(gpu)
     if requested == "vulkan" and not report.works:
         raise InputError(
@@ -60,6 +65,8 @@ def choose_camera_backend(requested: str, gpu: str | None) -> tuple[Backend, str
         )
     if requested == "vulkan" or (report.works and report.hardware and report.lit):
         warning = "" if report.lit else f" Beware: {report.problem}. {report.remedy}"
+        if shares_bus:
+            warning += f" All may render on one GPU, even one that is not this job's, because {SHARED_BUS}."
         return "vulkan", f"Cameras use Vulkan on {report.device}.{warning}"
     cause = report.problem or f"the only Vulkan device, {report.device}, is a software one"
     return "embree", f"Cameras use Embree, on the CPU, because {cause}."
@@ -71,12 +78,42 @@ def has_maniskill3() -> bool:
 
 
 def _maniskill3_backend(requested: str, gpu: str | None) -> tuple[Backend, str]:
-    """There is nothing to choose from, so nothing is probed: a missing driver shows when a task is built."""
+    """There is nothing to choose from: a missing driver shows when a task is built."""
     if requested == "embree":
         raise InputError(
             "env_cfg.camera_backend is 'embree', but ManiSkill3 draws with Vulkan only. Remove the key."
         )
     return "vulkan", f"Cameras use Vulkan, on the {'GPU' if draws_on_card(gpu) else 'CPU'}."
+
+
+def fall_back_to_software(gpu: str | None) -> str | None:
+    """For ManiSkill3: if the GPU's driver is there but cannot render, have every child use a software one.
+
+    Returns what is wrong with the GPU's driver, if it was replaced.
+    """
+    drivers = [bundled_driver(), *(file for file in _system_drivers() if _is_software(file))]
+    software = next(filter(None, drivers), None)
+    if software is None or _named_drivers() or not draws_on_card(gpu) or (report := probe_vulkan(gpu)).works:
+        return None
+    os.environ["VK_ICD_FILENAMES"] = str(software)
+    probe_vulkan.cache_clear()
+    return f"A software Vulkan driver replaces the GPU's, because {report.problem}. {report.remedy}"
+
+
+def renders_on_gpu(env_cfg: Cfg, gpu: str, films: bool) -> bool:
+    """Whether a simulator process opens a Vulkan renderer on its GPU, once the camera backend is chosen."""
+    if env_cfg.get("camera_backend") != "vulkan":
+        return False
+    if has_maniskill3():
+        return draws_on_card(gpu) and not is_off_gpu(env_cfg.get("render_backend"))
+    # A state task of ManiSkill2 has a renderer only to film.
+    is_state = (env_cfg.get("obs_mode") or "state").startswith(("state", "none"))
+    return films or not is_state or env_cfg["env_name"] in SOFT_BODY_TASKS
+
+
+def is_off_gpu(render_backend: str | None) -> bool:
+    """Whether this value of ManiSkill3's `render_backend` keeps the renderer off the GPU."""
+    return render_backend in ("none", "cpu", "sapien_cpu")
 
 
 def lavapipe_folder() -> Path:
@@ -182,8 +219,11 @@ def _system_drivers() -> list[Path]:
 
 def _may_have_hardware() -> bool:
     has_card = any(any(Path("/").glob(pattern[1:])) for pattern in _DEVICE_FILES)
-    names = [file.name.lower() for file in driver_files()]
-    return has_card and any(not any(word in name for word in _SOFTWARE_DRIVERS) for name in names)
+    return has_card and not all(map(_is_software, driver_files()))
+
+
+def _is_software(driver: Path) -> bool:
+    return any(word in driver.name.lower() for word in _SOFTWARE_DRIVERS)
 
 
 def _has_nvidia_card() -> bool:

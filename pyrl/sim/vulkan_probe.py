@@ -8,7 +8,7 @@ import struct
 from importlib.metadata import version
 from typing import Any
 
-from pyrl.sim.vulkan import offer_bundled_driver, renderer_options
+from pyrl.sim.vulkan import draws_on_card, offer_bundled_driver, renderer_options, visible_gpu
 from pyrl.spaces import Array
 
 _CPU_DEVICE = 4
@@ -62,8 +62,8 @@ def _draw_with_sapien_2() -> Array:
 
 def _draw_with_sapien_3() -> Array:
     sapien = importlib.import_module("sapien")
-    device = renderer_options().get("device")
-    renderer = sapien.render.RenderSystem(sapien.Device(device)) if device else sapien.render.RenderSystem()
+    devices = [sapien.Device("cuda:0")] if draws_on_card(visible_gpu()) else []
+    renderer = sapien.render.RenderSystem(*devices)
     scene = sapien.Scene([sapien.physx.PhysxCpuSystem(), renderer])
     return _photograph_lit_box(sapien, scene).get_picture("Color")
 

@@ -11,7 +11,14 @@ import sys
 from pathlib import Path
 
 from pyrl.errors import InputError, PyrlError, RunError
-from pyrl.sim.vulkan import INSTALL_LAVAPIPE, bundled_driver, lavapipe_folder, probe_vulkan, visible_gpu
+from pyrl.sim.vulkan import (
+    INSTALL_LAVAPIPE,
+    bundled_driver,
+    fall_back_to_software,
+    lavapipe_folder,
+    probe_vulkan,
+    visible_gpu,
+)
 
 # SAPIEN refuses Debian 12's lavapipe, and 26.2 drops its directional lights.
 PACKAGE = "mesa-lavapipe=26.1.6"
@@ -20,11 +27,13 @@ _INSTALLERS = ("micromamba", "mamba", "conda")
 
 def ensure_vulkan(force: bool = False) -> str:
     """Returns a sentence on what will draw."""
+    fall_back_to_software(visible_gpu())
     report = probe_vulkan(visible_gpu())
     if report.lit and not force:
         return f"Vulkan works, on {report.device}."
     _install(report.problem or "--force was given")
     probe_vulkan.cache_clear()
+    fall_back_to_software(visible_gpu())
     report = probe_vulkan(visible_gpu())
     if not report.lit:
         named = [name for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES") if os.environ.get(name)]

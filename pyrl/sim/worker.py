@@ -18,7 +18,9 @@ import psutil
 from pyrl.config.imports import CustomImports
 from pyrl.config.values import Cfg, format_bytes
 from pyrl.errors import InputError, RunError
-from pyrl.processes import Child, describe_exit, memory_file
+from pyrl.processes import Child, memory_file
+from pyrl.pulse import pulse
+from pyrl.sim.vulkan import renders_on_gpu
 from pyrl.sim.worker_main import Outcome, serve
 from pyrl.spaces import EnvSpec
 
@@ -40,9 +42,30 @@ class WorkerSetup:
     timeout: float = 120.0
     max_memory: int | None = None
     max_restarts: int = 5
+    # Each Vulkan renderer takes memory and fences, and the driver has been seen to run out at 64 envs.
+    max_procs_per_gpu: int = 16
+    # The most ranks that have simulators on any one GPU.
+    ranks_per_gpu: int = 1
 
     def on_gpus(self, gpus: tuple[str, ...]) -> "WorkerSetup":
         return replace(self, gpus=gpus)
+
+    def max_procs(self, films: bool = False) -> int | None:
+        """How many of one rank's processes fit on its GPUs. None if they open no Vulkan renderer there."""
+        if not (self.gpus and renders_on_gpu(self.env_cfg, self.gpus[0], films)):
+            return None
+        return len(self.gpus) * max(1, self.max_procs_per_gpu // self.ranks_per_gpu)
+
+    def capped(self, count: int, films: bool = False) -> int:
+        """For work whose result is the same with any number of processes."""
+        fitting = min(count, self.max_procs(films) or count)
+        if fitting < count:
+            logger.info(
+                "%d simulator processes run in place of %d, since they render with Vulkan on %d GPU(s) "
+                "(rollout_cfg.max_procs_per_gpu).",
+                *(fitting, count, len(self.gpus)),
+            )
+        return fitting
 
 
 class WorkerFailure(Exception):
@@ -94,6 +117,7 @@ class Worker:
 
     def receive(self) -> Any:
         """The result of the oldest unanswered call. After a WorkerFailure, call `replace`."""
+        pulse.beat()
         while not self._poller.poll(_CHECK_SECONDS * 1000) and not self._is_overdue(_CHECK_SECONDS):
             pass
         if self._waited > self._timeouts[0]:
@@ -107,7 +131,7 @@ class Worker:
                 raise EOFError
             outcome, value, *warnings = pickle.loads(self._child.channel.recv_bytes())
         except (EOFError, OSError):
-            raise WorkerFailure(f"{describe_exit(self._child.end(1.0))}.{self._stack()}") from None
+            raise WorkerFailure(f"{self._child.cause_of_death()}.{self._stack()}") from None
         self._timeouts.popleft()
         self._waited = 0.0
         for text in warnings:
@@ -168,6 +192,8 @@ class Worker:
 
     def _is_overdue(self, seconds_waited: float) -> bool:
         """Time is counted in waits, not by the clock, so that a suspended job does not look frozen."""
+        # A wait that has a deadline of its own is no sign of a stuck rank.
+        pulse.beat()
         self._waited += seconds_waited
         return self._waited > self._timeouts[0] or not self._child.is_alive() or self._is_too_large()
 
@@ -199,7 +225,7 @@ class Worker:
 def started_workers(setup: WorkerSetup, program: Callable[..., Any], count: int) -> Iterator[list[Worker]]:
     workers: list[Worker] = []
     try:
-        workers.extend(Worker(setup, program, index) for index in range(count))
+        workers.extend(Worker(setup, program, index) for index in range(setup.capped(count, films=True)))
         yield workers
     finally:
         close_workers(workers)

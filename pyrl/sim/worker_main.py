@@ -15,6 +15,7 @@ from typing import Any
 from pyrl.config.imports import CustomImports
 from pyrl.config.values import Cfg
 from pyrl.errors import InputError
+from pyrl.processes import STOP_SIGNALS, handling
 from pyrl.sim.imports import import_user_modules
 
 # The camera's warnings go to the rank with the next answer, so that a run says each once.
@@ -27,6 +28,8 @@ class Outcome(enum.IntEnum):
     RAISED = 2
 
 
+# A scheduler signals every process of a job; the rank ends its simulators once it has saved.
+@handling(STOP_SIGNALS, lambda *_: None)
 def serve(
     channel: Connection,
     env_cfg: Cfg,
@@ -35,9 +38,6 @@ def serve(
     program: Callable[..., Any],
     stack_fd: int,
 ) -> None:
-    # A scheduler signals every process of a job; the rank ends its simulators once it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
     faulthandler.enable(stack_fd, all_threads=False)
     faulthandler.register(signal.SIGUSR2, stack_fd, all_threads=False)
     logging.getLogger("pyrl.camera").addHandler(_warnings)

@@ -121,6 +121,12 @@ def test_a_card_without_good_vulkan_is_a_warning(machine, report):
     assert checks["Vulkan, GPU 0"].status == "warning" and "Embree" in checks["Vulkan, GPU 0"].detail
 
 
+def test_gpus_that_share_a_bus_number_are_a_warning(machine):
+    machine.cards = [Card(card.token, shares_bus=True) for card in CARDS]
+    check = machine.examined()["Vulkan, GPU 1"]
+    assert check.status == "warning" and "PCI bus" in check.detail
+
+
 @pytest.mark.parametrize(("lacks", "said"), [("cuda", "without CUDA"), ("nccl", "NCCL")])
 def test_a_torch_that_cannot_use_the_cards_is_a_fault(machine, lacks, said):
     machine.torch_build[lacks] = None

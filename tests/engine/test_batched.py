@@ -17,12 +17,10 @@ from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.engine.rollout import Rollout
 from pyrl.engine.rows import episode_metrics
 from pyrl.errors import InputError, RunError
-from pyrl.launch import making_job
 from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat
 from pyrl.sim.make import make_env
 from pyrl.sim.worker import WorkerSetup
-from pyrl.spaces import EnvSpec
 from tests.batched_toys import HORIZON, NAME, BatchedSlide
 from tests.runs import EVALUATION, assert_ranks_ended_equal, assert_same_agent, rows, toy_config
 
@@ -149,22 +147,6 @@ def test_a_batch_gets_clipped_actions_and_may_say_is_success_as_the_single_env_d
     rollout, episodes = batched(2, horizon=1).collect(2, lambda _: (wild, {}))
     assert sent[0].tolist() == [[1, -0.5], [0.25, -1]] and torch.equal(rollout.actions, wild)
     assert ["success" in episode.info for episode in episodes] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("package", "gpus", "count"),
-    [
-        ("mani_skill", ("0",), 8),
-        ("mani_skill", ("0", "1"), 16),
-        ("mani_skill", (), 64),
-        ("other", ("0",), 64),
-    ],
-)
-def test_maniskill3_records_in_few_processes_for_each_card(package, gpus, count, monkeypatch):
-    monkeypatch.setattr(making_job, "usable_cores", lambda: 64)
-    monkeypatch.setattr(making_job, "draws_on_card", lambda _: True)
-    spec = EnvSpec({}, identity={"versions": {package: "3"}})
-    assert making_job.demo_processes(setup_for().on_gpus(gpus), spec) == count
 
 
 def test_nan_in_a_final_observation_stops_the_run():

@@ -1,17 +1,22 @@
 """Runs that are made slow on purpose say where, and their phases account for their time."""
 
+import os
+import subprocess
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import pyrl
 from pyrl.agents.gradients import GradientStep
+from pyrl.engine import load_meter
 from pyrl.engine.diagnosis import diagnose
 from pyrl.engine.load_meter import LoadMeter
 from pyrl.engine.phases import PHASES
 from pyrl.engine.sizes import RankPlan
-from tests.runs import rows, toy_config
+from tests.runs import RUN_RL, rows, toy_config, write_config
 from tests.toys import write_reach_demos
 
 
@@ -65,6 +70,35 @@ def test_the_load_is_the_share_of_the_ranks_cores_that_worked():
         assert percent == pytest.approx(100 * 0.5 / (time.perf_counter() - wall) / 2, rel=0.3)
         time.sleep(0.3)
         assert meter.read()["load/cpu_percent"] < percent / 2
+
+
+def test_the_load_meter_tells_own_work_from_that_of_other_programs(monkeypatch):
+    now = SimpleNamespace(clock=0.0, own=0.0, idle=0.0)
+    monkeypatch.setattr(load_meter, "time", SimpleNamespace(perf_counter=lambda: now.clock))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {2, 3})
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: 4 * [SimpleNamespace(idle=now.idle, iowait=0)])
+    monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (now.own, 0, 0, 0))
+    monkeypatch.setattr(psutil.Process, "children", lambda _: [])
+    meter = load_meter.LoadMeter(cores=2, gpu=None)
+    now.clock, now.own, now.idle = 10, 5, 1.5
+    load = meter.read()
+    assert (load["load/cpu_percent"], load["load/cpu_others_percent"]) == pytest.approx((25, 60))
+
+
+def test_a_learner_on_crowded_cores_is_told_to_try_one_thread(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    rank = RankPlan("cpu", 0, 0, 256, cores=8)
+    assert "OMP_NUM_THREADS=1" in diagnose({"update": 9.0}, rank, others_percent=70)
+    assert "Other programs" not in diagnose({"update": 9.0}, rank, others_percent=5)
+
+
+@pytest.mark.parametrize(("policy", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "active"}, "30000000000")])
+def test_torch_loads_with_threads_that_spin_briefly_unless_the_user_chose(tmp_path, policy, spins):
+    config = write_config(tmp_path, {"env_cfg": None})
+    environment = {k: v for k, v in os.environ.items() if k not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
+    environment |= {"OMP_DISPLAY_ENV": "verbose", **policy}
+    done = subprocess.run([*RUN_RL, config, "--dry-run"], env=environment, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
 
 
 @pytest.mark.parametrize(

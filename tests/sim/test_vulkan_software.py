@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from functools import cache
 
 import pytest
 
@@ -88,6 +89,18 @@ def test_a_named_driver_and_a_cards_own_come_before_the_software_one(machine, mo
     monkeypatch.setenv("VK_ICD_FILENAMES", "mine.json")
     offer_bundled_driver()
     assert os.environ["VK_ICD_FILENAMES"] == "mine.json"
+
+
+@pytest.mark.parametrize("renders", [True, False])
+def test_the_software_driver_replaces_a_gpus_that_cannot_render(machine, monkeypatch, renders):
+    add_installer(machine, "micromamba")
+    ensure_vulkan()
+    monkeypatch.setattr(vulkan, "_has_nvidia_card", lambda: True)
+    monkeypatch.setattr(vulkan, "_system_drivers", lambda: [machine / "nvidia_icd.json"])
+    monkeypatch.setattr(vulkan, "probe_vulkan", cache(lambda _: VulkanReport(renders, problem="it crashed")))
+    assert ("it crashed" in (vulkan.fall_back_to_software("0") or "")) != renders
+    assert os.environ.get("VK_ICD_FILENAMES") == (None if renders else str(bundled_driver()))
+    assert draws_on_card("0") == renders
 
 
 @pytest.mark.skipif(importlib.util.find_spec("mani_skill") is not None, reason="ManiSkill3 is installed")

@@ -7,9 +7,9 @@ import warnings
 from typing import Any
 
 from pyrl.sim.maniskill2.linking import prepare_sapien_import
+from pyrl.sim.vulkan import SOFT_BODY_TASKS as SOFT_BODY_TASKS  # noqa: PLC0414
 
 _SOFT_BODY_PACKAGE = "mani_skill2.envs.mpm"
-SOFT_BODY_TASKS = frozenset({"Excavate-v0", "Fill-v0", "Hang-v0", "Pinch-v0", "Pour-v0", "Write-v0"})
 
 
 def _import_rigid_body_tasks() -> None:

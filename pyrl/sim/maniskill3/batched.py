@@ -15,7 +15,7 @@ from pyrl.sim.maniskill3.observing import Observer
 from pyrl.sim.maniskill3.options import TaskPlan, plan_task
 from pyrl.sim.maniskill3.simulator import vector
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vulkan import draws_on_card, visible_gpu
+from pyrl.sim.vulkan import draws_on_card, is_off_gpu, visible_gpu
 
 
 class ManiSkill3Batch(BatchedEnv):
@@ -64,11 +64,12 @@ class ManiSkill3Batch(BatchedEnv):
 def backend_arguments(plan: TaskPlan, num_envs: int, device: torch.device) -> dict[str, Any]:
     if device.type != "cuda":
         return {"num_envs": 1, "sim_backend": "physx_cpu", "render_backend": own_renderer(plan)}
-    on_card = draws_on_card(visible_gpu())
+    on_card = draws_on_card(visible_gpu()) and not is_off_gpu(plan.arguments.get("render_backend"))
     if plan.is_visual and not on_card:
         raise InputError(
             f"env_cfg.obs_mode is {plan.obs_mode!r} with sim_backend='gpu', which needs the card's Vulkan "
-            "driver, but only a software one is in use. Run `pyrl doctor`, or use obs_mode='state'."
+            "driver, but a software one is in use, or env_cfg.render_backend turns it off. "
+            "Run `pyrl doctor`, or use obs_mode='state'."
         )
     # A rank sees every card of the job, and without an index ManiSkill3 takes the first.
     card = device.index or 0

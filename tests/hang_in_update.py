@@ -1,0 +1,25 @@
+"""Through custom_imports: once an iteration is logged, rank 1 hangs in a C call that holds the GIL."""
+
+import ctypes
+
+import torch.distributed as dist
+
+from pyrl.agents.gradients import GradientStep
+from pyrl.engine.reporter import Reporter
+from pyrl.launch import local_ranks
+
+
+def _hang(_):
+    while True:
+        ctypes.PyDLL(None).sleep(600)
+
+
+def _report(*arguments, report=Reporter.report):
+    report(*arguments)
+    if dist.get_rank() == 1:
+        GradientStep.begin = _hang
+
+
+Reporter.report = _report
+# Rank 1 cannot answer, so the launcher would wait all of this time for it.
+local_ranks._SECONDS_TO_SAVE = 9.0
