@@ -1,12 +1,16 @@
 """Kills the processes of two-rank runs at random, resumes them, and checks that nothing was lost.
 
-python -m tests.chaos --kills 200 --seed 0
+python -m tests.chaos --kills 1000 --seed 0
 """
 
 import argparse
 import collections
 import contextlib
+import csv
+import json
+import os
 import random
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +22,10 @@ from tests import runs
 from tests.toys import write_reach_demos
 
 ITERATION = 40
-VICTIMS = {"worker": 11, "rank": 1, "launcher": 1, "checkpoint": 1}
+CHECKPOINT = 2 * ITERATION
+EVALUATION = 12 * ITERATION
+# Any kill but a simulator's costs a restart, in which three processes load torch.
+VICTIMS = {"worker": 88, "rank": 5, "launcher": 5, "checkpoint": 2}
 PATIENCE = 600
 
 
@@ -33,21 +40,31 @@ class Chaos:
         changes = {
             "custom_imports.imports": ["tests.toys", "tests.die_in_checkpoint"],
             "scale_cfg": dict(sizes="total", schedule="total"),
-            "env_cfg.delay": 0.01,
+            "env_cfg.delay": 0.005,
             "agent_cfg.demo_replay_cfg": demos,
-            "train_cfg": dict(total_steps=self.last_step, n_steps=ITERATION, n_checkpoint=2 * ITERATION),
-            "train_cfg.n_eval": self.last_step // 2,
+            "train_cfg": dict(total_steps=self.last_step, n_steps=ITERATION, n_checkpoint=CHECKPOINT),
+            "train_cfg.n_eval": EVALUATION,
             "rollout_cfg": dict(num_procs=2, max_restarts=1000),
-            "eval_cfg": runs.EVALUATION,
+            "eval_cfg": {**runs.EVALUATION, "save_video": True, "num_videos": 1, "video_size": 32},
         }
         self.config = runs.write_config(folder, changes)
+        for made in (self.work_dir, folder / "tmp"):
+            made.mkdir()
+        (self.work_dir / "notes.txt").write_text("the user's own")
+        theirs = (self.config, folder / "d.h5", self.work_dir / "notes.txt")
+        self.users_files = {path: path.read_bytes() for path in theirs}
         self.shared_memory = set(Path("/dev/shm").iterdir())
+        # What earlier lives of the run have made safe.
+        self.checkpoints, self.safe_rows = set(), []
+        self.seconds_to_start = 3.0
         self.launch()
 
     def launch(self):
         self.trigger.unlink(missing_ok=True)
         flags = ("--work-dir", "run", "--gpu-ids", 0, 1, "--device", "cpu", "--auto-resume")
-        self.process = runs.start(self.config, *flags, cwd=self.folder, env={"PYRL_CHAOS": str(self.trigger)})
+        env = {"PYRL_CHAOS": str(self.trigger), "TMPDIR": str(self.folder / "tmp"), "OMP_NUM_THREADS": "1"}
+        self.process = runs.start(self.config, *flags, cwd=self.folder, env=env)
+        self.launched_at, self.is_training = time.monotonic(), False
 
     def family(self):
         """Found by their environment, since an orphan has lost its parent."""
@@ -57,56 +74,101 @@ class Chaos:
     def has_ended(self):
         return self.process.poll() is not None
 
+    def lines(self):
+        with contextlib.suppress(FileNotFoundError):
+            return (self.work_dir / "metrics.jsonl").read_bytes().split(b"\n")[:-1]
+        return []
+
+    def output(self):
+        return (self.folder / "output.txt").read_text()
+
     def strike(self, victim):
         """Returns whether the kill happened; the run may have finished first."""
-        self.wait_for_a_moment(while_starting=victim != "checkpoint" and self.rng.random() < 0.15)
+        self.wait_for_a_moment()
         if victim == "checkpoint":
             self.trigger.touch()
             runs.wait_until(self.has_ended, PATIENCE)
             if self.trigger.exists():
                 return False
         else:
-            found = runs.wait_until(lambda: self.has_ended() or self.find(victim), PATIENCE)
-            if found is True:
+            runs.wait_until(lambda: self.has_ended() or self.kill(victim), PATIENCE)
+            if self.killed is None:
                 return False
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self.rng.choice(found).kill()
         if victim != "worker":
-            self.process.wait(60)
-            self.check_what_is_left()
+            self.check_ending(victim)
             self.launch()
         return True
 
-    def wait_for_a_moment(self, while_starting):
-        """Mostly until the run is making progress, so that the kill has something to destroy."""
-        seen = len(runs.rows(self.work_dir))
-        if not while_starting:
-            runs.wait_until(lambda: self.has_ended() or len(runs.rows(self.work_dir)) > seen, PATIENCE)
-        time.sleep(self.rng.uniform(0, 0.3))
+    def wait_for_a_moment(self):
+        """Often until the run has done new work, so that the kill has something to destroy."""
+        self.killed, seen = None, set(self.lines())
+        if self.rng.random() < 0.6:
+            # While the run starts, or while it replaces the last victim.
+            time.sleep(self.rng.uniform(0, 0.2 if self.is_training else self.seconds_to_start))
+            return
+        runs.wait_until(lambda: self.has_ended() or not seen.issuperset(self.lines()[-1:]), PATIENCE)
+        if not self.is_training:
+            self.is_training, self.seconds_to_start = True, time.monotonic() - self.launched_at
+        time.sleep(self.rng.uniform(0, 0.2))
 
-    def find(self, victim):
-        with contextlib.suppress(psutil.NoSuchProcess):
+    def kill(self, victim):
+        with contextlib.suppress(psutil.Error):
             launcher = psutil.Process(self.process.pid)
-            children = sorted(launcher.children(), key=lambda child: child.pid)
-            if victim == "worker":
-                workers = [worker for rank in children for worker in rank.children()]
-                return [worker for worker in workers if worker.status() != psutil.STATUS_ZOMBIE]
-            # A lone child is the simulator that checks the config.
-            return [launcher] if victim == "launcher" else children if len(children) == 2 else []
+            family = [p for p in launcher.children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
+            # The launcher's other child is the simulator that checks the config.
+            ranks = [p for p in family if p.ppid() == launcher.pid and "GLOO_SOCKET_IFNAME" in p.environ()]
+            workers = [p for p in family if p not in ranks and p.name().startswith("python")]
+            if found := {"launcher": [launcher], "rank": ranks, "worker": workers}[victim]:
+                (chosen := self.rng.choice(found)).kill()
+                self.killed = chosen
+        return self.killed
+
+    def check_ending(self, victim):
+        status = self.process.wait(120)
+        newest, rows = self.check_what_is_left(), runs.rows(self.work_dir)
+        if status == 0:
+            # The victim had already done its part.
+            assert newest == self.last_step, self.output()
+        elif victim == "launcher":
+            assert status == -signal.SIGKILL, self.output()
+        else:
+            assert status == 1 and "was killed by SIGKILL" in self.output(), self.output()
+        if self.is_training:
+            # Rank 0 saves the last iteration if it lives. Otherwise only the last checkpoint's period goes.
+            at_risk = 0 if "Rank 1 was killed" in self.output() else CHECKPOINT
+            assert rows[-1]["step"] - newest <= at_risk, self.output()
 
     def check_what_is_left(self):
+        """Returns the step of the newest checkpoint."""
         assert runs.survivors(self.family()) == []
+        assert "Traceback" not in self.output(), self.output()
         # Other programs come and go there too, but what a run leaks stays.
         runs.wait_until(lambda: set(Path("/dev/shm").iterdir()) <= self.shared_memory, 120)
-        for path in self.work_dir.glob("models/model_*.ckpt"):
-            read_checkpoint(path)
+        assert list(self.folder.glob("tmp/pyrl*")) == []
+        assert all(path.read_bytes() == content for path, content in self.users_files.items())
+        paths = list(self.work_dir.glob("models/model_*.ckpt"))
+        newest = max((read_checkpoint(path).progress.step for path in paths), default=0)
+        # Rows that were computed again would have other times.
+        rows = runs.rows(self.work_dir)
+        assert self.checkpoints <= set(paths) and rows[: len(self.safe_rows)] == self.safe_rows
+        self.checkpoints, self.safe_rows = set(paths), [row for row in rows if row["step"] < newest]
+        return newest
 
     def finish(self):
-        assert self.process.wait(PATIENCE) == 0, (self.folder / "output.txt").read_text()
+        assert self.process.wait(PATIENCE) == 0, self.output()
         self.check_what_is_left()
-        steps = [row["step"] for row in runs.rows(self.work_dir)]
-        assert steps == list(range(ITERATION, self.last_step + 1, ITERATION))
+        rows, end = runs.rows(self.work_dir), self.last_step + 1
+        assert [row["step"] for row in rows] == list(range(ITERATION, end, ITERATION))
         assert runs.checkpoint(self.work_dir)["progress"]["step"] == self.last_step
+        for step in range(CHECKPOINT, end, CHECKPOINT):
+            assert self.work_dir / f"models/model_{step}.ckpt" in self.checkpoints
+        for step in range(EVALUATION, end, EVALUATION):
+            folder = self.work_dir / f"eval_{step}"
+            summary = json.loads((folder / "summary.json").read_text())
+            episodes = list(csv.DictReader((folder / "statistics.csv").read_text().splitlines()))
+            assert summary["num"] == len(episodes) == runs.EVALUATION["num"]
+            assert summary["success_rate"] == rows[step // ITERATION - 1]["test/success_rate"]
+            assert (folder / "videos/0.mp4").stat().st_size > 0
         assert list(self.work_dir.rglob(".pyrl-partial-*")) == []
 
 
@@ -129,14 +191,15 @@ def run_chaos(folder, victims, iterations, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
     rng = random.Random(args.seed)
     victims = rng.choices(list(VICTIMS), list(VICTIMS.values()), k=args.kills)
     folder = tempfile.mkdtemp(prefix="pyrl-chaos-")
     print(f"The runs are in {folder}.", flush=True)
-    finished = run_chaos(folder, victims, 100, rng)
+    finished = run_chaos(folder, victims, 60, rng)
     print(f"{finished} runs finished, with nothing lost or orphaned: {dict(collections.Counter(victims))}")
 
 
