@@ -41,7 +41,7 @@ def guarded_output(
     for path in filter(os.path.lexists, outputs):
         if path.is_dir():
             raise InputError(f"{path} is a folder, where a file is to be written. Choose another name.")
-        for source in [*sources, *filter(None, [config])]:
+        for source in [*sources, *map(Path, filter(None, [config]))]:
             with suppress(OSError):
                 if path.samefile(source):
                     raise InputError(
