@@ -210,11 +210,15 @@ def test_run_keys(key, on_policy_run):
 
 @pytest.mark.slow
 def test_sample_mode_draws_actions(on_policy_run):
-    changes = {"eval_cfg": dict(sample_mode="mean", save_video=False, save_traj=False)}
-    folder = on_policy_run.work_dir
-    mean = pyrl.run(folder / "config.py", work_dir=folder, evaluation=True, seed=0, cfg_options=changes)
-    assert mean.evaluation["seeds"] == on_policy_run.evaluation["seeds"]
-    assert mean.evaluation["mean_reward"] != on_policy_run.evaluation["mean_reward"]
+    def scored(mode):
+        changes = {"eval_cfg": dict(sample_mode=mode, save_video=False, save_traj=False)}
+        folder = on_policy_run.work_dir
+        return pyrl.run(
+            folder / "config.py", work_dir=folder, evaluation=True, cfg_options=changes
+        ).evaluation
+
+    mean, drawn = scored("mean"), scored("sample")
+    assert mean["seeds"] == drawn["seeds"] and mean["mean_reward"] != drawn["mean_reward"]
 
 
 def agent_on_the_toy(kind):
