@@ -25,7 +25,7 @@ ITERATION = 40
 CHECKPOINT = 2 * ITERATION
 EVALUATION = 12 * ITERATION
 # Any kill but a simulator's costs a restart, in which three processes load torch.
-VICTIMS = {"worker": 88, "rank": 5, "launcher": 5, "checkpoint": 2}
+VICTIMS = {"worker": 90, "rank": 4, "launcher": 4, "checkpoint": 2}
 PATIENCE = 600
 
 
