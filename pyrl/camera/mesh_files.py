@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,6 +14,7 @@ from collada.common import DaeBrokenRefError, DaeUnsupportedError
 from trimesh.resolvers import FilePathResolver
 
 from pyrl.camera import primitives
+from pyrl.camera.caching import SizedCache
 from pyrl.camera.obj_files import read_obj
 from pyrl.camera.scene import FILE_MATERIAL, NO_NORMAL_MAPS, Colour, Material, Mesh, Shape
 from pyrl.camera.textures import TextureFile, load_texture
@@ -23,9 +24,7 @@ from pyrl.spaces import Array
 _IGNORED_TRANSFORM = 0.01
 
 
-# A cabinet has up to a few hundred files, and a task changes among dozens of cabinets.
-@lru_cache(maxsize=8192)
-def load_shapes(path: Path) -> tuple[Shape, ...]:
+def _read_shapes(path: Path) -> tuple[Shape, ...]:
     """One shape for each material of each object in the file. No image is read yet."""
     if not path.is_file():
         raise InputError(f"The mesh file {path} does not exist. Check the task's assets.")
@@ -43,6 +42,13 @@ def load_shapes(path: Path) -> tuple[Shape, ...]:
         raise InputError(
             f"The mesh file {path} cannot be read ({error}). Check the task's assets."
         ) from error
+
+
+def _size(shapes: tuple[Shape, ...]) -> int:
+    return sum(array.nbytes for shape in shapes for array in vars(shape.mesh).values())
+
+
+load_shapes = SizedCache(_read_shapes, _size)
 
 
 class _Neighbours(FilePathResolver):

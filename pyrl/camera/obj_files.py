@@ -32,23 +32,20 @@ _MAPS = {
 # Such as "-s 2 2 2 -clamp on", before a map's file. SAPIEN ignores these too.
 _MAP_OPTIONS = re.compile(r"(-(imfchan|type)\s+\S+\s+|-\w+\s+((on|off|[-+.\de]+)\s+)+)*")
 
-# The positions of a corner's vertex, texture coordinates and normal in their lists, from 1. 0 is for none.
-_Corner = list[int]
-
 
 def read_obj(path: Path) -> Iterator[Shape]:
     """One shape for each material, in SAPIEN's order."""
-    lists: dict[str, list[list[str]]] = {"v": [], "vt": [], "vn": []}
+    lists: dict[str, list[str]] = {"v": [], "vt": [], "vn": []}
     materials: dict[str | None, dict[str, Any]] = {None: {}}
     names: list[str | None] = [None]
-    runs: list[list[list[_Corner]]] = [[]]
+    runs: list[list[str]] = [[]]
     missing: dict[str, Any] = {}
     for key, rest in _statements(path):
         if key in lists:
-            lists[key].append(rest.partition("#")[0].split())
+            lists[key].append(rest.partition("#")[0])
         elif key == "f":
-            sizes = [len(each) for each in lists.values()]
-            runs[-1].append([_corner(word, sizes) for word in rest.partition("#")[0].split()])
+            face = rest.partition("#")[0]
+            runs[-1].append(_counted_forwards(face, lists) if "-" in face else face)
         elif key == "usemtl" and rest:
             materials.setdefault(rest, {})
             names.append(rest)
@@ -63,17 +60,18 @@ def read_obj(path: Path) -> Iterator[Shape]:
     if not lists["v"]:
         raise ValueError("it has no vertices")
 
+    positions, widths = _table(lists["v"], 4)
     # A fourth number is a weight. Six are a position and a colour.
-    weights = np.array([row[3] if len(row) == 4 else 1 for row in lists["v"]], float)[:, None]
-    vertices = _table(lists["v"], 3)[1:] / weights
-    uvs, normals = _table(lists["vt"], 2) * [1, -1] + [0, 1], _table(lists["vn"], 3)
-    uvs[0] = 0
-    polygons: dict[str | None, list[list[_Corner]]] = defaultdict(list)
+    vertices = positions[:, :3] / np.where(widths == 4, positions[:, 3], 1)[:, None]
+    # Row 0 is for corners that name none.
+    uvs = _table(["0 1", *lists["vt"]], 2)[0] * [1, -1] + [0, 1]
+    normals = _table(["", *lists["vn"]], 3)[0]
+    faces: dict[str | None, list[str]] = defaultdict(list)
     for name, run in zip(names, runs, strict=True):
-        polygons[name] += [polygon for polygon in run if len(polygon) >= 3]
+        faces[name] += [face for face in run if len(face.split()) >= 3]
     for name, values in materials.items():
-        if polygons[name]:
-            mesh = _mesh(polygons[name], vertices, uvs, normals)
+        if faces[name]:
+            mesh = _mesh(faces[name], vertices, uvs, normals)
             yield Shape(mesh, replace(FILE_MATERIAL, **{**missing, **values}))
 
 
@@ -85,23 +83,33 @@ def _statements(path: Path) -> Iterator[tuple[str, str]]:
             yield words[0].lower(), words[1].strip() if len(words) > 1 else ""
 
 
-def _corner(word: str, sizes: list[int]) -> _Corner:
-    """A negative number counts back from the latest entry."""
-    numbers = [int(part or 0) for part in f"{word}//".split("/")[:3]]
-    return [n + size + 1 if n < 0 else n for n, size in zip(numbers, sizes, strict=True)]
+def _counted_forwards(face: str, lists: dict[str, list[str]]) -> str:
+    """A negative number counts back from the latest entry of its list."""
+
+    def corner(word: str) -> str:
+        parts = zip(word.split("/"), lists.values(), strict=False)
+        return "/".join(str(int(n) + len(entries) + 1) if "-" in n else n for n, entries in parts)
+
+    return " ".join(map(corner, face.split()))
 
 
-def _table(rows: list[list[str]], width: int) -> Array:
-    """With a row of zeros first, for corners that name none."""
-    return np.array([[*row, 0, 0, 0][:width] for row in [[], *rows]], float)
+def _table(lines: list[str], width: int) -> tuple[Array, Array]:
+    """The first numbers of each line, filled up with zeros, and how many each line has."""
+    counts = np.array([len(line.split()) for line in lines])
+    numbers = np.fromiter(map(float, " ".join([*lines, "0"]).split()), float)
+    places = (counts.cumsum() - counts)[:, None] + np.arange(width)
+    return numbers[np.where(np.arange(width) < counts[:, None], places, -1)], counts
 
 
-def _mesh(polygons: list[list[_Corner]], vertices: Array, uvs: Array, normals: Array) -> Mesh:
-    corners = np.array([corner for polygon in _in_step(polygons, vertices) for corner in polygon])
+def _mesh(faces: list[str], vertices: Array, uvs: Array, normals: Array) -> Mesh:
+    words = " ".join(faces).replace("//", "/0/").split()
+    # The positions of each corner's vertex, texture coordinates and normal in their lists, from 1.
+    corners = _table([word.replace("/", " ") for word in words], 3)[0].astype(int)
     if corners.min() < 0 or not corners[:, 0].all():
         raise ValueError("a face names a vertex that does not exist")
-    points = vertices[corners[:, 0] - 1]
-    order = primitives.triangulate(points, np.array([len(polygon) for polygon in polygons])).ravel()
+    points, sizes = vertices[corners[:, 0] - 1], np.array([len(face.split()) for face in faces])
+    rows = _in_step(points, sizes)
+    order = rows[primitives.triangulate(points[rows], sizes).ravel()]
     points, (_, uv, normal) = points[order], corners[order].T
     # Without normals a face is shaded flat. Files that name normals or coordinates they lack are common.
     flat = primitives.face_normals(points.reshape(-1, 3, 3)).repeat(3, axis=0)
@@ -112,15 +120,15 @@ def _mesh(polygons: list[list[_Corner]], vertices: Array, uvs: Array, normals: A
     )
 
 
-def _in_step(polygons: list[list[_Corner]], vertices: Array) -> Iterator[list[_Corner]]:
-    """Start both sides of a two-sided polygon at one corner, so that the camera finds twin triangles."""
+def _in_step(points: Array, sizes: Array) -> Array:
+    """An order that starts both sides of a polygon at one corner, so that the camera finds twin triangles."""
+    rows = np.arange(len(points))
     firsts: dict[frozenset[bytes], bytes] = {}
-    for polygon in polygons:
-        start = 0
-        if len(polygon) > 3:
-            places = [vertices[corner[0] - 1].tobytes() for corner in polygon]
-            start = places.index(firsts.setdefault(frozenset(places), places[0]))
-        yield polygon[start:] + polygon[:start]
+    for stop, size in zip(sizes.cumsum()[sizes > 3].tolist(), sizes[sizes > 3].tolist(), strict=True):
+        places = [point.tobytes() for point in points[stop - size : stop]]
+        if start := places.index(firsts.setdefault(frozenset(places), places[0])):
+            rows[stop - size : stop] = np.roll(rows[stop - size : stop], -start)
+    return rows
 
 
 def _read_mtl(path: Path, mesh: Path, materials: dict[str | None, dict[str, Any]]) -> str | None:

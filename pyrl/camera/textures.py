@@ -1,6 +1,5 @@
 """Reads images as textures, once they are drawn, and samples them."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,15 +7,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from pyrl.camera.caching import SizedCache
 from pyrl.camera.scene import Texture
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
 _LINEAR = np.linspace(0, 1, 256, dtype=np.float32)
 _SRGB = np.where(_LINEAR <= 0.04045, _LINEAR / 12.92, ((_LINEAR + 0.055) / 1.055) ** 2.4).astype(np.float32)
-# Counted in bytes, since a cabinet has many small images and a scan one of 50 MB.
-_CACHE_BYTES = 256 * 2**20
-_cache: OrderedDict["TextureFile", Texture] = OrderedDict()
 
 
 @dataclass(frozen=True)
@@ -28,12 +25,13 @@ class TextureFile:
     bilinear: bool = True
 
     def __call__(self) -> Texture:
-        if self not in _cache:
-            _cache[self] = replace(load_texture(self.path, self.srgb), bilinear=self.bilinear)
-            while len(_cache) > 1 and sum(each.texels.nbytes for each in _cache.values()) > _CACHE_BYTES:
-                _cache.popitem(last=False)
-        _cache.move_to_end(self)
-        return _cache[self]
+        return _read(self)
+
+
+_read: SizedCache[TextureFile, Texture] = SizedCache(
+    lambda file: replace(load_texture(file.path, file.srgb), bilinear=file.bilinear),
+    lambda texture: texture.texels.nbytes,
+)
 
 
 def load_texture(source: Any, srgb: bool = False, channel: str | None = None) -> Texture:

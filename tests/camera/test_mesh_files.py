@@ -8,7 +8,7 @@ import trimesh
 from PIL import Image
 from trimesh.visual.material import PBRMaterial
 
-from pyrl.camera import primitives, textures
+from pyrl.camera import caching, primitives
 from pyrl.camera.mesh_files import load_shapes
 from pyrl.camera.scene import NO_NORMAL_MAPS, Material
 from pyrl.camera.textures import TextureFile, load_texture
@@ -132,7 +132,7 @@ def test_a_texture_is_found_however_it_is_named_and_is_shared(tmp_path, line):
 
 
 def test_textures_are_kept_within_a_number_of_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(textures, "_CACHE_BYTES", 2 * 8 * 8 * 3)
+    monkeypatch.setattr(caching, "_LIMIT", 2 * 8 * 8 * 3)
     files = [TextureFile(tmp_path / f"{index}.png") for index in range(3)]
     for file in files:
         Image.new("RGB", (8, 8)).save(file.path)
