@@ -10,6 +10,7 @@ import pytest
 
 import pyrl
 from pyrl.agents.gradients import GradientStep
+from pyrl.engine.settings import TrainSettings
 from pyrl.errors import RunError
 from pyrl.launch import heartbeat
 from pyrl.launch.heartbeat import RankMonitor, check_ranks, pulse_file
@@ -47,6 +48,13 @@ def first_alarm(monitors, checks, between=lambda: None):
 
 def test_a_rank_may_wait_for_a_busy_one_for_any_time(ranks):
     assert first_alarm(ranks, 200, ranks[1].pulse.beat) is None
+
+
+def test_one_long_call_that_holds_the_gil_raises_no_alarm(ranks):
+    # These processes have no thread that could answer for them.
+    for monitor in ranks.values():
+        monitor.pulse.set_timeout(TrainSettings().stall_timeout)
+    assert first_alarm(ranks, 240) is None
 
 
 def test_the_rank_that_the_others_wait_for_is_named(ranks):

@@ -137,6 +137,12 @@ def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
         batched.backend_arguments(cloud, 4096, card)
 
 
+def test_render_backend_none_is_honoured_on_a_gpu_that_has_a_driver(monkeypatch):
+    monkeypatch.setattr(batched, "draws_on_card", lambda _: True)
+    plan = plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode="state", render_backend="none")))
+    assert batched.backend_arguments(plan, 4096, torch.device("cuda:3"))["render_backend"] == "none"
+
+
 def test_each_rank_draws_objects_of_its_own_and_keeps_them():
     def pegs(*seeds):
         keys = dict(env_name="PegInsertionSide-v1", reconfiguration_freq=0)
