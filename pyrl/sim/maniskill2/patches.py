@@ -11,6 +11,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import trimesh
+from numpy.random import default_rng
+
 from pyrl.sim.maniskill2.builders import Forwarding
 from pyrl.sim.maniskill2.simulator import agents, base_controller, controllers, sapien, sapien_env
 from pyrl.sim.maniskill2.stage import Stage
@@ -49,6 +52,15 @@ class _Tuned(_BaseEnv):  # type: ignore[misc, valid-type]
     def _get_obs_images(self) -> dict[str, Any]:
         """The adapter takes the pictures, and only of the pixels that it needs."""
         return {"agent": self._get_obs_agent(), "extra": self._get_obs_extra(), "image": {}}
+
+    def initialize_episode(self) -> None:
+        """Dense rewards sample points on meshes under NumPy's global seed, which trimesh no longer uses."""
+        names = vars(trimesh.util)
+        shared, names["_RANDOM_DEFAULT"] = names.get("_RANDOM_DEFAULT"), default_rng(self._episode_seed)
+        try:
+            super().initialize_episode()
+        finally:
+            names["_RANDOM_DEFAULT"] = shared
 
     def step_action(self, action: Any) -> None:
         """The same calls into PhysX as the stock loop makes, with less Python between them."""

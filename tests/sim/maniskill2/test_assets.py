@@ -78,6 +78,13 @@ def test_several_simulators_name_a_normal_map_once(tmp_path, caplog):
     assert caplog.text.count("leaves out normal maps") == 1
 
 
+@pytest.mark.parametrize("kind", ["drawer", "chair", "bucket"])
+def test_the_seed_decides_a_reward_that_samples_a_mesh(stand_ins, kind):
+    env = make("state", **stand_ins[kind])
+    first, second = (played(env, np.zeros(env.spec.action.shape), 1)[1].reward for _ in range(2))
+    assert first == second
+
+
 def test_a_model_s_id_may_be_a_number(stand_ins):
     assert make("state", **{**stand_ins["drawer"], "model_ids": 1001}).native.model_id == "1001"
 
