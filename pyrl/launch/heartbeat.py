@@ -154,6 +154,12 @@ def heartbeat(prefix: str, group: Group, on_alarm: Callable[[RunError], None]) -
     with pulse_file() as file, showing_pulse(file), contextlib.ExitStack() as stack:
         child = Child(_heartbeat_main, (prefix, group.rank, group.size, file), {}, [file])
         stack.callback(child.end)
+        # Until its first beat, the other ranks would give this one the time to start.
+        try:
+            if error := child.channel.recv():
+                raise error
+        except EOFError:
+            raise RunError(f"The watchdog of rank {group.rank} {child.cause_of_death()}.") from None
         stack.enter_context(background(listen, child))
         stack.callback(child.signal, signal.SIGKILL)
         yield
@@ -167,7 +173,10 @@ def _heartbeat_main(channel: Connection, prefix: str, rank: int, size: int, desc
         # A store on a lost host raises or blocks. Both are silence.
         with contextlib.suppress(RuntimeError):
             store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
-            errors.append(_beat(dist.PrefixStore(prefix, store), rank, size, monitor, heard))
+            beats = dist.PrefixStore(prefix, store)
+            beats.add(f"beat/{rank}", 1)
+            channel.send(None)
+            errors.append(_beat(beats, rank, size, monitor, heard))
 
     threading.Thread(target=beat, daemon=True).start()
     silent = 0
