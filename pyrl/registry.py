@@ -19,6 +19,7 @@ ROLLOUTS = Registry("rollout", scope="pyrl")
 EVALUATIONS = Registry("evaluation", scope="pyrl")
 WRAPPERS = Registry("wrapper", scope="pyrl")
 EXPERTS = Registry("expert", scope="pyrl")
+PLANNERS = Registry("planner", scope="pyrl")
 
 # Imported on first use, so that a simulator process never loads torch for a registry it does not use.
 _BUILT_INS = {
@@ -28,6 +29,7 @@ _BUILT_INS = {
     "rollout": "pyrl.engine.rollout",
     "evaluation": "pyrl.engine.evaluation",
     "expert": "pyrl.sim.experts.builtin",
+    "planner": "pyrl.sim.experts.planned_tasks",
     "wrapper": "pyrl.sim.wrappers.builtin",
 }
 _REFERENCE_ONLY = re.compile("ResNet|Sparse|Transformer|ConvMLP")

@@ -1,9 +1,14 @@
 """What a scripted expert is, and how a task's expert is found."""
 
+import sys
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
+from mmengine.registry import Registry
 
 from pyrl.errors import InputError
 from pyrl.registry import EXPERTS, entries
@@ -40,14 +45,34 @@ class Expert(ABC):
 
 
 def find_expert(task: str) -> type[Expert]:
-    known = entries(EXPERTS)
-    if task not in known:
+    return registered_for(task, EXPERTS, Expert, "scripted expert")
+
+
+def registered_for(task: str, registry: Registry, base: type, kind: str) -> Any:
+    """The class that is registered for a task or, failing that, for the nearest task that it subclasses."""
+    known = entries(registry)
+    name = task if task in known else _nearest_parent(task, known)
+    if name is None:
         raise InputError(
-            f"No scripted expert is registered for env_cfg.env_name {task!r}; there is one for "
+            f"No {kind} is registered for env_cfg.env_name {task!r}; there is one for "
             f"{', '.join(sorted(known))}. Name a file of demonstrations in buffer_filenames, or register "
-            "an expert of your own through custom_imports."
+            f"a {kind} of your own through custom_imports."
         )
-    expert = known[task]
-    if not (isinstance(expert, type) and issubclass(expert, Expert)):
-        raise InputError(f"The expert registered for {task} must subclass pyrl.sim.experts.base.Expert.")
-    return expert
+    if not (isinstance(found := known[name], type) and issubclass(found, base)):
+        raise InputError(f"The {kind} registered for {name} must subclass {base.__module__}.{base.__name__}.")
+    return found
+
+
+def _nearest_parent(task: str, names: Iterable[str]) -> str | None:
+    by_class = {_class_of(name): name for name in names}
+    return next((by_class[part] for part in getattr(_class_of(task), "__mro__", ()) if part in by_class), None)
+
+
+def _class_of(task: str) -> Any:
+    # Whoever has subclassed a ManiSkill task has imported ManiSkill, so there is no need to import it here.
+    for package in ("mani_skill2", "mani_skill"):
+        tasks = getattr(sys.modules.get(f"{package}.utils.registration"), "REGISTERED_ENVS", {})
+        if task in tasks:
+            return tasks[task].cls
+    creator = gym.registry[task].entry_point if task in gym.registry else None
+    return load_env_creator(creator) if isinstance(creator, str) else creator
