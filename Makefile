@@ -25,7 +25,7 @@ benchmarks: setup
 setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
-	tools/make_venv.sh "$(PYTHON)" "$(VENV)" constraints.txt maniskill2,export,dev
+	tools/make_venv.sh "$(PYTHON)" "$(VENV)" constraints.txt maniskill2,planner,export,dev
 	touch $@
 
 test-ms3: setup-ms3

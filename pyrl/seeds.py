@@ -2,6 +2,7 @@
 
 import hashlib
 
+_CARRIED_OVER_START = 2**29
 _TRAINING_START = 2**30
 _EVALUATION_START = 2**31
 _TEST_START = 2**32 - 2**26
@@ -11,6 +12,12 @@ def derive_seed(seed: int, *purpose: int | str) -> int:
     """A seed below 2**32 that depends on every argument, the same on any machine."""
     digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=4).digest()
     return int.from_bytes(digest, "little")
+
+
+def carried_over_seed(seed: int, *episode: int | str) -> int:
+    """The seed of a new start that a demonstration is carried over to."""
+    span = _TRAINING_START - _CARRIED_OVER_START
+    return _CARRIED_OVER_START + derive_seed(seed, "carried over", *episode) % span
 
 
 def training_seed(seed: int, *episode: int | str) -> int:

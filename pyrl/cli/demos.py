@@ -1,4 +1,4 @@
-"""`pyrl demos`: record, convert, inspect and merge. Handlers import what they need, so --help is instant."""
+"""`pyrl demos` and its commands. Handlers import what they need, so --help is instant."""
 
 import argparse
 import json
@@ -28,15 +28,18 @@ _CONFIG_HELP = "a config file or a shipped config's name; only its env_cfg is us
 
 
 def add_parser(subparsers: Any) -> None:
-    demos = subparsers.add_parser("demos", help="record, convert, inspect and merge demonstrations")
+    demos = subparsers.add_parser("demos", help="record, convert, augment, inspect and merge demonstrations")
     commands = demos.add_subparsers(dest="demos_command", metavar="COMMAND", required=True)
 
     parser = add_command(
-        commands, "record", _record, "record raw demonstrations from the task's scripted expert"
+        commands, "record", _record, "record raw demonstrations from a scripted expert or the motion planner"
     )
     parser.add_argument("output", type=user_path, metavar="OUT.h5")
     _add_simulator_options(parser)
     parser.add_argument("--num", type=int, required=True, help="how many successful episodes")
+    parser.add_argument(
+        "--expert", choices=["scripted", "planner"], default="scripted", help="who acts (default: scripted)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="the first episode's seed (default: 0)")
     parser.add_argument("--noise", type=float, help="on executed actions, as a share of half their range")
     parser.add_argument("--hold-steps", type=int, help="steps to go on for after the first success")
@@ -54,6 +57,20 @@ def add_parser(subparsers: Any) -> None:
     _add_simulator_options(parser)
     parser.add_argument("--num", type=int, default=-1, help="convert only the first episodes")
     parser.add_argument("--keep-failed", action="store_true", help="keep episodes that do not succeed")
+
+    parser = add_command(
+        commands, "augment", _augment, "retrace raw demonstrations, faster, with noise and from new starts"
+    )
+    parser.add_argument("source", type=user_path, metavar="SRC.h5")
+    parser.add_argument("output", type=user_path, metavar="OUT.h5")
+    _add_simulator_options(parser)
+    parser.add_argument(
+        "--copies", type=int, help="tries for each episode, the first from its own start (default: 1)"
+    )
+    parser.add_argument("--tries", type=int, help="in place of --copies: at least so many tries in all")
+    parser.add_argument("--noise", type=float, default=0.2, help="on executed actions (default: 0.2)")
+    parser.add_argument("--seed", type=int, default=0, help="of the noise and the new starts (default: 0)")
+    parser.add_argument("--num", type=int, default=-1, help="retrace only the first episodes")
 
     parser = add_command(commands, "inspect", _inspect, "show what a file holds")
     parser.add_argument("file", metavar="FILE")
@@ -80,20 +97,26 @@ def _add_simulator_options(parser: argparse.ArgumentParser) -> None:
     add_force(parser)
 
 
-def _record(args: argparse.Namespace) -> None:
+def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
+    """A config section whose keys are given as flags."""
     from pyrl.config.arguments import config_parameters
+
+    return kind(
+        **{
+            name: check_value(getattr(args, name), parameter.annotation, f"--{name.replace('_', '-')}")
+            for name, parameter in config_parameters(kind)[0].items()
+        }
+    )
+
+
+def _record(args: argparse.Namespace) -> None:
     from pyrl.data.demo_files.sidecar import sidecar_path
     from pyrl.data.memory import Recording
     from pyrl.demos.parts import settings_hash
     from pyrl.demos.record import record_raw, record_ready
     from pyrl.sim.make import is_gymnasium_task
 
-    recording = Recording(
-        **{
-            name: check_value(getattr(args, name), parameter.annotation, f"--{name.replace('_', '-')}")
-            for name, parameter in config_parameters(Recording)[0].items()
-        }
-    )
+    recording = _from_flags(Recording, args)
     num_procs, setup = process_count(args.num_procs), simulator_setup(args.config, args.cfg_options)
     # A Gymnasium task has no states to replay, and so no raw layout.
     raw = not args.ready and not is_gymnasium_task(setup.env_cfg["env_name"])
@@ -119,6 +142,25 @@ def _convert(args: argparse.Namespace) -> None:
     conversion = Conversion(episode_limit(args.num, "--num"), args.keep_failed)
     file = scan(args.source)
     convert_file(file, args.output, simulator_setup(args.config, args.cfg_options), conversion, args)
+
+
+def _augment(args: argparse.Namespace) -> None:
+    from pyrl.data.demo_files.scanning import scan
+    from pyrl.data.memory import Augmentation
+    from pyrl.demos.augment import augment
+    from pyrl.demos.parts import settings_hash
+
+    augmentation, limit = _from_flags(Augmentation, args), episode_limit(args.num, "--num")
+    if args.copies and args.tries:
+        raise InputError("--copies and --tries both say how many tries to make. Give one of them.")
+    num_procs, file = process_count(args.num_procs), scan(args.source)
+    setup = simulator_setup(args.config, args.cfg_options)
+    inputs, settings = [file.path, file.sidecar], settings_hash(setup, augmentation, limit)
+    with guarded_output(
+        args.output, H5, inputs=inputs, settings=settings, force=args.force, config=args.config
+    ):
+        tally = augment(file, args.output, setup, augmentation, num_procs, limit)
+    report(args.output, tally)
 
 
 def _merge(args: argparse.Namespace) -> None:

@@ -53,6 +53,18 @@ class Recording:
     hold_steps: Count | None = None
     push: Fraction = 0.0
     push_steps: Count = 50
+    expert: Literal["scripted", "planner"] = "scripted"
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The keys of `augment`."""
+
+    # Tries for each source episode. Without it, there are as many as make `tries` in all, or else one.
+    copies: Annotated[int, Range(at_least=1, at_most=10**5)] | None = None
+    tries: Annotated[int, Range(at_least=1, at_most=10**6)] | None = None
+    noise: Fraction = 0.2
+    seed: Count = 0
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,7 @@ class ReplayMemory:
     max_memory: str | PositiveCount | None = None
     buffer_filenames: str | list[str] | None = None
     record: Cfg | None = None
+    augment: Cfg | None = None
     num_samples: CountOrAll = -1
     keys: str | list[str] | None = None
     keys_map: Cfg | None = None
@@ -96,11 +109,15 @@ class ReplayMemory:
         if not all(isinstance(name, str) for pair in (self.keys_map or {}).items() for name in pair):
             raise invalid("keys_map", "must map names in the file to new names.")
         # Parsed now, so that a mistake is reported under its full key.
-        _ = self.recording, self.sampling, self.budget
+        _ = self.recording, self.augmentation, self.sampling, self.budget
 
     @property
     def recording(self) -> Recording | None:
         return None if self.record is None else construct(Recording, self.record, "record")
+
+    @property
+    def augmentation(self) -> Augmentation | None:
+        return None if self.augment is None else construct(Augmentation, self.augment, "augment")
 
     @property
     def sampling(self) -> Sampling:

@@ -41,7 +41,7 @@ class Conversion:
     keep_failed: bool = False
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """One recorded episode, as sent to a simulator process."""
 
     where: str
@@ -123,7 +123,7 @@ def recorded_options(file: DemoFile) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in _OWN_CHOICE}
 
 
-def replay(env: Env, source: _Source) -> Episode | None:
+def replay(env: Env, source: Source) -> Episode | None:
     try:
         same_controller = source.control_mode == env.spec.identity.get("control_mode")
         episode = _replay_as_recorded(env, source) if same_controller else _replay_converted(env, source)
@@ -132,12 +132,12 @@ def replay(env: Env, source: _Source) -> Episode | None:
     return episode if source.keep_failed or episode.success is None or episode.success.any() else None
 
 
-def _start(env: Env, source: _Source) -> Tape:
+def _start(env: Env, source: Source) -> Tape:
     first = None if source.states is None else source.states[0]
     return Tape(env, source.seed, source.entry.reset_options, first, source.state_parts)
 
 
-def _replay_as_recorded(env: Env, source: _Source) -> Episode:
+def _replay_as_recorded(env: Env, source: Source) -> Episode:
     if source.actions.shape[1:] != env.spec.action.shape:
         raise InputError(
             f"its actions have shape {source.actions.shape[1:]}, but those of {source.control_mode} have "
@@ -154,7 +154,7 @@ def _replay_as_recorded(env: Env, source: _Source) -> Episode:
     return episode
 
 
-def _replay_converted(env: Env, source: _Source) -> Episode:
+def _replay_converted(env: Env, source: Source) -> Episode:
     if is_maniskill2(env):
         from pyrl.sim.controller_conversion import follow, joint_targets
     elif is_maniskill3(env):
@@ -181,13 +181,13 @@ def _replay_converted(env: Env, source: _Source) -> Episode:
 
 def read_sources(
     file: DemoFile, entries: list[EpisodeEntry], keep_failed: bool, with_states: bool
-) -> Iterator[_Source]:
+) -> Iterator[Source]:
     for entry in entries:
         with open_hdf5(file.path) as handle:
             reader = EpisodeReader(handle, file, entry)
             labels = reader.rows("actions", "float32")
             noisy = "executed_actions" in entry.columns
-            source = _Source(
+            source = Source(
                 where=f"{file.path}: {entry.group}",
                 entry=entry,
                 control_mode=file.identity.get("control_mode"),

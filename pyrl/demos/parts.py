@@ -20,6 +20,7 @@ from pyrl.files import PARTIAL_PREFIX, write_text
 from pyrl.progress import progress_bar
 from pyrl.sim.env import Env
 from pyrl.sim.jobs import run_jobs
+from pyrl.sim.settings import EnvSettings
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import EnvSpec
 
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 WARN_BELOW_SUCCESS = 0.8
 _EPISODES_FOR_AN_ESTIMATE = 3
 _SPARE_ROOM = 1.1
+_KEPT_UNOBSERVED = ("env_name", "camera_backend", "horizon", "time_horizon_factor", "unwrapped", "fix_seed")
 
 # Makes the episode for an item, which has a `seed`, or gives None for one that is dropped.
 # It runs in a simulator process.
@@ -40,6 +42,8 @@ class Tally:
     kept: int
     dropped: int
     steps: int
+    # Those of dropped episodes too.
+    simulator_steps: int = 0
 
 
 class _Job(NamedTuple):
@@ -55,6 +59,13 @@ def demo_setup(setup: WorkerSetup, **overrides: Any) -> WorkerSetup:
     return replace(setup, env_cfg=env_cfg)
 
 
+def unobserved(setup: WorkerSetup) -> WorkerSetup:
+    """The same task with no camera and no wrapper, for work that only needs its physics."""
+    settings = EnvSettings.from_cfg(setup.env_cfg)
+    own = {key: value for key, value in setup.env_cfg.items() if key in _KEPT_UNOBSERVED}
+    return replace(setup, env_cfg={**own, **settings.simulator_options, "obs_mode": "state"})
+
+
 def settings_hash(setup: WorkerSetup, *more: Any) -> str:
     """Changes with anything that changes the episodes."""
     return fingerprint(demo_setup(setup).env_cfg, *more)
@@ -64,6 +75,7 @@ class Parts:
     def __init__(self, folder: Path, output: Path) -> None:
         self.kept: list[Path] = []
         self.dropped = 0
+        self.simulator_steps = 0
         self._folder = folder
         self._output = output
         self._bytes = 0
@@ -89,21 +101,23 @@ class Parts:
         jobs = (_Job(make, write, item, self._folder / f"{n}.h5") for n, item in enumerate(items))
         results = run_jobs(setup, _run, jobs, min(num_procs, total), lambda job: job.item.seed)
         with closing(results), progress_bar(description, total) as bar:
-            for part in results:
-                if isinstance(part, RunError):
-                    raise part
+            for result in results:
+                if isinstance(result, RunError):
+                    raise result
+                part, steps = result
+                self.simulator_steps += steps
                 if part is None:
                     self.dropped += 1
                 else:
                     self.kept.append(part)
                     self._bytes += part.stat().st_size
-                done = len(self.kept) + (0 if replace_dropped else self.dropped)
+                done = len(self.kept) if replace_dropped else self.tried
                 bar.advance(int(part is not None or not replace_dropped), f"{self.dropped} dropped")
                 if part is not None and len(self.kept) >= _EPISODES_FOR_AN_ESTIMATE:
                     self._check_room(total - done)
+                yield
                 if done == total:
                     return
-                yield
 
     def join(self, origin: str, raw: bool = False) -> Tally:
         """Move the kept parts into the output, uncompressing nothing."""
@@ -121,7 +135,11 @@ class Parts:
                 if cramped:
                     path.unlink()
         staged.replace(self._output)
-        return Tally(len(self.kept), self.dropped, steps)
+        return Tally(len(self.kept), self.dropped, steps, self.simulator_steps)
+
+    @property
+    def tried(self) -> int:
+        return len(self.kept) + self.dropped
 
     @property
     def spec(self) -> EnvSpec:
@@ -134,7 +152,7 @@ class Parts:
         if len(self.kept) == _EPISODES_FOR_AN_ESTIMATE:
             logger.info("%s will take about %s.", self._output, whole)
         # Parts from an interrupted attempt are on the disk already.
-        ahead = self._parts_at_start - len(self.kept) - self.dropped
+        ahead = self._parts_at_start - self.tried
         needed = each * (remaining - max(0, ahead)) * _SPARE_ROOM
         free = shutil.disk_usage(self._folder).free
         if needed > free:
@@ -170,23 +188,28 @@ def parts_for(output: Path, fingerprint: str) -> Iterator[Parts]:
         shutil.rmtree(root, ignore_errors=True)
 
 
-def _run(env: Env, job: _Job) -> Path | RunError | None:
-    """A full disk is handed back, not raised: replacing the simulator would not cure it."""
+def _run(env: Env, job: _Job) -> tuple[Path | None, int] | RunError:
+    """The part, if the episode is kept, and the simulator steps that it took.
+
+    A full disk is handed back, not raised: replacing the simulator would not cure it.
+    """
     marker = job.part.with_suffix(".dropped")
-    if not job.part.exists() and not marker.exists():
-        spec = env.spec
-        episode = job.make(env, job.item)
-        try:
-            if episode is None:
-                write_text(marker, "")
-            else:
-                _write_part(job, spec, episode)
-        except RunError as error:
-            return error
-    return job.part if job.part.exists() else None
-
-
-def _write_part(job: _Job, spec: EnvSpec, episode: Episode) -> None:
-    with create_hdf5(job.part) as part:
-        write_header(part, spec, origin="")
-        job.write(part.create_group("episode"), episode)
+    if marker.exists():
+        return None, int(marker.read_text(encoding="utf-8") or 0)
+    if job.part.exists():
+        with h5py.File(job.part, "r") as part:
+            return job.part, int(part.attrs.get("simulator_steps", 0))
+    spec, before = env.spec, env.total_steps
+    episode = job.make(env, job.item)
+    steps = env.total_steps - before
+    try:
+        if episode is None:
+            write_text(marker, str(steps))
+            return None, steps
+        with create_hdf5(job.part) as part:
+            write_header(part, spec, origin="")
+            part.attrs["simulator_steps"] = steps
+            job.write(part.create_group("episode"), episode)
+    except RunError as error:
+        return error
+    return job.part, steps

@@ -18,12 +18,13 @@ from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.search import find_files
 from pyrl.data.memory import Recording, ReplayMemory
+from pyrl.demos.augment import augment, augmentation_hash, check_retraceable, copies_for, sources_of
 from pyrl.demos.cache import cache_path, make_once
 from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert
 from pyrl.demos.fingerprint import source_of
 from pyrl.demos.from_minari import awaits_translation, readable
 from pyrl.demos.parts import settings_hash
-from pyrl.demos.record import record_ready, with_defaults
+from pyrl.demos.record import cached_raw_file, record_ready, with_defaults
 from pyrl.errors import InputError, Problems
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.worker import WorkerSetup
@@ -61,10 +62,18 @@ def prepare_demos(
     of its result the files that it would have had to make.
     """
     _check_keys(memory, fields, key)
+    recording = memory.recording
+    if memory.augmentation is not None and setup is None:
+        raise InputError(f"{key}.augment needs a simulator. Give the config an env_cfg, or set it to None.")
     if memory.buffer_filenames is not None:
-        paths = _from_files(memory, setup, spec, fields, key, num_procs, dry_run)
-    elif memory.recording is not None and setup is not None and spec is not None:
-        paths = _from_expert(memory.recording, setup, spec, fields, num_procs, dry_run)
+        named = find_files(memory.buffer_filenames, f"{key}.buffer_filenames")
+        paths = _from_files(named, memory, setup, spec, fields, key, num_procs, dry_run)
+    elif recording is not None and setup is not None and spec is not None:
+        if recording.expert == "planner" or memory.augmentation is not None:
+            raw = cached_raw_file(setup, recording, num_procs, dry_run)
+            paths = _from_files([raw] if raw else [], memory, setup, spec, fields, key, num_procs, dry_run)
+        else:
+            paths = _from_expert(recording, setup, spec, fields, num_procs, dry_run)
     else:
         remedy = ", or have a scripted expert make them with record=dict(num=100)" if setup else ""
         raise InputError(f"{key}.buffer_filenames is missing. Name the demonstration files{remedy}.")
@@ -126,6 +135,7 @@ def _from_expert(
 
 
 def _from_files(
+    paths: Sequence[Path],
     memory: ReplayMemory,
     setup: WorkerSetup | None,
     spec: EnvSpec | None,
@@ -134,10 +144,9 @@ def _from_files(
     num_procs: int,
     dry_run: bool,
 ) -> list[Path]:
-    assert memory.buffer_filenames is not None
     problems = Problems()
     files = []
-    for path in find_files(memory.buffer_filenames, f"{key}.buffer_filenames"):
+    for path in paths:
         with problems.gather():
             if dry_run and awaits_translation(path):
                 logger.info("Training would translate the Minari data set in %s.", path.parent)
@@ -150,6 +159,8 @@ def _from_files(
         check_success(files, f"Name other files, or set {key}.allow_failed=True to learn from failures.")
     spec = spec or _spec_of(files)
     _mention_idle_renames(memory, files, key)
+    if setup is not None and memory.augmentation is not None:
+        return _retraced(files, memory, setup, spec, fields, num_procs, dry_run)
     raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, spec, fields)]
     raw_paths = {file.path for file in raw}
     steps = sum(file.steps for file in files if file.path not in raw_paths)
@@ -179,6 +190,38 @@ def _from_files(
         check_agreement(memory.scan(path), spec, fields)
     # A folder that holds the cache names both a raw file and its conversion.
     return list({ready[f.path].resolve(): ready[f.path] for f in files if f.path in ready}.values())
+
+
+def _retraced(
+    files: Sequence[DemoFile],
+    memory: ReplayMemory,
+    setup: WorkerSetup,
+    spec: EnvSpec,
+    fields: tuple[str, ...],
+    num_procs: int,
+    dry_run: bool,
+) -> list[Path]:
+    augmentation, limit, problems = memory.augmentation, memory.num_samples, Problems()
+    assert augmentation is not None
+    files = [file for file in files if sources_of(file, limit)] or files
+    for file in files:
+        with problems.gather():
+            check_retraceable(file, dict(spec.identity), limit)
+    problems.raise_if_any()
+    copies = copies_for(augmentation, sum(len(sources_of(file, limit)) for file in files))
+    augmentation = replace(augmentation, copies=copies, tries=None)
+    options = {"setup": setup, "augmentation": augmentation, "num_procs": num_procs, "limit": limit}
+    paths = []
+    for file in files:
+        fingerprint = augmentation_hash(file, setup, augmentation, limit, spec.to_dict())
+        path = cache_path(f"{file.path.stem}-retraced", fingerprint)
+        if dry_run and not path.exists():
+            logger.info("Training would retrace %s into %s, with copies=%d.", file.path, path, copies)
+            continue
+        paths.append(make_once(path, partial(augment, file, **options)))
+        check_agreement(made := scan(path), spec, fields)
+        logger.debug("%s was %s.", path, made.origin)
+    return paths
 
 
 def _mention_gaps(file: DemoFile, fields: tuple[str, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Records a task's scripted expert, as a training-ready file or in ManiSkill's raw layout."""
+"""Records a task's scripted expert or motion planner, training-ready or in ManiSkill's raw layout."""
 
 import itertools
 import json
@@ -10,23 +10,37 @@ from typing import Any
 import h5py
 import numpy as np
 
+from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.sidecar import sidecar_path
 from pyrl.data.demo_files.writing import Episode, write_episode, write_raw_episode
 from pyrl.data.memory import Recording
-from pyrl.demos.parts import WARN_BELOW_SUCCESS, Parts, Tally, demo_setup, parts_for, settings_hash
+from pyrl.demos.cache import cache_path, make_once
+from pyrl.demos.convert import Conversion, convert
+from pyrl.demos.fingerprint import source_of
+from pyrl.demos.parts import (
+    WARN_BELOW_SUCCESS,
+    Parts,
+    Tally,
+    demo_setup,
+    parts_for,
+    settings_hash,
+    unobserved,
+)
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.files import atomic_path
 from pyrl.seeds import derive_seed
 from pyrl.sim.env import Env
 from pyrl.sim.experts.base import Expert, find_expert
+from pyrl.sim.experts.planner import CONTROL_MODE, PlanningError, find_planner
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 
 logger = logging.getLogger(__name__)
 
-RECORDED = "scripted expert"
+_TITLES = {"scripted": "scripted expert", "planner": "motion planner"}
+_ADJECTIVES = {"scripted": "scripted", "planner": "planned"}
 # For a task with no time limit.
 MAX_EPISODE_STEPS = 10_000
 # Recording stops once this many episodes have failed for each that succeeded, and as many more.
@@ -38,22 +52,64 @@ _FEWER_FAILURES = (
     "Lower the noise, lengthen env_cfg.horizon, or use a control_mode that can turn the wrist, "
     "such as pd_ee_delta_pose."
 )
+_BETTER_WAYPOINTS = (
+    "It avoids no obstacle and must finish within the task's time limit, so check its waypoints."
+)
+
+
+def find_maker(recording: Recording, task: str) -> type:
+    """The expert's or the planner's class."""
+    return find_planner(task) if recording.expert == "planner" else find_expert(task)
 
 
 def with_defaults(recording: Recording, task: str, noisy: bool) -> Recording:
     """Fill in what the user left to the expert. Only a `noisy` recording takes its noise."""
+    if recording.expert == "planner":
+        find_planner(task)
+        if given := [key for key in ("noise", "push", "hold_steps") if getattr(recording, key)]:
+            raise InputError(
+                f"The motion planner takes no {given[0]}: it follows its plan to the end, and corrects no "
+                "error. Remove that setting, and add noise with `pyrl demos augment` or the key augment."
+            )
+        return recording
     expert = find_expert(task)
     noise = (expert.noise if noisy else 0.0) if recording.noise is None else recording.noise
     hold_steps = expert.hold_steps if recording.hold_steps is None else recording.hold_steps
     return replace(recording, noise=noise, hold_steps=hold_steps)
 
 
+def planning_setup(setup: WorkerSetup) -> WorkerSetup:
+    """As for the official files: joint positions, and the task's own time limit, whatever training uses."""
+    limits = {"horizon": None, "time_horizon_factor": 1.0, "unwrapped": False}
+    return demo_setup(unobserved(setup), control_mode=CONTROL_MODE, reward_mode="sparse", **limits)
+
+
 def record_ready(output: Path, setup: WorkerSetup, recording: Recording, num_procs: int) -> Tally:
-    """Run the expert in the training env itself, and keep its observations."""
+    """Run the expert in the training env itself, and keep its observations. Plans are converted to it."""
     recording = with_defaults(recording, setup.env_cfg["env_name"], noisy=True)
+    if recording.expert == "planner":
+        raw = cached_raw_file(setup, recording, num_procs)
+        assert raw is not None
+        return convert(scan(raw), output, setup, Conversion(), num_procs)
     with parts_for(output, settings_hash(setup, "ready", asdict(recording))) as parts:
         _record(parts, demo_setup(setup), recording, num_procs, raw=False)
         return parts.join(_origin(recording))
+
+
+def cached_raw_file(
+    setup: WorkerSetup, recording: Recording, num_procs: int, dry_run: bool = False
+) -> Path | None:
+    """The cache's raw file of this recording, made if need be. A dry run gives None in place of making it."""
+    task = setup.env_cfg["env_name"]
+    recording = with_defaults(recording, task, noisy=False)
+    bare = planning_setup(setup) if recording.expert == "planner" else unobserved(setup)
+    fingerprint = settings_hash(bare, "raw", asdict(recording), source_of(find_maker(recording, task)))
+    adjective = _ADJECTIVES[recording.expert]
+    path = cache_path(f"{task}-{adjective}-{recording.num}", fingerprint)
+    if dry_run and not path.exists():
+        logger.info("Training would record %d %s demonstrations into %s.", recording.num, adjective, path)
+        return None
+    return make_once(path, lambda output: record_raw(output, setup, recording, num_procs))
 
 
 def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs: int) -> Tally:
@@ -64,27 +120,29 @@ def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs
             "A raw file holds the actions as executed, so a policy cloned from it learns the disturbances "
             "too. Add --ready to keep the expert's own actions as labels."
         )
-    # Nothing is observed, so no camera is needed.
-    unseen = demo_setup(setup, obs_mode="state", n_goal_points=-1, img_size=None, extra_wrappers=None)
+    bare = planning_setup(setup) if recording.expert == "planner" else demo_setup(unobserved(setup))
     with parts_for(output, settings_hash(setup, "raw", asdict(recording))) as parts:
-        _record(parts, unseen, recording, num_procs, raw=True)
+        _record(parts, bare, recording, num_procs, raw=True)
         # An earlier recording keeps its own .json until the new episodes are whole.
         with atomic_path(sidecar_path(output)) as sidecar:
-            sidecar.write_text(json.dumps(_sidecar(parts, setup), indent=2), encoding="utf-8")
+            sidecar.write_text(json.dumps(_sidecar(parts, setup, recording), indent=2), encoding="utf-8")
             return parts.join(_origin(recording), raw=True)
 
 
 def _origin(recording: Recording) -> str:
+    if recording.expert == "planner":
+        return _TITLES["planner"]
     pushes = f", pushes up to {recording.push:g}" if recording.push else ""
-    return f"{RECORDED}, noise {recording.noise:g}{pushes}"
+    return f"{_TITLES['scripted']}, noise {recording.noise:g}{pushes}"
 
 
 def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: int, raw: bool) -> None:
-    task = setup.env_cfg["env_name"]
+    task, is_planned = setup.env_cfg["env_name"], recording.expert == "planner"
+    remedy = _BETTER_WAYPOINTS if is_planned else _FEWER_FAILURES
     progress = parts.make(
         f"Recording {task}",
         setup,
-        record_episode,
+        plan_episode if is_planned else record_episode,
         (replace(recording, seed=seed) for seed in itertools.count(recording.seed)),
         total=recording.num,
         num_procs=num_procs,
@@ -95,12 +153,28 @@ def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: i
         if parts.dropped >= _FAILURES_A_SUCCESS * (len(parts.kept) + 1):
             progress.close()
             raise InputError(
-                f"The scripted expert of {task} succeeded in {len(parts.kept)} of "
-                f"{len(parts.kept) + parts.dropped} episodes. {_FEWER_FAILURES}"
+                f"The {_TITLES[recording.expert]} of {task} succeeded in {len(parts.kept)} of "
+                f"{parts.tried} episodes. {remedy}"
             )
-    logger.info("Recorded %d scripted episodes of %s; %d failed.", len(parts.kept), task, parts.dropped)
-    if len(parts.kept) < WARN_BELOW_SUCCESS * (len(parts.kept) + parts.dropped):
-        logger.warning("So many failed that the set leans towards easy starts. %s", _FEWER_FAILURES)
+    logger.info(
+        "Recorded %d %s episodes of %s; %d failed. That took %s simulator steps.",
+        *(len(parts.kept), _ADJECTIVES[recording.expert], task, parts.dropped, f"{parts.simulator_steps:,}"),
+    )
+    if len(parts.kept) < WARN_BELOW_SUCCESS * parts.tried:
+        logger.warning("So many failed that the set leans towards easy starts. %s", remedy)
+
+
+def plan_episode(env: Env, recording: Recording) -> Episode | None:
+    """The whole plan, or as much as the time limit allows. None unless it ends in success."""
+    tape = Tape(env, recording.seed)
+    try:
+        for action in find_planner(env.settings.env_name)(env).actions():
+            if tape.step(action).truncated:
+                break
+    except PlanningError:
+        return None
+    info = tape.last.info if len(tape) else {}
+    return tape.episode() if info.get("strict_success", info.get("success")) else None
 
 
 def record_episode(env: Env, recording: Recording) -> Episode | None:
@@ -153,7 +227,7 @@ def _write_raw(group: h5py.Group, episode: Episode) -> None:
     group.file.attrs["seed"] = episode.seed
 
 
-def _sidecar(parts: Parts, setup: WorkerSetup) -> dict[str, Any]:
+def _sidecar(parts: Parts, setup: WorkerSetup, recording: Recording) -> dict[str, Any]:
     spec = parts.spec
     control_mode = spec.identity.get("control_mode")
     options = EnvSettings.from_cfg(setup.env_cfg).simulator_options
@@ -178,5 +252,8 @@ def _sidecar(parts: Parts, setup: WorkerSetup) -> dict[str, Any]:
         "max_episode_steps": spec.horizon,
         "env_kwargs": {**options, "obs_mode": "none", "control_mode": control_mode},
     }
-    source = {"source_type": "scripted", "source_desc": "Recorded by one of pyrl's scripted experts"}
+    source = {
+        "source_type": "motionplanning" if recording.expert == "planner" else "scripted",
+        "source_desc": f"Recorded by pyrl's {_TITLES[recording.expert]}",
+    }
     return {"env_info": env_info, "commit_info": None, **source, "episodes": episodes}

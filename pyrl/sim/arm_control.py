@@ -28,6 +28,7 @@ CONTROL_MODES = (*_FROM_POSE, *_FROM_JOINT_POSITIONS)
 # The most that the end-effector controllers move and turn their target in a step.
 _STEP_METRES = 0.1
 _STEP_RADIANS = 0.1
+_GRAVITY = 9.81
 
 
 class ArmControl:
@@ -67,6 +68,18 @@ class ArmControl:
         all_joints[self._kinematics.joint_indices] = positions
         self._kinematics.pmodel.compute_forward_kinematics(all_joints)
         return self._for_pose(self._kinematics.pmodel.get_link_pose(self._kinematics.ee_link_idx))
+
+    def sag(self, mass: float, centre: Array) -> Array:
+        """The hand's shift and turn under a load at `centre`, all in its own frame.
+
+        The controllers hold up the arm's own weight only, and its joints give like springs.
+        """
+        arm = self._kinematics
+        jacobian = arm.pmodel.compute_single_link_local_jacobian(self._robot.get_qpos(), arm.ee_link_idx)
+        jacobian = jacobian[:, arm.joint_indices]
+        weight = -_GRAVITY * mass * arm.ee_pose.to_transformation_matrix()[2, :3]
+        torques = jacobian.T @ np.append(weight, np.cross(centre, weight))
+        return jacobian @ (torques / arm.config.stiffness)
 
     def _for_pose(self, target_from_base: Any) -> tuple[Array, bool]:
         start = self._arm._target_pose if self._arm.config.use_target else self._arm.ee_pose_at_base

@@ -30,6 +30,7 @@ class Env(ABC):
         self.horizon = settings.time_limit(task_horizon)
         # Time spent drawing and reducing observations so far.
         self.camera_seconds = 0.0
+        self.total_steps = 0
         self._reward_factor = -settings.reward_scale if settings.use_cost else settings.reward_scale
         self._elapsed_steps = 0
 
@@ -52,6 +53,7 @@ class Env(ABC):
         """Without `observe`, cameras may be left off and the observation empty."""
         obs, reward, terminated, truncated, info = self._step(action, observe)
         self._elapsed_steps += 1
+        self.total_steps += 1
         out_of_time = self.horizon is not None and self._elapsed_steps >= self.horizon
         terminated = terminated and not self.settings.ignore_dones
         return Step(obs, reward * self._reward_factor, terminated, truncated or out_of_time, info)

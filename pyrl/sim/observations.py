@@ -5,6 +5,7 @@ quaternion (w, x, y, z).
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ Readings = Mapping[str, Mapping[str, Any]]
 # Points at or below this height are ground.
 GROUND_HEIGHT = 1e-4
 GOAL_SPREAD = 0.01
+_NEAR_METRES = 0.02
 _GOAL_COLOUR = np.array([[0, 255, 0]], np.uint8)
 CAMERA_ORDER = ("hand_camera", "base_camera")
 # Entries of "extra" that a point-cloud state holds in the observation's frame, or not at all.
@@ -50,6 +52,42 @@ class Image(NamedTuple):
 
 def state_observation(state: Array | Mapping[str, Any]) -> Obs:
     return {STATE: flatten([state])}
+
+
+def relative_poses(extra: Mapping[str, Any]) -> dict[str, Array]:
+    """Each pose of a state as the hand sees it, and each pair of them. It adds nothing that they do not say.
+
+    A task turns on millimetres in a scene a metre wide, and a network finds so small a difference between
+    two world poses only from a great deal of data.
+    """
+    frames = named_poses(extra)
+    if "tcp_pose" not in frames:
+        raise InputError("env_cfg.relative_poses needs a task whose state has one tcp_pose. Set it to False.")
+    to_hand = invert(frames.pop("tcp_pose"))
+    seen = {name: to_hand @ frame for name, frame in frames.items()}
+    # The vertical, which tells a tilted hand which way is up.
+    parts = {"up_in_hand": to_hand[:3, 2]}
+    parts |= {f"{name}_in_hand": _offset(pose[:3, 3], pose[:3, :3]) for name, pose in seen.items()}
+    for (first, a), (second, b) in combinations(seen.items(), 2):
+        # Along the hand's axes, which are those of the end-effector controllers, and then along its own.
+        shift, turn = (b - a)[:3, 3], b[:3, :3] @ a[:3, :3].T
+        parts[f"{first}_to_{second}"] = np.append(_offset(shift, turn), _offset(shift @ b[:3, :3]))
+    return parts
+
+
+def named_poses(extra: Mapping[str, Any]) -> dict[str, Array]:
+    """The world poses and positions among a task's "extra" entries, as 4x4 matrices."""
+    return {
+        name: pose_to_matrix(np.append(value, (1, 0, 0, 0))[:7])
+        for name, value in extra.items()
+        if (name.rpartition("_")[2], np.shape(value)) in (("pose", (7,)), ("pos", (3,)))
+        and "_to_" not in name
+    }
+
+
+def _offset(shift: Array, turn: Array | None = None) -> Array:
+    """The squashed copy keeps small shifts distinct once the state has been standardised."""
+    return np.concatenate([shift, np.tanh(shift / _NEAR_METRES), () if turn is None else turn[:, :2].ravel()])
 
 
 def sample_cloud(cloud: Cloud, valid: Array, count: int, rng: np.random.Generator) -> Cloud:

@@ -23,6 +23,7 @@ class EnvSettings:
     obs_frame: Literal["world", "base", "ee"] = "world"
     n_points: PositiveCount = 1200
     n_goal_points: CountOrAll = -1
+    relative_poses: bool = False
     img_size: tuple[PositiveCount, PositiveCount] | None = None
     camera_backend: Literal["auto", "vulkan", "embree"] = "auto"
     # "gpu" trains on one batched env for each rank. The other spellings are ManiSkill3's.

@@ -65,7 +65,9 @@ def registered_for(task: str, registry: Registry, base: type, kind: str) -> Any:
 
 def _nearest_parent(task: str, names: Iterable[str]) -> str | None:
     by_class = {_class_of(name): name for name in names}
-    return next((by_class[part] for part in getattr(_class_of(task), "__mro__", ()) if part in by_class), None)
+    return next(
+        (by_class[part] for part in getattr(_class_of(task), "__mro__", ()) if part in by_class), None
+    )
 
 
 def _class_of(task: str) -> Any:

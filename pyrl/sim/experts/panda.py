@@ -40,10 +40,7 @@ class PandaExpert(Expert):
         return np.append(self._arm.toward_pose(move.hand, self.gain), move.grip).astype(np.float32)
 
     def noise_scale(self) -> Array:
-        scale = super().noise_scale()
-        if self.native.control_mode == "pd_joint_pos":
-            scale[:-1] = _JOINT_NOISE_RADIANS
-        return scale
+        return np.append(arm_noise_scale(self.env)[:-1], super().noise_scale()[-1])
 
     @property
     def hand(self) -> Any:
@@ -68,6 +65,14 @@ class PandaExpert(Expert):
         height = min(clearance, 3 * max(0.0, miss - tolerance / 2))
         arrived = miss < tolerance and offset[2] < tolerance
         return Move(self.pointing_down(grasp + [0, 0, height], heading), CLOSED if arrived else OPEN)
+
+
+def arm_noise_scale(env: Env) -> Array:
+    """What a noise of 1 means for each entry of the action. The gripper's gets none."""
+    scale = np.subtract(env.spec.action_high, env.spec.action_low)[:-1] / 2
+    if env.native.control_mode == "pd_joint_pos":
+        scale[:] = _JOINT_NOISE_RADIANS
+    return np.append(scale, 0)
 
 
 def heading_of(pose: Any) -> float:

@@ -25,9 +25,9 @@ CONTROL_MODE = "pd_joint_pos"
 
 # In rad/s and rad/s². With this, episodes are as long as the official ones.
 _JOINT_LIMIT = 0.65
-# mplib's default of 0.1 leaves errors of millimetres at the end of a long path.
-# It gives up where the last step happens to be very short, so a second size is tried.
-_JOINT_STEPS_RADIANS = (0.02, 0.017)
+# mplib walks a path in steps of the joints, and its error at the end grows with their size. Short paths
+# are those that have to be exact.
+_JOINT_STEP_RADIANS, _FINE_JOINT_STEP_RADIANS, _SHORT_PATH_METRES = 0.02, 0.005, 0.15
 # mplib drops a turn below 0.32°, but keeps the shift of several millimetres that it would have caused.
 _SMALLEST_TURN_RADIANS = np.radians(0.35)
 _SHORTEST_MOVE_METRES = 2e-4
@@ -70,7 +70,7 @@ class Planner(ABC):
         """Each waypoint is reached before the next is asked for, so poses can be measured on the way."""
 
     def pose(self, x: float = 0.0, y: float = 0.0, z: float = 0.0, yaw: float = 0.0) -> Any:
-        """A sapien.Pose. On the left of another it acts in the world, and on the right in that one's frame."""
+        """A sapien.Pose. To the left of another it acts in the world, and to the right in its frame."""
         return type(self._robot.pose)([x, y, z], [np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)])
 
     def pick(self, pose: Any, axes: str = "xy", lean: float = 0.0) -> Iterator[Waypoint]:
@@ -100,7 +100,7 @@ class Planner(ABC):
         """Actions of `CONTROL_MODE`. Each must be executed before the next is asked for."""
         # Paths begin at the last targets: the measured joints lag behind, and sag under a load.
         targets = self._robot.get_qpos()[self._mplib.move_group_joint_indices].astype(np.float64)
-        sag = 0.0
+        sag = np.zeros(3)
         for waypoint in self.waypoints():
             if not isinstance(waypoint, Waypoint):
                 raise InputError(
@@ -108,14 +108,14 @@ class Planner(ABC):
                     "Use `yield from` for pick, and `yield` for the others."
                 )
             if waypoint.hand is not None:
-                path = self._path(targets, self.pose(z=sag) * waypoint.hand)
+                path = self._path(targets, self.pose(*sag) * waypoint.hand)
                 yield from (np.append(joints, waypoint.grip) for joints in path)
                 targets = path[-1] if len(path) else targets
             yield from [np.append(targets, waypoint.grip)] * waypoint.wait
             if waypoint.wait:
                 # The controller holds up the arm but not its load, and a peg sags by its whole clearance.
-                drop = self._robot.pose.p[2] + self._hand_at(targets).p[2] - self.native.tcp.pose.p[2]
-                sag = float(np.clip(drop, 0, _LARGEST_SAG_METRES))
+                wanted = self._robot.pose * self.pose(*self._hand_at(targets).p)
+                sag = np.clip(wanted.p - self.native.tcp.pose.p, -_LARGEST_SAG_METRES, _LARGEST_SAG_METRES)
 
     def _hand_at(self, joints: Array) -> Any:
         """In the frame of the robot's base."""
@@ -128,9 +128,12 @@ class Planner(ABC):
         now, goal = self._hand_at(start), self._robot.pose.inv() * hand
         cosine = abs(now.q @ goal.q) / np.linalg.norm(goal.q.astype(np.float64))
         turns = 2 * np.arccos(min(1.0, cosine)) >= _SMALLEST_TURN_RADIANS
-        if not turns and np.linalg.norm(goal.p - now.p) < _SHORTEST_MOVE_METRES:
+        distance = np.linalg.norm(goal.p - now.p)
+        if not turns and distance < _SHORTEST_MOVE_METRES:
             return np.empty((0, len(start)))
-        for step in _JOINT_STEPS_RADIANS:
+        size = _FINE_JOINT_STEP_RADIANS if distance < _SHORT_PATH_METRES else _JOINT_STEP_RADIANS
+        # It gives up where the last step happens to be very short, so other sizes are tried.
+        for step in (size, 1.13 * size, 1.31 * size):
             plan = self._mplib.plan_screw(
                 mplib.Pose(goal.p, goal.q if turns else now.q),
                 start,

@@ -35,6 +35,11 @@ class ManiSkill2Env(Env):
             raise undrawable(f"soft bodies ({settings.env_name})")
         self._plan = plan = options.plan_task(settings)
         super().__init__(settings, plan.horizon)
+        if settings.relative_poses and not plan.obs_mode.startswith("state"):
+            raise InputError(
+                f"env_cfg.relative_poses needs obs_mode 'state', not {plan.obs_mode!r}. Set it to False; "
+                "obs_frame='ee' puts a point cloud in the hand's frame."
+            )
         self._uses_vulkan = (plan.is_visual or plan.is_soft_body) and self._backend == "vulkan"
         if not self._uses_vulkan:
             plan.refuse_what_embree_cannot_build()
@@ -102,7 +107,7 @@ class ManiSkill2Env(Env):
         if self._plan.is_visual:
             parts = observations.cloud_state(raw, obs) if "xyz" in obs else observations.image_state(raw)
         else:
-            parts = self.native._get_obs_state_dict()
+            parts = self.native._get_obs_state_dict() | self._relative_poses()
         # A task with a get_obs of its own may lay its state out in another way.
         return name_columns(parts) if np.array_equal(flatten([parts]), obs.get(STATE, ())) else {}
 
@@ -127,7 +132,9 @@ class ManiSkill2Env(Env):
 
     def _observe(self, raw: Any) -> Obs:
         if not self._plan.is_visual:
-            return {} if self._plan.obs_mode == "none" else observations.state_observation(raw)
+            if self._plan.obs_mode == "none":
+                return {}
+            return observations.state_observation({"state": raw, **self._relative_poses()})
         started = time.perf_counter()
         if self._plan.obs_mode.startswith("pointcloud"):
             cloud = self._camera.cloud(self._rng)
@@ -136,6 +143,11 @@ class ManiSkill2Env(Env):
             obs = observations.rgbd_observation(raw, self._camera.images(), self.settings)
         self.camera_seconds += time.perf_counter() - started
         return obs
+
+    def _relative_poses(self) -> dict[str, Any]:
+        if not self.settings.relative_poses:
+            return {}
+        return {"relative": observations.relative_poses(self.native._get_obs_extra())}
 
     def _posed_double(self) -> Any:
         """State observations run with no renderer, so Vulkan films a copy that is put in the same state."""

@@ -1,0 +1,1 @@
+"""Follows a recorded hand path again, faster and from new starts, with no knowledge of the task."""
