@@ -112,8 +112,9 @@ def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
 def _record(args: argparse.Namespace) -> None:
     from pyrl.data.demo_files.sidecar import sidecar_path
     from pyrl.data.memory import Recording
+    from pyrl.demos.fingerprint import source_of
     from pyrl.demos.parts import settings_hash
-    from pyrl.demos.record import record_raw, record_ready
+    from pyrl.demos.record import find_maker, record_raw, record_ready
     from pyrl.sim.make import is_gymnasium_task
 
     recording = _from_flags(Recording, args)
@@ -121,7 +122,9 @@ def _record(args: argparse.Namespace) -> None:
     # A Gymnasium task has no states to replay, and so no raw layout.
     raw = not args.ready and not is_gymnasium_task(setup.env_cfg["env_name"])
     companion = sidecar_path(args.output) if raw else None
-    settings = settings_hash(setup, raw, recording)
+    settings = settings_hash(
+        setup, raw, recording, source_of(find_maker(recording, setup.env_cfg["env_name"]))
+    )
     with guarded_output(
         args.output,
         H5,

@@ -174,7 +174,9 @@ class ReplayMemory:
         return DemoStream(demos, order, world_size=world_size, device=torch.device(device), **options)
 
     def _demo_set(self, files: Sequence[Path], spec: EnvSpec, fields: tuple[str, ...]) -> DemoSet:
-        return DemoSet([self.scan(path) for path in files], spec, fields, self.num_samples)
+        # With `augment`, num_samples has already chosen the episodes that were retraced.
+        limit = self.num_samples if self.augment is None else -1
+        return DemoSet([self.scan(path) for path in files], spec, fields, limit)
 
     def _window_rows(self, demos: DemoSet) -> int:
         row_bytes, budget = demos.row_bytes, self.budget

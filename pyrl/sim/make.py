@@ -74,7 +74,7 @@ def make_env(env_cfg: Cfg) -> Env:
     simulator = _find_simulator(settings.env_name)
     if settings.relative_poses and (simulator is None or simulator.package != "mani_skill2"):
         raise InputError(
-            f"env_cfg.relative_poses is for ManiSkill2 tasks, and {settings.env_name} is none. Set it to False."
+            f"env_cfg.relative_poses is for ManiSkill2 tasks, not {settings.env_name}. Set it to False."
         )
     if settings.is_batched and not (simulator and simulator.batched_class):
         from pyrl.sim.batched_env import vector_creator

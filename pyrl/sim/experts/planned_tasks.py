@@ -12,12 +12,21 @@ from pyrl.sim.experts.planner import Planner, Waypoint
 _SETTLING_STEPS = 4
 
 
-@PLANNERS.register_module(name=["PickCube-v0", "LiftCube-v0"])
+@PLANNERS.register_module(name="PickCube-v0")
 class PickCubePlanner(Planner):
     def waypoints(self) -> Iterator[Waypoint]:
         cube = self.native.obj
         yield from self.pick(cube.pose)
         yield self.carry(cube, self.pose(*(self.native.goal_pos - cube.pose.p)) * cube.pose, _SETTLING_STEPS)
+
+
+@PLANNERS.register_module(name="LiftCube-v0")
+class LiftCubePlanner(Planner):
+    def waypoints(self) -> Iterator[Waypoint]:
+        cube = self.native.obj
+        yield from self.pick(cube.pose)
+        # The goal's height is the least that counts.
+        yield self.carry(cube, self.pose(z=self.native.goal_height + 0.02) * cube.pose, _SETTLING_STEPS)
 
 
 @PLANNERS.register_module(name="StackCube-v0")

@@ -1,0 +1,185 @@
+"""Retracing raw demonstrations, in real ManiSkill2."""
+
+import json
+import re
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import pyrl
+from pyrl.cli.main import main
+from pyrl.data.demo_files.scanning import scan
+from pyrl.data.memory import Augmentation, Recording
+from pyrl.demos import augment, parts
+from pyrl.demos.record import plan_episode
+from pyrl.sim.make import make_env
+from pyrl.sim.worker import WorkerSetup
+
+pytestmark = pytest.mark.maniskill2
+
+STATE = dict(env_name="PickCube-v0", obs_mode="state", control_mode="pd_ee_delta_pose", reward_mode="sparse")
+DEMOS = "agent_cfg.demo_replay_cfg"
+
+
+@pytest.fixture
+def raw(samples, tmp_path):
+    """From another planner than pyrl's."""
+    shutil.copytree(samples / "planned_pickcube", tmp_path / "raw", copy_function=shutil.copyfile)
+    (tmp_path / "raw").chmod(0o755)
+    return tmp_path / "raw" / "trajectory.h5"
+
+
+def run(source, output, *flags):
+    return main(["demos", "augment", str(source), str(output), "--config", "ppo_dapg_state", *flags])
+
+
+def route_of(task, seed):
+    from pyrl.sim.retracing.route import read_route
+
+    env = make_env(STATE | dict(env_name=task, control_mode="pd_joint_pos"))
+    episode = plan_episode(env, Recording(1, seed, expert="planner"))
+    from pyrl.sim.retracing.scene import Scene
+
+    env.set_state(episode.states[0])
+    restore = lambda step: env.native.set_state(episode.states[step])  # noqa: E731
+    return read_route(Scene(env.native), restore, episode.actions[:, -1]), len(episode.actions)
+
+
+def retraced(env, route, seed, noise=0.2):
+    assert env.spec
+    return augment._retrace(env, augment._Try(route, 250, seed, {}, None, noise, noise_seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("task", "helds", "landmarks", "speed_up"),
+    [
+        ("StackCube-v0", [None, "object 1", None], ["object 1", "object 2", "object 1"], 2.5),
+        # Each seed has a peg of its own length, and the hole elsewhere in the box.
+        ("PegInsertionSide-v0", [None, "object 1"], ["object 1", "box_hole_pose"], 1.4),
+        ("PlugCharger-v0", [None, "object 1"], ["object 1", "object 2"], 2),
+    ],
+)
+def test_one_demonstration_is_carried_over_to_new_starts(task, helds, landmarks, speed_up):
+    route, length = route_of(task, seed=1)
+    assert ([part.held for part in route], [part.landmark for part in route]) == (helds, landmarks)
+    env = make_env(STATE | dict(env_name=task))
+    kept = list(filter(None, (retraced(env, route, seed) for seed in (101, 102, 103))))
+    assert len(kept) >= 2 and all(episode.success[-1] for episode in kept)
+    assert np.mean([len(episode.actions) for episode in kept]) * speed_up < length
+
+
+def test_labels_are_clean_and_any_controller_serves():
+    route, _ = route_of("PickCube-v0", seed=0)
+    env = make_env(STATE)
+    quiet, noisy = retraced(env, route, 5, noise=0.0), retraced(env, route, 5)
+    assert quiet.executed_actions is None
+    np.testing.assert_array_equal(noisy.actions[0], quiet.actions[0])
+    assert np.abs(noisy.executed_actions - noisy.actions)[:, :6].std() > 0.03
+    np.testing.assert_array_equal(noisy.executed_actions[:, 6], noisy.actions[:, 6])
+    for mode in ("pd_joint_delta_pos", "pd_joint_pos", "pd_ee_target_delta_pose"):
+        assert retraced(make_env(STATE | dict(control_mode=mode)), route, 5) is not None, mode
+
+
+def test_each_source_is_tried_from_its_own_start_and_then_from_new_ones(raw, tmp_path):
+    before = raw.read_bytes()
+    assert run(raw, tmp_path / "a.h5", "--num", "2", "--copies", "3", "--num-procs", "2") == 0
+    file = scan(tmp_path / "a.h5")
+    seeds = [episode.seed for episode in file.episodes]
+    assert seeds[:2] == [0, 1] and len(set(seeds)) == 6 and max(seeds) < 2**30
+    assert file.steps / 6 * 2.5 < np.mean([episode.length for episode in scan(raw).episodes[:2]])
+    outcome = r"kept 2 of 2 from their own starts and 4 of 4 from new ones, in (\d+) simulator steps"
+    # Steps past the last success are spent, but not kept.
+    assert 0 <= int(re.search(outcome, file.origin)[1]) - file.steps <= 2 * 6
+    assert raw.read_bytes() == before
+
+
+@pytest.mark.slow
+def test_an_interrupted_job_goes_on_to_the_same_file_and_the_seed_changes_it(raw, tmp_path, monkeypatch):
+    def make(name, seed=0, num_procs=1):
+        settings = Augmentation(copies=2, seed=seed)
+        return augment.augment(scan(raw), tmp_path / name, WorkerSetup(STATE), settings, num_procs, limit=2)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    whole = make("whole.h5", num_procs=2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(parts.Parts, "_check_room", interrupt)
+        make("resumed.h5")
+    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob(".resumed.h5.parts/*/[0-2].h5")}
+    join = parts.Parts.join
+
+    def join_untouched(self, origin):
+        assert len(done) == 3 and all(path.stat().st_mtime_ns == stamp for path, stamp in done.items())
+        return join(self, origin)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(parts.Parts, "join", join_untouched)
+        assert make("resumed.h5") == whole
+    assert (tmp_path / "resumed.h5").read_bytes() == (tmp_path / "whole.h5").read_bytes()
+    make("other.h5", seed=1)
+    ours, others = ([e.seed for e in scan(tmp_path / name).episodes] for name in ("whole.h5", "other.h5"))
+    assert ours[:2] == others[:2] and not set(ours[2:]) & set(others[2:])
+
+
+def drop_states(group):
+    group["env_init_state"] = group.pop("env_states")[0]
+
+
+def add_joints(group):
+    group["env_states"] = np.pad(group.pop("env_states")[()], ((0, 0), (0, 8)))
+
+
+def never_grasp(group):
+    group["actions"][:, -1] = 1
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause", "remedy"),
+    [
+        (drop_states, "has no env_states", "pyrl demos convert"),
+        (add_joints, "another robot", "Give env_cfg the recording's robot"),
+        (never_grasp, "only 0 of 2 tries succeeded", "augment=None"),
+    ],
+)
+def test_a_file_that_cannot_be_retraced_gets_one_message(spoil, cause, remedy, raw, tmp_path, capsys):
+    with h5py.File(raw, "r+") as file:
+        for group in file.values():
+            spoil(group)
+    assert run(raw, tmp_path / "out.h5", "--num", "2", "--num-procs", "1") == 2
+    error = capsys.readouterr().err
+    assert cause in error and remedy in error and str(raw) in error and "Traceback" not in error
+    assert [path.name for path in tmp_path.iterdir()] == ["raw"]
+
+
+def test_the_source_is_never_the_output(raw, capsys):
+    assert run(raw, raw, "--force") == 2
+    assert "would replace the input" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own_file", [True, False], ids=["a user's file from clouds", "planned from state"])
+def test_a_recipe_retraces_once_then_clones_and_runs_ppo(own_file, raw, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path / "cache"))
+    options = {
+        **({f"{DEMOS}.buffer_filenames": str(raw), f"{DEMOS}.num_samples": 2} if own_file else {}),
+        **({} if own_file else {f"{DEMOS}.record.num": 2}),
+        f"{DEMOS}.augment.tries": 5,
+        "agent_cfg": dict(batch_size=20, clone_cfg=dict(steps=20)),
+        "train_cfg": dict(total_steps=40, n_steps=40),
+        "rollout_cfg.num_procs": 1,
+        "eval_cfg": dict(num=1, save_video=False, env_cfg=dict(horizon=5)),
+    }
+    config = f"from_demos/{'pointcloud' if own_file else 'state'}"
+    result = pyrl.run(config, cfg_options=options, work_dir=tmp_path / "run")
+    (made,) = (tmp_path / "cache").glob("*retraced*.h5")
+    assert len(scan(made).episodes) == 6
+    assert "in 6 episodes" in next(result.work_dir.glob("*.log")).read_text()
+    assert [
+        json.loads((result.work_dir / f"eval_{step}/summary.json").read_text())["step"] for step in (0, 40)
+    ] == [0, 40]
+    stamp = made.stat().st_mtime_ns
+    pyrl.run(config, cfg_options=options | {"eval_cfg": None}, work_dir=tmp_path / "again")
+    assert [path.stat().st_mtime_ns for path in made.parent.glob("*retraced*.h5")] == [stamp]
