@@ -31,6 +31,7 @@ READ = {
         100,
         0,
     ),
+    "samples/planned_pickcube/trajectory.h5": ("ManiSkill2", "PickCube-v0", "pd_joint_pos", 20, 2049, 20),
 }
 REFUSED = {
     "samples/aborted_recordings/no_episodes.h5": "holds no episodes",
@@ -40,7 +41,9 @@ REFUSED = {
     "samples/maniskill3_pickcube/trajectory.h5": "no successful episode",
     "reference/raw_demo/trajectory.h5": r"no observations, so it needs its simulator \(PickCube-v0\)",
 }
-WITH_OBSERVATIONS = sorted(READ.keys() - {"reference/raw_demo/trajectory.h5"})
+WITH_OBSERVATIONS = sorted(
+    READ.keys() - {"reference/raw_demo/trajectory.h5", "samples/planned_pickcube/trajectory.h5"}
+)
 
 
 def plain_arrays(group):
