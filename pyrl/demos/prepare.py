@@ -210,7 +210,7 @@ def _retraced(
     problems.raise_if_any()
     copies = copies_for(augmentation, sum(len(sources_of(file, limit)) for file in files))
     augmentation = replace(augmentation, copies=copies, tries=None)
-    options = {"setup": setup, "augmentation": augmentation, "num_procs": num_procs, "limit": limit}
+    retrace = partial(augment, setup=setup, augmentation=augmentation, num_procs=num_procs, limit=limit)
     paths = []
     for file in files:
         fingerprint = augmentation_hash(file, setup, augmentation, limit, spec.to_dict())
@@ -218,7 +218,7 @@ def _retraced(
         if dry_run and not path.exists():
             logger.info("Training would retrace %s into %s, with copies=%d.", file.path, path, copies)
             continue
-        paths.append(make_once(path, partial(augment, file, **options)))
+        paths.append(make_once(path, partial(retrace, file)))
         check_agreement(made := scan(path), spec, fields)
         logger.debug("%s was %s.", path, made.origin)
     return paths

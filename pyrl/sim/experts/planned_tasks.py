@@ -36,9 +36,8 @@ class StackCubePlanner(Planner):
         yield from self.pick(cube.pose)
         yield self.carry(cube, self.pose(z=0.1) * cube.pose)
         turn = turn_between(heading_of(cube.pose), heading_of(base.pose), symmetry=np.pi / 2)
-        on_top = self.pose(z=2 * self.native.box_half_size[2]) * self.pose(
-            *base.pose.p, yaw=heading_of(cube.pose) + turn
-        )
+        x, y, z = base.pose.p
+        on_top = self.pose(x, y, z + 2 * self.native.box_half_size[2], yaw=heading_of(cube.pose) + turn)
         yield self.carry(cube, self.pose(z=0.04) * on_top)
         yield self.carry(cube, on_top)
         yield self.release()

@@ -87,7 +87,7 @@ class _Follower:
         while waited < _PATIENCE_STEPS and not self._has_dropped():
             now, clearance = self._steered(), min(scene.clearance(stretch.held), 1.0)
             clearance += _FINGER_PLAY_METRES * (self._held is None)
-            distance, is_last = np.linalg.norm(offset(now, keyframes[key])), key == len(keyframes) - 1
+            distance, is_last = float(np.linalg.norm(offset(now, keyframes[key]))), key == len(keyframes) - 1
             if not is_last and distance < min(_REACHED(clearance), _MOST_REACHED_METRES):
                 key, nearest, waited = key + 1, np.inf, 0
                 continue
@@ -100,7 +100,7 @@ class _Follower:
             # Friction holds what is pressed against an edge, so it backs off before it lines up again.
             is_jammed = waited % _STEPS_A_RETRY >= _STEPS_A_RETRY - 2 and clearance < _TOUCHING_METRES
             aim = _aim(now, keyframes[key - 1], keyframes[key], clearance, backs_off=is_jammed)
-            yield Command(self._action(now, aim), float(min(1, room)))
+            yield Command(self._action(now, aim), min(1.0, room))
             if stretch.landmark_stays:
                 # Noise may have nudged it.
                 keyframes = stretch.carried_over(scene, self._start, self._placement)

@@ -87,12 +87,13 @@ class Stretch:
 
 def read_route(scene: "Scene", restore: Callable[[int], None], grips: Array) -> list[Stretch]:
     """`restore(t)` puts the scene in its state before step t. `grips` has each step's gripper action."""
-    hands, tracks = [], {name: [] for name in scene.landmarks}  # type: ignore[var-annotated]
+    hands = []
+    tracks: dict[str, list[Array]] = {name: [] for name in scene.landmarks}
     for step in range(len(grips) + 1):
         restore(step)
         hands.append(scene.hand)
-        for name, landmark in scene.landmarks.items():
-            tracks[name].append(landmark.pose())
+        for name, track in tracks.items():
+            track.append(scene.landmarks[name].pose())
     poses = {name: np.array(track) for name, track in tracks.items()}
     hand = np.array(hands)
     spans = list(pairwise([0, *np.flatnonzero(np.diff(grips < 0)) + 1, len(grips)]))
@@ -112,7 +113,7 @@ def read_route(scene: "Scene", restore: Callable[[int], None], grips: Array) -> 
             restore(first + step)
             gaps[:, step] = scene.clearance(held), scene.clearance(held, [solid]) if solid else np.inf
         keys = [0, *_keyframes(path, np.clip(_STRAY_SHARE * gaps[0], *_STRAY_METRES), 0, len(path) - 1)]
-        track = np.eye(4)[None] if landmark is None else poses[landmark][first : last + 1]
+        marks = np.eye(4)[None] if landmark is None else poses[landmark][first : last + 1]
         route.append(
             Stretch(
                 grip=float(np.median(grips[first:last])),
@@ -121,9 +122,9 @@ def read_route(scene: "Scene", restore: Callable[[int], None], grips: Array) -> 
                 keyframes=path[keys],
                 blend=_blend(path[keys], np.array(keys) >= _arrival(gaps[1])),
                 landmark=landmark,
-                landmark_pose=track[0],
+                landmark_pose=marks[0],
                 size=size,
-                landmark_stays=bool(np.linalg.norm(offset(track[-1], track[0])) < _MOVED_METRES),
+                landmark_stays=bool(np.linalg.norm(offset(marks[-1], marks[0])) < _MOVED_METRES),
             )
         )
     return route
