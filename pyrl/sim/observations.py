@@ -70,7 +70,8 @@ def relative_poses(extra: Mapping[str, Any]) -> dict[str, Array]:
     parts |= {f"{name}_in_hand": _offset(pose[:3, 3], pose[:3, :3]) for name, pose in seen.items()}
     for (first, a), (second, b) in combinations(seen.items(), 2):
         # Along the hand's axes, which are those of the end-effector controllers, and then along its own.
-        shift, turn = (b - a)[:3, 3], b[:3, :3] @ a[:3, :3].T
+        shift: Array = b[:3, 3] - a[:3, 3]
+        turn = b[:3, :3] @ a[:3, :3].T
         parts[f"{first}_to_{second}"] = np.append(_offset(shift, turn), _offset(shift @ b[:3, :3]))
     return parts
 
