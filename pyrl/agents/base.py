@@ -68,6 +68,9 @@ class Agent(ABC):
     def update(self, experience: Experience) -> Metrics:
         """On-policy: all epochs over the rollout. Otherwise: one gradient step."""
 
+    def check_updates(self) -> None:  # noqa: B027
+        """Wait for the updates that are queued on the GPU, and raise a RunError if one has failed."""
+
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain data, equal on all ranks. The key "policy" holds `policy.state_dict()`."""

@@ -32,16 +32,29 @@ class FusedAdam:
         # The kernel for the CPU came with torch 2.4.
         return kind in _DEFAULT_WEIGHT_DECAY and plain and torch.__version__ >= "2.4"
 
+    def send_rates(self) -> None:
+        """A CUDA graph would keep a learning rate that is a number, so `skip` steps read it from a tensor."""
+        for group in self.param_groups:
+            if "sent_lr" not in group:
+                group["lr_tensor"] = torch.zeros((), dtype=torch.float32, device=group["params"][0].device)
+            if group.get("sent_lr") != group["lr"]:
+                group["lr_tensor"].fill_(group["lr"])
+                group["sent_lr"] = group["lr"]
+
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, skip: Tensor | None = None) -> None:
+        """Where `skip`, a float32 on the parameters' device, is 1, nothing changes."""
         for group in self.param_groups:
             if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                self._step(parameters, group)
+                self._step(parameters, group, skip)
 
-    def _step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+    def _step(self, parameters: list[Any], group: dict[str, Any], skip: Tensor | None) -> None:
         states = [self.state[parameter] or self._start(parameter) for parameter in parameters]
         steps = [state["step"] for state in states]
-        torch._foreach_add_(steps, 1)
+        if skip is None:
+            torch._foreach_add_(steps, 1)
+        else:
+            torch._foreach_add_(steps, [1 - skip] * len(steps))
         self._kernel(
             parameters,
             [parameter.grad for parameter in parameters],
@@ -49,13 +62,14 @@ class FusedAdam:
             [state["exp_avg_sq"] for state in states],
             [],
             steps,
-            lr=group["lr"],
+            lr=group["lr" if skip is None else "lr_tensor"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             weight_decay=group["weight_decay"],
             eps=group["eps"],
             amsgrad=False,
             maximize=False,
+            found_inf=skip,
         )
 
     def _start(self, parameter: Tensor) -> dict[str, Any]:

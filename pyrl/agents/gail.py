@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyrl.agents import losses
 from pyrl.agents.base import AgentContext, Experience, Metrics
-from pyrl.agents.gradients import GradientStep, Terms
+from pyrl.agents.gradients import Report, Terms
 from pyrl.agents.learner import Precision, qualified
 from pyrl.agents.rows import join, pieces
 from pyrl.agents.sac import SAC
@@ -117,7 +117,7 @@ class GAIL(SAC):
         self.networks["discriminator"] = self.discriminator.to(self.device)
         optimizer = self._add_optimizer("discriminator", self.discriminator)
         parts = {"gail/discriminator_grad": qualified("discriminator", optimizer)}
-        self._discriminator_step = GradientStep(parts, [optimizer], self.group)
+        self._discriminator_step = self.gradient_step(parts, [optimizer])
         self._prepared_discriminator_loss = self.prepared(self._discriminator_loss)
 
     def observe(self, transitions: Transitions, episodes_ended: int) -> None:
@@ -138,16 +138,14 @@ class GAIL(SAC):
             self._waited, self._due = 0, False
         return metrics
 
-    def _train_discriminator(self, demos: Sampler) -> dict[str, float]:
-        step, size = self._discriminator_step, self.micro_batch_size
+    def _train_discriminator(self, demos: Sampler) -> Report:
+        size, total = self.micro_batch_size, self._half_batch * self.group.size
         halves = (pieces(source.sample(self._half_batch), size) for source in (demos, self.recent))
-        step.begin()
-        for expert, recent in zip(*halves, strict=True):
-            weight = len(expert.actions) / (self._half_batch * self.group.size)
-            step.accumulate(*self._prepared_discriminator_loss(join(recent, expert)), weight)
-        report = step.reduce()
-        step.apply()
-        return report
+        parts = [
+            ((join(recent, expert),), len(expert.actions) / total)
+            for expert, recent in zip(*halves, strict=True)
+        ]
+        return self._discriminator_step.take(self._prepared_discriminator_loss, parts)
 
     def _discriminator_loss(self, recent_then_expert: Transitions) -> tuple[Tensor, Terms]:
         recent, expert = self._logits(recent_then_expert).chunk(2)

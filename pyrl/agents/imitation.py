@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pyrl.agents.gradients import NORM, GradientStep, Terms
+from pyrl.agents.base import Metrics
+from pyrl.agents.gradients import Terms
 from pyrl.agents.learner import Learner, qualified
 from pyrl.agents.optimizers import Optimizer
 from pyrl.agents.rows import pieces, spans
@@ -51,7 +52,7 @@ class Imitation:
             # A regression says nothing about the spread, which weight decay would otherwise move.
             if loss_type == "nll" or name not in ("actor.head.log_std", "actor.head.noise_std")
         }
-        self._step = GradientStep({"actor": trained}, [optimizer], agent.group, max_grad_norm)
+        self._step = agent.gradient_step({f"{prefix}/grad_norm": trained}, [optimizer], max_grad_norm)
         self._prepared_loss = agent.prepared(self._loss)
 
     def fit_normalizer(self, demos: Sampler) -> None:
@@ -66,16 +67,15 @@ class Imitation:
         joined = {key: torch.cat([part[key] for part in vectors]) for key in normalizer.widths}
         normalizer.update(joined, self._agent.group)
 
-    def step(self, demos: Sampler) -> dict[str, float]:
-        self._step.begin()
+    def step(self, demos: Sampler) -> Metrics:
+        parts = pieces(demos.sample(self._batch_size), self._agent.micro_batch_size)
         with self._agent.training(self._optimizer):
-            for piece in pieces(demos.sample(self._batch_size), self._agent.micro_batch_size):
-                self._step.accumulate(*self._prepared_loss(piece), len(piece.actions) / self._total_rows)
-        report = self._step.reduce()
-        self._step.apply()
-        del report["actor"]
-        report[f"{self._prefix}/grad_norm"] = report.pop(NORM)
-        return report | {f"{self._prefix}/lr": self._optimizer.lr}
+            report = self._step.take(
+                self._prepared_loss, [((part,), len(part.actions) / self._total_rows) for part in parts]
+            )
+        return {name: x for name, x in report.items() if "/" in name} | {
+            f"{self._prefix}/lr": self._optimizer.lr
+        }
 
     def _loss(self, batch: Transitions) -> tuple[Tensor, Terms]:
         policy = self._agent.policy
@@ -122,7 +122,7 @@ class Cloning:
     def steps_left(self) -> int:
         return max(0, self.steps - self.steps_done)
 
-    def step(self, demos: Sampler) -> dict[str, float]:
+    def step(self, demos: Sampler) -> Metrics:
         if self.steps_done == 0:
             self._imitation.fit_normalizer(demos)
         self._optimizer.scale_lr(self._schedule(self.steps_done / self.steps))

@@ -1,7 +1,7 @@
 """What the built-in agents have in common: their place among the ranks, precision and checkpoints."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
 
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from pyrl.agents.base import Agent, AgentContext, Experience
+from pyrl.agents.gradients import GradientStep
 from pyrl.agents.optimizers import Optimizer
 from pyrl.agents.reference_moments import load_reference_moments
 from pyrl.agents.rows import take
 from pyrl.agents.schedules import build_schedule
 from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg
+from pyrl.cuda_graphs import Graphed
 from pyrl.data.batches import Sampler, TensorObs
 from pyrl.errors import InputError
 from pyrl.networks.modes import TrainingMode
@@ -52,6 +54,8 @@ class Learner(Agent):
         self.networks: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.updates = 0
+        self.gradient_steps: list[GradientStep] = []
+        self.acting = Graphed(self._sample_actions, "Acting", self.device, self._buffers)
         self._lr_schedule = build_schedule(lr_schedule, "lr_schedule")
         self._precision = precision
         self._compile = compile
@@ -152,7 +156,30 @@ class Learner(Agent):
         for optimizer in self.optimizers.values():
             optimizer.scale_lr(factor)
 
+    def gradient_step(
+        self,
+        parts: Mapping[str, Mapping[str, nn.Parameter]],
+        optimizers: Sequence[Optimizer],
+        max_norm: float | None = None,
+        rms_clip: float | None = None,
+    ) -> GradientStep:
+        """A step of these optimisers over all ranks, which runs as CUDA graphs on a GPU."""
+        step = GradientStep(parts, optimizers, self.group, max_norm, rms_clip, self._buffers)
+        self.gradient_steps.append(step)
+        return step
+
+    def check_updates(self) -> None:
+        for step in self.gradient_steps:
+            step.check()
+
+    def _buffers(self) -> list[Tensor]:
+        return list(nn.ModuleList([self.policy, *self.networks.values()]).buffers())
+
+    @torch.no_grad()
     def explore(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.acting(obs)
+
+    def _sample_actions(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
         with self.autocast():
             return self.policy.choose(obs, sample=True), {}
 

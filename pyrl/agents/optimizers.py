@@ -61,6 +61,7 @@ class Optimizer:
         except (ValueError, TypeError, RuntimeError) as error:
             raise invalid(key, f"is not accepted by {self.kind}: {error}.") from None
         self._base_rates = [group["lr"] for group in self._inner.param_groups]
+        self._loads = 0
         self._scheduler = None
         if scheduler_cfg is not None:
             self._scheduler = _Scheduler(self._inner, scheduler_cfg, key.replace("optim_", "lr_scheduler_"))
@@ -83,6 +84,22 @@ class Optimizer:
             self._scheduler.advance_to(self._scheduler.steps + 1)
         self._inner.step()
 
+    @property
+    def can_skip(self) -> bool:
+        """Whether it has `step_unless`, which leaves the decision to the GPU."""
+        return isinstance(self._inner, FusedAdam)
+
+    def prepare_to_skip(self) -> int:
+        """Call it before `step_unless`, outside any CUDA graph. Returns how often moments were loaded."""
+        self._inner.send_rates()
+        return self._loads
+
+    def step_unless(self, skip: Tensor) -> None:
+        self._inner.step(skip.float())
+
+    def moments(self) -> list[Tensor]:
+        return [value for state in self._inner.state.values() for value in state.values()]
+
     def state_dict(self) -> dict[str, Any]:
         state = self._inner.state
         return {
@@ -102,6 +119,7 @@ class Optimizer:
     def load_moments(self, moments: Mapping[str, Mapping[str, Any]]) -> None:
         """Tensors that have no entry start afresh, and entries for tensors not trained here are dropped."""
         self._inner.state.clear()
+        self._loads += 1
         for name, parameter in self.named.items():
             if name in moments:
                 self._inner.state[parameter] = {

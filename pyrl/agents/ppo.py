@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from pyrl.agents.advantages import pooled_mean_and_std
 from pyrl.agents.base import AgentContext, Experience, Metrics
-from pyrl.agents.gradients import GradientStep
 from pyrl.agents.imitation import Cloning
 from pyrl.agents.learner import Learner, Precision, qualified
 from pyrl.agents.optimizers import Optimizer
@@ -154,7 +153,7 @@ class PPO(Learner):
                     if not (freeze_encoder and parameter in shared):
                         parts[part_of(parameter, owner) if len(owners) > 1 else "all"][name] = parameter
             optimizers = [self.optimizers[owner] for owner in owners]
-            step = GradientStep(parts, optimizers, self.group, max_norm, rms_clip)
+            step = self.gradient_step(parts, optimizers, max_norm, rms_clip)
             return Phase(self.prepared(loss), step, "actor" in owners, freeze_encoder and bool(shared))
 
         actor_side = [name for name in self.optimizers if name != "critic"]
@@ -172,13 +171,15 @@ class PPO(Learner):
         self._cloned, self._normalizer_frozen = True, self._cloning.freeze_normalizer
         return metrics
 
-    @torch.no_grad()
     def explore(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
+        self._acted_with_these_weights = True
+        return super().explore(obs)
+
+    def _sample_actions(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
         actor = self.policy.actor
         # Without an encoder, one batched pass later is cheaper.
         if actor.encoder is None:
-            return super().explore(obs)
-        self._acted_with_these_weights = True
+            return super()._sample_actions(obs)
         with self.autocast():
             obs = self.policy.normalize(obs)
             features = actor.encode(obs)

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrl.agents.gradients import NORM, GradientStep, Terms
+from pyrl.agents.gradients import CLIPPED_NORM, NORM, TAKEN, GradientStep, Limit, Loss, Report, on_the_host
 from pyrl.agents.learner import Learner
 from pyrl.agents.ppo_data import TargetMaker, UpdateData
 from pyrl.agents.ppo_loss import KL
@@ -23,7 +24,7 @@ KL_MARGIN = 1.5
 class Phase:
     """A kind of epoch: its loss, and what it trains."""
 
-    loss: Callable[..., tuple[Tensor, Terms]]
+    loss: Loss
     step: GradientStep
     trains_actor: bool
     # The critic alone learns, on features of a shared encoder that stays as it is.
@@ -57,6 +58,7 @@ class Epochs:
         whole = math.ceil(sum(length for length, _ in sizes) / self._total_rows)
         self._steps = settings.num_mini_batch if settings.num_mini_batch > 0 else whole
         self._logged: dict[str, list[Tensor | float]] = defaultdict(list)
+        self._limit = None if settings.max_kl is None else Limit(KL, KL_MARGIN * settings.max_kl)
         self.actor_epochs = 0
 
     def run(self, phase: Phase, epochs: int) -> None:
@@ -71,31 +73,38 @@ class Epochs:
             self._data.weights_changed(encoder_too=not phase.on_kept_features)
             self.actor_epochs += phase.trains_actor
             with self._agent.training(*phase.step.optimizers):
-                batches = minibatches(len(self._data.rollout), self._rows, self._steps)
-                if not all(self._step(phase, rows) for rows in batches):
-                    return
+                reports = self._epoch(phase)
+            phase.step.check()
+            if not all(map(self._log_step, on_the_host(reports))):
+                return
 
     def means(self) -> dict[str, Tensor | float]:
         return {name: sum(values) / len(values) for name, values in self._logged.items()}
 
-    def _step(self, phase: Phase, rows: Tensor) -> bool:
+    def _epoch(self, phase: Phase) -> list[Report]:
+        reports = []
+        for rows in minibatches(len(self._data.rollout), self._rows, self._steps):
+            reports.append(phase.step.take(phase.loss, self._pieces(phase, rows), self._limit))
+            # Asking a GPU would make it wait, so there the rest are queued, and dropped.
+            if not (phase.step.is_queued or reports[-1][TAKEN]):
+                break
+        return reports
+
+    def _pieces(self, phase: Phase, rows: Tensor) -> Iterator[tuple[Any, float]]:
         demos = self._demos.sample(len(rows)) if self._demos is not None and phase.trains_actor else None
         parts = spans(len(rows), self._agent.micro_batch_size)
-        phase.step.begin()
         for part in parts:
             batch = self._data.minibatch(rows[part], phase.on_kept_features)
             shown = demos if demos is None or len(parts) == 1 else cut(demos, part)
-            loss, terms = phase.loss(batch, shown, self._demo_weight)
-            phase.step.accumulate(loss, terms, len(batch.actions) / self._total_rows)
-        report = phase.step.reduce()
-        max_kl = self._settings.max_kl
-        if max_kl is not None and report.get(KL, 0) > KL_MARGIN * max_kl:
+            yield (batch, shown, self._demo_weight), len(batch.actions) / self._total_rows
+
+    def _log_step(self, report: dict[str, float]) -> bool:
+        """Returns whether the step was taken."""
+        if not report[TAKEN]:
             self._log({name: x for name, x in report.items() if name.startswith("ppo/") and math.isfinite(x)})
             return False
-        norm = report.pop(NORM)
-        factor = phase.step.apply()
         self._log({name: value for name, value in report.items() if "/" in name})
-        self._log({"grad/grad_norm": norm, "grad/clipped_grad_norm": norm * factor})
+        self._log({"grad/grad_norm": report[NORM], "grad/clipped_grad_norm": report[CLIPPED_NORM]})
         return True
 
     def _log(self, values: Mapping[str, Tensor | float]) -> None:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pyrl.agents import losses
 from pyrl.agents.base import AgentContext, Experience, Metrics
-from pyrl.agents.gradients import GradientStep, Terms
+from pyrl.agents.gradients import GradientStep, Loss, Report, Terms
 from pyrl.agents.learner import Learner, Precision, qualified
 from pyrl.agents.optimizers import Optimizer
 from pyrl.agents.rows import join, pieces, spans
@@ -123,9 +123,7 @@ class SAC(Learner):
 
     def _build_steps(self, detach_actor_feature: bool, max_norm: float | None) -> None:
         critic = self._add_optimizer("critic", self.critic)
-        self._critic_step = GradientStep(
-            {"critic": qualified("critic", critic)}, [critic], self.group, max_norm
-        )
+        self._critic_step = self.gradient_step({"critic": qualified("critic", critic)}, [critic], max_norm)
         actor = self._add_optimizer("actor", self.policy.actor)
         shared = set(self.critic.parameters()) & set(self.policy.parameters())
         self._critic_weights = [p for p in self.critic.parameters() if p.requires_grad and p not in shared]
@@ -141,9 +139,7 @@ class SAC(Learner):
         )
         if "alpha" in self.optimizers:
             parts["alpha"] = qualified("alpha", self.optimizers["alpha"])
-        self._actor_step = GradientStep(
-            parts, [self.optimizers[name] for name in parts], self.group, max_norm
-        )
+        self._actor_step = self.gradient_step(parts, [self.optimizers[name] for name in parts], max_norm)
         self._prepared = self.prepared(self._critic_loss), self.prepared(self._actor_loss)
 
     def observe(self, transitions: Transitions, episodes_ended: int) -> None:
@@ -192,18 +188,10 @@ class SAC(Learner):
         )
 
     def _descend(
-        self,
-        step: GradientStep,
-        loss: Callable[..., tuple[Tensor, Terms]],
-        parts: list[Transitions],
-        *for_each_part: list[Tensor],
-    ) -> dict[str, float]:
-        step.begin()
-        for part, *more in zip(parts, *for_each_part, strict=True):
-            step.accumulate(*loss(part, *more), len(part.actions) / self._total_rows)
-        report = step.reduce()
-        step.apply()
-        return report
+        self, step: GradientStep, loss: Loss, parts: list[Transitions], *for_each_part: list[Tensor]
+    ) -> Report:
+        shares = [len(part.actions) / self._total_rows for part in parts]
+        return step.take(loss, zip(zip(parts, *for_each_part, strict=True), shares, strict=True))
 
     def _rewards(self, batch: Transitions) -> tuple[Tensor, Terms]:
         assert batch.rewards is not None

@@ -13,7 +13,7 @@ import numpy as np
 from pyrl.config.values import Cfg, CountOrAll, Positive, PositiveCount, Range
 from pyrl.data.demo_files.writing import Episode, write_demos
 from pyrl.distributed import Group
-from pyrl.engine.playing import Assignment, play
+from pyrl.engine.playing import Actor, Assignment, play
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.scores import Score, statistics_csv, summarize
 from pyrl.engine.sizes import split
@@ -126,14 +126,14 @@ class Evaluation:
         wanted = site.cores if self.num_procs == "auto" else split(self.num_procs, group.size)[group.rank]
         num_procs = min(max(1, wanted), len(assignments[group.rank :: group.size]))
         round_size = _ROUND_EPISODES_PER_PROCESS * max(group.gather(num_procs)) * group.size
-        sample = self.sample_mode in ("sample", "explore")
+        act = Actor(policy, sample=self.sample_mode in ("sample", "explore"))
         with (
             started_workers(site.setup, Player, num_procs) as workers,
             torch_threads(1),
             progress_bar("Evaluating", self.num, shown=group.is_leader) as bar,
         ):
             for part in _rounds(assignments, round_size):
-                own = dict(play(policy, workers, part[group.rank :: group.size], sample))
+                own = dict(play(act, workers, part[group.rank :: group.size]))
                 # One from each rank at a time, so that rank 0 never holds the whole round.
                 for turn in _rounds(part, group.size):
                     played = own.pop(turn[group.rank].episode) if group.rank < len(turn) else None

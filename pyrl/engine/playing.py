@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from pyrl.cuda_graphs import Graphed
 from pyrl.errors import RunError
 from pyrl.networks.policy import Policy
 from pyrl.seeds import derive_seed
@@ -21,8 +22,28 @@ class Assignment:
     keep_trajectory: bool
 
 
+class Actor:
+    """Acts on batches of one: a network's output moves with the batch size, and physics magnifies that."""
+
+    def __init__(self, policy: Policy, sample: bool) -> None:
+        self._device, self._sample = next(policy.parameters()).device, sample
+        self._choose = Graphed(policy.choose, "Evaluation", self._device, policy.buffers)
+
+    def __call__(self, obs: Obs, episode_seed: int, step: int) -> Array:
+        batch = {key: torch.tensor(value, device=self._device)[None] for key, value in obs.items()}
+        if self._sample:
+            torch.manual_seed(derive_seed(episode_seed, step))
+        action = self._choose(batch, self._sample)[0].cpu()
+        if not action.isfinite().all():
+            raise RunError(
+                "The policy's action holds NaN or infinity, so its weights are broken. "
+                "Use an earlier checkpoint."
+            )
+        return action.numpy()
+
+
 def play(
-    policy: Policy, workers: Sequence[Worker], assignments: Sequence[Assignment], sample: bool
+    act: Actor, workers: Sequence[Worker], assignments: Sequence[Assignment]
 ) -> Iterator[tuple[int, Played]]:
     """Yield (episode, result) as episodes end. One whose simulator fails is played again from its start."""
     upcoming = iter(assignments)
@@ -52,19 +73,4 @@ def play(
                 yield assignment.episode, answer
             else:
                 steps[worker] += 1
-                noise_seed = derive_seed(assignment.seed, steps[worker]) if sample else None
-                worker.send("step", _act(policy, answer, noise_seed))
-
-
-def _act(policy: Policy, obs: Obs, noise_seed: int | None) -> Array:
-    # Always a batch of one: a network's output moves with the batch size, and physics magnifies that.
-    device = next(policy.parameters()).device
-    batch = {key: torch.tensor(value, device=device)[None] for key, value in obs.items()}
-    if noise_seed is not None:
-        torch.manual_seed(noise_seed)
-    action = policy.choose(batch, sample=noise_seed is not None)[0].cpu()
-    if not action.isfinite().all():
-        raise RunError(
-            "The policy's action holds NaN or infinity, so its weights are broken. Use an earlier checkpoint."
-        )
-    return action.numpy()
+                worker.send("step", act(answer, assignment.seed, steps[worker]))

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,9 +71,10 @@ class Regime(ABC):
     def save_buffers(self, step: int) -> None:  # noqa: B027
         """Write what is too large for a checkpoint."""
 
-    def _update(self, iteration: Iteration, count: int, experience: Experience) -> None:
+    def _update(self, iteration: Iteration, experiences: Iterable[Experience]) -> None:
         with torch_threads(self._threads), self._rank.clock.learning():
-            iteration.updates += [self._rank.agent.update(experience) for _ in range(count)]
+            iteration.updates += map(self._rank.agent.update, experiences)
+            self._rank.agent.check_updates()
 
 
 class Offline(Regime):
@@ -82,8 +84,10 @@ class Offline(Regime):
         period = self._train.n_log or self._train.n_updates
         events = [p for p in (period, self._plan.totals.n_eval, self._plan.totals.n_checkpoint) if p]
         iteration = Iteration(steps=min(last_step - step, *(p - step % p for p in events)))
-        for done in range(step, step + iteration.steps):
-            self._update(iteration, 1, Experience(demos=self._rank.demos, progress=done / last_step))
+        steps = range(step, step + iteration.steps)
+        self._update(
+            iteration, (Experience(demos=self._rank.demos, progress=done / last_step) for done in steps)
+        )
         return iteration
 
 
@@ -139,7 +143,7 @@ class OnPolicy(_Online):
         iteration = Iteration()
         rollout, _ = self._collect(iteration, last_step - step, rank.agent.explore)
         experience = Experience(rollout=rollout, demos=rank.demos, progress=step / last_step)
-        self._update(iteration, self._train.n_updates, experience)
+        self._update(iteration, [experience] * self._train.n_updates)
         return iteration
 
 
@@ -181,7 +185,7 @@ class OffPolicy(_Online):
                 rank.agent.observe(transitions, episodes_ended)
             if now > self._learn_from:
                 experience = Experience(replay=self._replay, demos=rank.demos, progress=now / last_step)
-                self._update(iteration, self._train.n_updates, experience)
+                self._update(iteration, [experience] * self._train.n_updates)
         return iteration
 
     def save_buffers(self, step: int) -> None:

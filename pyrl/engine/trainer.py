@@ -124,6 +124,7 @@ class Trainer:
                 self._seed_streams("cloning", left)
                 with torch_threads(learner_threads(self._share.cores)), self._clock.learning():
                     updates = [agent.clone(demos) for _ in range(min(left, _CLONING_STEPS_A_ROUND))]
+                    agent.check_updates()
                 bar.advance(len(updates), f"action error {mean_metrics(updates).get('clone/abs_err', 0):.4f}")
                 if agent.cloning_steps_left > 0:
                     self.snapshots.take(self._progress)

@@ -168,8 +168,25 @@ def section(arrays, prefix):
     return {k.removeprefix(prefix): torch.from_numpy(arrays[k]) for k in arrays if k.startswith(prefix)}
 
 
+def queue_steps(agent):
+    """Have a CPU agent decide on its steps in tensors, as one on a GPU does."""
+    for step in agent.gradient_steps:
+        step.is_queued = True
+    return agent
+
+
+def as_numbers(metrics):
+    return {name: float(value) for name, value in metrics.items()}
+
+
 def iterate(agent, seed, demos=None):
     """One iteration as the engine runs it, on made-up data."""
+    metrics = _update(agent, seed, demos)
+    agent.check_updates()
+    return metrics
+
+
+def _update(agent, seed, demos):
     torch.manual_seed(seed)
     demos = demos or Rows(random_transitions(agent.spec, 16, seed=1000), device=agent.device)
     if agent.cloning_steps_left:

@@ -22,10 +22,12 @@ from tests.agents.helpers import (
     CLOUD_SPEC,
     STATE_SPEC,
     Rows,
+    as_numbers,
     assert_same,
     collect,
     iterate,
     make_agent,
+    queue_steps,
     random_transitions,
     through_a_file,
     weights,
@@ -122,7 +124,7 @@ def test_accumulating_pieces_equals_one_pass(kind, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_bfloat16_stays_close_to_float32(kind, device):
     exact, fast = (make_agent(kind, CLOUD_SPEC, device=device, precision=p) for p in ("float32", "bfloat16"))
-    wanted, found = iterate(exact, 0), iterate(fast, 0)
+    wanted, found = as_numbers(iterate(exact, 0)), as_numbers(iterate(fast, 0))
     losses = [name for name in wanted if name.endswith(("_loss", "_err"))]
     assert [found[name] for name in losses] != [wanted[name] for name in losses]
     assert [found[n] for n in losses] == pytest.approx([wanted[n] for n in losses], rel=0.05, abs=0.02)
@@ -196,9 +198,11 @@ def test_the_sync_counter_sees_what_makes_a_gpu_wait():
     assert host_syncs(lambda: x[torch.zeros(1, dtype=torch.int64)] + 1) == []
 
 
-def prepared_update(kind, spec, device="cpu", **options):
+def prepared_update(kind, spec, device="cpu", queued=False, **options):
     """An update whose data is already on the device."""
     agent = make_agent(kind, spec, device=device, obs_norm=True, micro_batch_size=5, **options)
+    if queued:
+        queue_steps(agent)
     rows = Rows(random_transitions(spec, 8), shuffled=False, device=device)
     ready = rows.sample(8)
     rows.sample = lambda count: ready
@@ -217,11 +221,24 @@ def test_one_host_sync_for_each_gradient_step(kind, options, steps, spec, monkey
     assert host_syncs(prepared_update(kind, spec, **options)) == ["tolist"] * steps
 
 
+@pytest.mark.parametrize("spec", [STATE_SPEC, CLOUD_SPEC], ids=["state", "cloud"])
+@pytest.mark.parametrize(
+    ("kind", "options", "epochs"),
+    [("PPO", dict(critic_warmup_epoch=1, max_kl=9.0), 3), ("BC", {}, 0), ("SAC", {}, 0)],
+)
+def test_queued_steps_wait_only_at_the_end_of_an_epoch(kind, options, epochs, spec, monkeypatch):
+    monkeypatch.setattr(point_gradients, "distinct_winners", point_gradients.repeated_winners)
+    syncs = host_syncs(prepared_update(kind, spec, queued=True, **options))
+    assert len(syncs) == 2 * epochs
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", [STATE_SPEC, CLOUD_SPEC], ids=["state", "cloud"])
-def test_cuda_itself_counts_one_sync_for_each_minibatch(spec):
-    update = prepared_update("PPO", spec, "cuda")
-    update()
+@pytest.mark.parametrize(("kind", "epochs"), [("PPO", 2), ("BC", 0), ("SAC", 0)])
+def test_cuda_itself_counts_no_sync_inside_an_epoch(kind, epochs, spec):
+    update = prepared_update(kind, spec, "cuda")
+    for _ in range(4):
+        update()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -229,7 +246,7 @@ def test_cuda_itself_counts_one_sync_for_each_minibatch(spec):
             update()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(entry.message) for entry in caught) == 2 * 3
+    assert sum("called a synchronizing" in str(entry.message) for entry in caught) == 2 * epochs
 
 
 def test_the_docs_name_every_key_and_metric():
