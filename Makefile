@@ -1,4 +1,4 @@
-.PHONY: quickstart test lint benchmarks setup setup-ms3 test-ms3
+.PHONY: quickstart test lint benchmarks gpu-check setup setup-ms3 test-ms3
 
 # sapien 2.2.2, which ManiSkill2 needs, has wheels for these Pythons only.
 PYTHON ?= $(shell tools/find_python.sh 3.11 3.10)
@@ -21,6 +21,9 @@ lint: setup
 benchmarks: setup
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+gpu-check: setup
+	$(VENV)/bin/python -m benchmarks.gpu_check $(ARGS)
 
 setup: $(VENV)/installed
 

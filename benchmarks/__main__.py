@@ -24,7 +24,7 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
     print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}\n")
     print("| Ratio | Median | Range | Target | Met | Behind it |\n|---|---|---|---|---|---|")
-    for name in args.names or names:
+    for name in args.names or [name for name in names if args.device != "cpu" or not name.startswith("gpu")]:
         for row in importlib.import_module(f"benchmarks.{_PREFIX}{name}").run(
             Options(args.rounds, args.device)
         ):

@@ -34,7 +34,14 @@ def run(options: Options) -> Iterable[Row]:
         torch.set_num_threads(threads)
 
 
-def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
+def training_rows(options: Options) -> Iterable[Row]:
+    """Only the rows on the forward and backward pass."""
+    tuned, plain, points, _ = _prepare(torch.device(options.device))
+    points = points[:2, :50] if options.dry else points
+    return _training_rows(tuned, plain, points, options.rounds, "aot_eager" if options.dry else "inductor")
+
+
+def _prepare(device: torch.device) -> tuple[PointLayers, PointLayers, Tensor, str]:
     points, source = _clouds()
     if device.type != "cpu":
         points = points.repeat(GPU_CLOUDS // CPU_CLOUDS, 1, 1)
@@ -44,6 +51,11 @@ def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
     tuned = PointNet(points.shape[-1], WIDTHS, feature_transform=[]).layers.to(device)
     plain = copy.deepcopy(tuned)
     plain.tuned = False
+    return tuned, plain, points, setting
+
+
+def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
+    tuned, plain, points, setting = _prepare(device)
     yield from _forward_rows(tuned, points, rounds, setting)
     yield from _training_rows(tuned, plain, points, rounds)
     yield _scaling_row(tuned, points, rounds)
@@ -68,24 +80,30 @@ def _forward_rows(tuned: PointLayers, points: Tensor, rounds: int, setting: str)
         )
 
 
-def _training_rows(tuned: PointLayers, plain: PointLayers, points: Tensor, rounds: int) -> Iterable[Row]:
+def _training_rows(
+    tuned: PointLayers, plain: PointLayers, points: Tensor, rounds: int, backend: str = "inductor"
+) -> Iterable[Row]:
     works = {"tuned": _training_step(tuned.pool, points), "plain": _training_step(plain.pool, points)}
     compiled = _training_step(
-        torch.compile(lambda clouds: plain(clouds).max(dim=1).values, fullgraph=True), points
+        torch.compile(lambda clouds: plain(clouds).max(dim=1).values, fullgraph=True, backend=backend), points
     )
     try:
         compiled()
         works["compiled"] = compiled
     except RuntimeError as error:
         logger.warning("torch.compile does not work here, so its row is left out: %.300s", error)
-    times = _per_cloud(works, points, rounds)
-    for name, target in [("plain", 6), ("compiled", 1)]:
+    times = _per_cloud(works, points, rounds, repeats=1 if points.is_cpu else 20)
+    for name, target in zip(("plain", "compiled"), (6, 1) if points.is_cpu else (10, 4), strict=True):
         if name in times:
             yield Row(
                 f"PointNet forward and backward: {name} PyTorch / ours",
                 ratios(times[name], times["tuned"]),
                 at_least=target,
-                detail=f"{milliseconds(times[name])} and {milliseconds(times['tuned'])} a cloud",
+                detail=" and ".join(
+                    milliseconds([seconds * len(points) for seconds in times[side]])
+                    for side in (name, "tuned")
+                )
+                + f" for {len(points)} clouds of {points.shape[1]:,} points",
             )
     ours, theirs = (_peak_bytes(works[name], points.device) for name in ("tuned", "plain"))
     yield Row(

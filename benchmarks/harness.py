@@ -10,6 +10,8 @@ from dataclasses import dataclass
 class Options:
     rounds: int = 5
     device: str = "cpu"
+    # Tiny sizes, which only show that a benchmark of `make gpu-check` runs.
+    dry: bool = False
 
 
 @dataclass(frozen=True)
