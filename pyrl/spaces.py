@@ -15,6 +15,18 @@ Array = NDArray[Any]
 Obs = dict[str, Array]
 STATE = "state"
 
+# The key of an identity that holds the arguments given to the task's constructor.
+TASK_ARGUMENTS = "task_arguments"
+# These have entries of their own in an identity, or only say where and how a simulator runs and films.
+_NOT_OF_THE_TASK = {
+    *("obs_mode", "control_mode", "reward_mode", "camera_cfgs", "max_episode_steps", "as_gym"),
+    *("num_envs", "sim_backend", "render_backend", "parallel_in_single_scene", "reconfiguration_freq"),
+    *("render_mode", "renderer", "renderer_kwargs", "enhanced_determinism"),
+    *("render_camera_cfgs", "human_render_camera_configs", "viewer_camera_configs"),
+}
+# These change what the cameras show, and nothing that happens.
+LOOKS = {"sensor_configs", "enable_segmentation", "shader_dir", "render_config", "enable_shadow", "bg_name"}
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -35,7 +47,8 @@ class EnvSpec:
     num_choices: int | None = None
     horizon: int | None = None
     # What demonstrations must agree with, where it applies: env_name, control_mode, obs_mode,
-    # obs_frame, n_points, n_goal_points, reward_mode, camera_backend, camera_cfgs, extra_wrappers, versions.
+    # obs_frame, n_points, n_goal_points, reward_mode, camera_backend, camera_cfgs, extra_wrappers, versions,
+    # task_arguments.
     identity: dict[str, Any] = field(default_factory=dict)
     # Where the env can tell: the first column of each named part of `state`, and the one after its last.
     state_names: dict[str, tuple[int, int]] = field(default_factory=dict, compare=False)
@@ -78,6 +91,12 @@ def name_columns(parts: Mapping[str, Any], prefix: str = "", start: int = 0) -> 
             spans[f"{prefix}{name}"] = (start, start + int(np.size(value)))
         start = max((stop for _, stop in spans.values()), default=start)
     return spans
+
+
+def task_arguments(options: Mapping[str, Any], with_looks: bool = True) -> dict[str, Any]:
+    """Those of a constructor's arguments that say which scene it builds, and by which rules."""
+    left_out = _NOT_OF_THE_TASK if with_looks else _NOT_OF_THE_TASK | LOOKS
+    return {key: value for key, value in options.items() if key not in left_out and value is not None}
 
 
 def with_unset_changes(identity: dict[str, Any]) -> dict[str, Any]:

@@ -59,12 +59,23 @@ def simulator_setup(config: Any, overrides: list[str]) -> "WorkerSetup":
     return worker_setup(load_config(config, overrides))
 
 
+def one_file(name: str, where: str, verb: str) -> Path:
+    from pyrl.data.demo_files.search import find_files
+
+    paths = find_files(name, where)
+    if len(paths) > 1:
+        raise InputError(f"{name} matches {len(paths)} files, such as {paths[0]}. {verb} one at a time.")
+    return paths[0]
+
+
 def convert_file(
     file: "DemoFile", output: Path, setup: "WorkerSetup", conversion: "Conversion", args: argparse.Namespace
 ) -> None:
-    from pyrl.demos.convert import convert
+    from pyrl.data.demo_files.agreement import warn_of
+    from pyrl.demos.convert import convert, replay_doubts
     from pyrl.demos.parts import settings_hash
 
+    warn_of([file], lambda file: replay_doubts(file, setup.env_cfg))
     settings = settings_hash(setup, conversion)
     with guarded_output(output, H5, inputs=[file.path, file.sidecar], settings=settings, force=args.force):
         tally = convert(file, output, setup, conversion, process_count(args.num_procs))

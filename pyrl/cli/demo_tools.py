@@ -60,7 +60,10 @@ def add_tools(commands: Any) -> None:
 
 def _convert_state(args: argparse.Namespace) -> None:
     from pyrl.data.demo_files.scanning import scan
-    from pyrl.demos.convert import Conversion, recorded_options
+    from pyrl.data.demo_files.sidecar import read_sidecar
+    from pyrl.demos.convert import Conversion
+    from pyrl.sim.settings import EnvSettings
+    from pyrl.spaces import task_arguments
 
     if args.render:
         raise InputError("--render is not supported. Film an episode with `pyrl demos inspect --video`.")
@@ -70,7 +73,14 @@ def _convert_state(args: argparse.Namespace) -> None:
     conversion = Conversion(episode_limit(args.max_num_traj, "--max-num-traj"), args.keep_failed)
     file = scan(args.traj_name, sidecar=args.json_name)
     flags = ("env_name", "obs_mode", "control_mode", "reward_mode", "n_points", "n_goal_points", "obs_frame")
-    env_cfg = {**recorded_options(file), **{key: getattr(args, key) for key in flags}}
+    # With no config to choose them, the recording's cameras hold too.
+    recorded = read_sidecar(file.sidecar).env_kwargs if file.sidecar else {}
+    kept = {
+        k: v for k, v in task_arguments(recorded).items() if k not in EnvSettings.own_keys() | {"shader_dir"}
+    }
+    env_cfg = {**kept, **{key: getattr(args, key) for key in flags}}
+    if recorded.get("camera_cfgs"):
+        env_cfg["camera_cfgs"] = recorded["camera_cfgs"]
     if args.enable_seg:
         env_cfg["camera_cfgs"] = {**(env_cfg.get("camera_cfgs") or {}), "add_segmentation": True}
     setup = simulator_setup({"env_cfg": env_cfg}, [])
@@ -86,6 +96,7 @@ def _merge_trajectory(args: argparse.Namespace) -> None:
 
 
 def _merge_matches(folders: list[Path], pattern: str, output: Path, force: bool) -> None:
+    from pyrl.data.demo_files.contents import is_cached
     from pyrl.demos.merge import merge
 
     if not pattern or Path(pattern).is_absolute():
@@ -93,7 +104,11 @@ def _merge_matches(folders: list[Path], pattern: str, output: Path, force: bool)
     sources = []
     for folder in folders:
         # An earlier output may lie among the inputs.
-        matches = [path for path in sorted(folder.rglob(pattern)) if path.resolve() != output.resolve()]
+        matches = [
+            path
+            for path in sorted(folder.rglob(pattern))
+            if path.resolve() != output.resolve() and not is_cached(path)
+        ]
         visible = [p for p in matches if not any(part[0] == "." for part in p.relative_to(folder).parts)]
         if not visible:
             raise InputError(f"Nothing under {folder} matches {pattern}. Check the folder and --pattern.")

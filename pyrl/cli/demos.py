@@ -3,6 +3,7 @@
 import argparse
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pyrl.cli.demo_options import (
@@ -10,6 +11,7 @@ from pyrl.cli.demo_options import (
     add_force,
     convert_file,
     episode_limit,
+    one_file,
     process_count,
     report,
     simulator_setup,
@@ -52,7 +54,7 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(
         commands, "convert", _convert, "replay raw demonstrations into a training-ready file"
     )
-    parser.add_argument("source", type=user_path, metavar="SRC.h5")
+    parser.add_argument("source", metavar="SRC.h5")
     parser.add_argument("output", type=user_path, metavar="OUT.h5")
     _add_simulator_options(parser)
     parser.add_argument("--num", type=int, default=-1, help="convert only the first episodes")
@@ -61,7 +63,7 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(
         commands, "augment", _augment, "retrace raw demonstrations, faster, with noise and from new starts"
     )
-    parser.add_argument("source", type=user_path, metavar="SRC.h5")
+    parser.add_argument("source", metavar="SRC.h5")
     parser.add_argument("output", type=user_path, metavar="OUT.h5")
     _add_simulator_options(parser)
     parser.add_argument(
@@ -143,21 +145,24 @@ def _convert(args: argparse.Namespace) -> None:
     from pyrl.demos.convert import Conversion
 
     conversion = Conversion(episode_limit(args.num, "--num"), args.keep_failed)
-    file = scan(args.source)
+    file = scan(one_file(args.source, "SRC", "Convert"))
     convert_file(file, args.output, simulator_setup(args.config, args.cfg_options), conversion, args)
 
 
 def _augment(args: argparse.Namespace) -> None:
+    from pyrl.data.demo_files.agreement import warn_of
     from pyrl.data.demo_files.scanning import scan
     from pyrl.data.memory import Augmentation
     from pyrl.demos.augment import augment
+    from pyrl.demos.convert import replay_doubts
     from pyrl.demos.parts import settings_hash
 
     augmentation, limit = _from_flags(Augmentation, args), episode_limit(args.num, "--num")
     if args.copies and args.tries:
         raise InputError("--copies and --tries both say how many tries to make. Give one of them.")
-    num_procs, file = process_count(args.num_procs), scan(args.source)
+    num_procs, file = process_count(args.num_procs), scan(one_file(args.source, "SRC", "Retrace"))
     setup = simulator_setup(args.config, args.cfg_options)
+    warn_of([file], lambda file: replay_doubts(file, setup.env_cfg))
     inputs, settings = [file.path, file.sidecar], settings_hash(setup, augmentation, limit)
     with guarded_output(
         args.output, H5, inputs=inputs, settings=settings, force=args.force, config=args.config
@@ -174,17 +179,13 @@ def _merge(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
+    from pyrl.data.demo_files.agreement import warn_of
     from pyrl.data.demo_files.scanning import scan
-    from pyrl.data.demo_files.search import find_files
     from pyrl.demos.from_minari import readable
     from pyrl.demos.summary import summarize
 
-    paths = find_files(args.file, "FILE")
-    if len(paths) > 1:
-        raise InputError(
-            f"{args.file} matches {len(paths)} files, such as {paths[0]}. Inspect one at a time."
-        )
-    file = scan(readable(paths[0]))
+    file = scan(readable(one_file(args.file, "FILE", "Inspect")))
+    warn_of([file], lambda _: iter(()))
     if args.picture or args.video:
         _draw(file, args)
     summary = summarize(file)
@@ -193,6 +194,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
     from pyrl.demos import preview
+    from pyrl.demos.convert import as_recorded
 
     if not 0 <= args.episode < len(file.episodes):
         raise InputError(f"--episode is {args.episode}, but {file.path} has 0 to {len(file.episodes) - 1}.")
@@ -200,12 +202,14 @@ def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
 
     def frames(steps: Any) -> Any:
         if args.config is None and preview.shows_itself(file):
-            return preview.stored_frames(file, episode, steps)
+            yield from preview.stored_frames(file, episode, steps)
+            return
         states = preview.read_states(file, episode)
         config = args.config or {"env_cfg": {"env_name": file.task, "obs_mode": "state"}}
-        return preview.simulated_frames(
-            file, episode, states[list(steps)], simulator_setup(config, args.cfg_options)
-        )
+        with as_recorded(
+            replace(file, episodes=(episode,)), simulator_setup(config, args.cfg_options)
+        ) as setup:
+            yield from preview.simulated_frames(file, episode, states[list(steps)], setup)
 
     settings = [args.episode, args.config, args.cfg_options]
     with ExitStack() as guards:

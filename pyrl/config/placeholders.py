@@ -61,6 +61,7 @@ def resolve_placeholders(section: Any, spec: EnvSpec, where: str) -> Any:
     """A copy of a config section in which every string that mentions a placeholder is worked out."""
     values = placeholder_values(spec)
     problems = Problems()
+    mentioned: set[str] = set()
 
     def resolve(item: Any, path: str) -> Any:
         if isinstance(item, Mapping):
@@ -68,11 +69,20 @@ def resolve_placeholders(section: Any, spec: EnvSpec, where: str) -> Any:
         if isinstance(item, (list, tuple)):
             return type(item)(resolve(entry, f"{path}.{index}") for index, entry in enumerate(item))
         if mentions_placeholder(item):
+            mentioned.update(_MENTION.findall(item))
             with problems.gather():
                 return evaluate(item, values, path)
         return item
 
     resolved = resolve(section, where)
+    images = [key for key, entry in spec.obs.items() if len(entry.shape) == 3]
+    if images and "obs_shape" in values and mentioned & {"image_size", "image_channels"}:
+        raise InputError(
+            f"{where} reads images from an entry named rgb, channels first, but this observation keeps them "
+            f"apart, in {', '.join(images):.200}. pyrl does not stack the images of a robomimic file or a "
+            "raw recording. Store them as obs/rgb of shape (T, channels, H, W) and the vectors as "
+            "obs/state, or register a network of your own that reads these entries."
+        )
     problems.raise_if_any()
     return resolved
 

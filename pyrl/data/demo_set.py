@@ -12,8 +12,7 @@ from itertools import groupby
 import numpy as np
 
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
-from pyrl.data.demo_files.hdf5 import open_hdf5
-from pyrl.data.demo_files.reading import EpisodeReader
+from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.data.demo_order import Piece
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec, EnvSpec, Obs
@@ -36,6 +35,7 @@ class DemoSet:
     ) -> None:
         """`per_file` keeps only the first episodes of each file, or the first rows of a flat one."""
         self._obs = spec.obs
+        self._files = {file.path: file for file in files}
         self._with_next = "next_obs" in fields
         kinds = {"rewards": ArraySpec((), "float32"), "dones": ArraySpec((), "bool")}
         self._columns = {"actions": spec.action, **{name: kinds[name] for name in kinds if name in fields}}
@@ -83,7 +83,7 @@ class DemoSet:
             row += piece.stop - piece.start
             extra_row += self._extra_rows(piece)
         for path, in_file in groupby(sorted(places), key=lambda place: place[0]):
-            with open_hdf5(path) as handle:
+            with open_scanned(self._files[path]) as handle:
                 for _, piece, row, extra_row in in_file:
                     if cancelled.is_set():
                         return block

@@ -12,12 +12,18 @@ import numpy as np
 
 from pyrl.data.demo_files.agreement import check_success
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
-from pyrl.data.demo_files.hdf5 import open_hdf5
-from pyrl.data.demo_files.reading import EpisodeReader
+from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.data.demo_files.writing import Episode
 from pyrl.data.memory import Augmentation
-from pyrl.demos.convert import Conversion, Source, check_convertible, conversion_hash, read_sources
-from pyrl.demos.parts import Parts, Tally, demo_setup, parts_for, unobserved
+from pyrl.demos.convert import (
+    Conversion,
+    Source,
+    as_recorded,
+    check_convertible,
+    conversion_hash,
+    read_sources,
+)
+from pyrl.demos.parts import Parts, Tally, parts_for, unobserved
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.progress import progress_bar
@@ -63,7 +69,7 @@ def check_retraceable(file: DemoFile, wanted: dict[str, Any], limit: int = -1) -
     """What can be known without a simulator. `wanted` is an env_cfg or an env's identity."""
     entries = file.episodes[: None if limit < 0 else limit]
     check_success([replace(file, episodes=entries)], "Retracing needs episodes that succeed.")
-    with open_hdf5(file.path) as handle:
+    with open_scanned(file) as handle:
         for entry in sources_of(file, limit):
             states = EpisodeReader(handle, file, entry).states()
             if states is None or len(states) <= entry.length:
@@ -98,13 +104,15 @@ def augment(
     check_retraceable(file, dict(setup.env_cfg), limit)
     entries = sources_of(file, limit)
     copies = copies_for(augmentation, len(entries))
-    with parts_for(output, augmentation_hash(file, setup, augmentation, limit)) as parts:
-        own_seeds = demo_setup(setup, fix_seed=None)
-        routes = _read_routes(file, entries, unobserved(own_seeds), num_procs)
+    with (
+        parts_for(output, augmentation_hash(file, setup, augmentation, limit)) as parts,
+        as_recorded(file, setup) as rebuilt,
+    ):
+        routes = _read_routes(file, entries, unobserved(rebuilt), num_procs)
         tries = _tries(entries, routes, copies, augmentation, not setup.env_cfg.get("extra_wrappers"))
         total, own_kept = copies * len(entries), 0
         work = parts.make(
-            f"Retracing {file.path.name}", own_seeds, _retrace, tries, total=total, num_procs=num_procs
+            f"Retracing {file.path.name}", rebuilt, _retrace, tries, total=total, num_procs=num_procs
         )
         with closing(work):
             for _ in work:
@@ -190,8 +198,8 @@ def _read_route(env: Env, source: Source) -> tuple[Any, Array]:
         if states[0].shape != env.get_state().shape:
             raise InputError(
                 f"its states have {states.shape[1]} numbers, but this env's have {len(env.get_state())}, so "
-                "it was recorded with another robot or other objects. Give env_cfg the recording's robot "
-                "and the other env_kwargs of its .json."
+                "it was recorded with another robot or other objects. Give env_cfg the recording's robot, "
+                "or add that to the env_kwargs of its .json."
             )
         env.set_state(states[0])
         scene = Scene(env.native)

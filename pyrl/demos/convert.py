@@ -2,22 +2,22 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyrl.data.demo_files.agreement import check_success, differences
+from pyrl.data.demo_files.agreement import Doubts, check_success, differences, other_arguments
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
-from pyrl.data.demo_files.hdf5 import open_hdf5
-from pyrl.data.demo_files.reading import EpisodeReader
-from pyrl.data.demo_files.sidecar import read_sidecar
+from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.data.demo_files.writing import Episode
 from pyrl.demos.parts import WARN_BELOW_SUCCESS, Tally, demo_setup, parts_for, settings_hash
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
+from pyrl.sim.settings import EnvSettings, as_json
 from pyrl.sim.state_replay import fit_states, is_maniskill2, is_maniskill3
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array
@@ -28,11 +28,6 @@ CONVERTED = "converted from"
 # Another controller lags behind the recorded one, so it gets these steps to arrive.
 _SETTLING_STEPS = 10
 _KEEP_FAILED = "Add --keep-failed (in a config, allow_failed=True) to keep failed episodes."
-# The training config chooses these, whatever they were during the recording.
-_OWN_CHOICE = {
-    *("obs_mode", "control_mode", "reward_mode", "render_mode", "num_envs", "sim_backend", "render_backend"),
-    *("shader_dir", "human_render_camera_configs", "viewer_camera_configs"),
-}
 
 
 @dataclass(frozen=True)
@@ -72,16 +67,17 @@ def convert(
     entries = list(file.episodes if conversion.max_episodes < 0 else file.episodes[: conversion.max_episodes])
     if not conversion.keep_failed:
         check_success([replace(file, episodes=tuple(entries))], _KEEP_FAILED)
-    _mention_other_settings(file, setup.env_cfg)
     wanted = [entry for entry in entries if conversion.keep_failed or entry.success is not False]
     # No state can be restored beneath a wrapper, so there the actions alone are replayed.
     sources = read_sources(
         file, wanted, conversion.keep_failed, with_states=not setup.env_cfg.get("extra_wrappers")
     )
-    with parts_for(output, conversion_hash(file, setup, conversion)) as parts:
+    with (
+        parts_for(output, conversion_hash(file, setup, conversion)) as parts,
+        as_recorded(file, setup) as rebuilt,
+    ):
         description, total = f"Converting {file.path.name}", len(wanted)
-        own_seeds = demo_setup(setup, fix_seed=None)
-        for _ in parts.make(description, own_seeds, replay, sources, total=total, num_procs=num_procs):
+        for _ in parts.make(description, rebuilt, replay, sources, total=total, num_procs=num_procs):
             pass
         _report(file, len(parts.kept), parts.dropped, len(entries) - len(wanted))
         source = (file.path.name, file.identity.get("control_mode"), file.origin)
@@ -106,21 +102,53 @@ def check_convertible(file: DemoFile, wanted: Mapping[str, Any]) -> None:
             f"{file.path} records no episode_seed for {unseeded[0]}, so its scene cannot be built again. "
             "Restore the .json that was recorded with it."
         )
+    if any(episode.arguments != file.episodes[0].arguments for episode in file.episodes):
+        raise InputError(
+            f"{file.path} joins recordings whose tasks had different arguments, so no one env replays them. "
+            "Name the files that were merged."
+        )
     if "control_mode" not in file.identity and wanted.get("control_mode"):
         raise InputError(f"{file.path} does not record its control_mode. Add that to the .json's env_kwargs.")
 
 
 def conversion_hash(file: DemoFile, setup: WorkerSetup, conversion: Conversion, *more: Any) -> str:
-    status = file.path.stat()
     starts = [(e.group, e.seed, dict(e.reset_options), e.success) for e in file.episodes]
-    source = [str(file.path.resolve()), status.st_size, status.st_mtime_ns, file.identity, starts]
+    # Which of the recorded paths hold depends on this machine.
+    options = EnvSettings.from_cfg(setup.env_cfg).options_as_recorded(file.episodes[0].arguments)
+    source = [str(file.path.resolve()), file.stamp[1:], file.identity, starts, options]
     return settings_hash(setup, source, asdict(conversion), *more)
 
 
-def recorded_options(file: DemoFile) -> dict[str, Any]:
-    """The arguments that the task had during the recording, but for those that a conversion chooses."""
-    arguments = read_sidecar(file.sidecar).env_kwargs if file.sidecar else {}
-    return {key: value for key, value in arguments.items() if key not in _OWN_CHOICE}
+@contextmanager
+def as_recorded(file: DemoFile, setup: WorkerSetup) -> Iterator[WorkerSetup]:
+    """The training env, with the recording's own seeds and the arguments that its task had."""
+    settings = EnvSettings.from_cfg(setup.env_cfg)
+    options = settings.options_as_recorded(file.episodes[0].arguments)
+    if options is None:
+        yield demo_setup(setup, fix_seed=None)
+        return
+    own = {key: value for key, value in setup.env_cfg.items() if key not in settings.simulator_options}
+    try:
+        yield demo_setup(replace(setup, env_cfg=own | options), fix_seed=None)
+    except InputError as error:
+        if str(file.path) in str(error):
+            raise
+        raise InputError(
+            f"{file.path} is replayed with the arguments of its recording, "
+            f"{file.episodes[0].arguments!r:.300}, laid over env_cfg. {error} If a recorded path lies "
+            "elsewhere here, give its key in env_cfg. Other arguments can be mended in "
+            f"{file.sidecar or 'the raw recording'}."
+        ) from error
+
+
+def replay_doubts(file: DemoFile, env_cfg: Mapping[str, Any]) -> Doubts:
+    """Where the task of a file that is replayed or retraced differs from the config's."""
+    settings = EnvSettings.from_cfg(env_cfg)
+    own = as_json(settings.simulator_options)
+    replayed = as_json(settings.options_as_recorded(file.episodes[0].arguments))
+    for key, difference in other_arguments(file, own, with_looks=False):
+        is_ours = replayed is None or replayed.get(key) == own.get(key)
+        yield key, f"{difference}. Its episodes are replayed with the {'latter' if is_ours else 'former'}."
 
 
 def replay(env: Env, source: Source) -> Episode | None:
@@ -145,13 +173,38 @@ def _replay_as_recorded(env: Env, source: Source) -> Episode:
         )
     tape = _start(env, source)
     later_states = iter(() if source.states is None else source.states[1:])
+    succeeds = False
     for action, label in zip(source.actions, source.labels, strict=True):
-        tape.step(action, label=label, lands_in=next(later_states, None))
+        state = next(later_states, None)
+        info = tape.step(action, label=label, lands_in=state).info
+        # ManiSkill3's step has judged where the action led, which may be a little short of `state`.
+        judged = env.native.evaluate() if state is not None and is_maniskill3(env) else {}
+        succeeds = succeeds or bool(info.get("success", True) or judged.get("success"))
     episode = tape.episode()
-    if source.has_every_state and source.success is not None:
-        # The observations are of the recorded states, so the recorded verdict is the one that holds.
-        return replace(episode, success=source.success, dones=source.success)
-    return episode
+    if not source.has_every_state or source.success is None:
+        return episode
+    if source.success.any() and not succeeds:
+        path = source.where.rpartition(": ")[0]
+        if not _is_marked_by_hand(source.entry, info):
+            logger.warning(
+                "%s has episodes that were recorded as successes, but succeed in none of their states here. "
+                "The scene or the goal is another, so they count as failures. Check the env_kwargs.",
+                path,
+            )
+            return episode
+        logger.warning(
+            "%s has episodes that are marked as successes, though the task's own conditions are unmet, as "
+            "they were in the recording. The marks are taken for a person's, and stand.",
+            path,
+        )
+    # The observations are of the recorded states, so the recorded verdict is the more exact one.
+    return replace(episode, success=source.success, dones=source.success)
+
+
+def _is_marked_by_hand(entry: EpisodeEntry, last_info: Mapping[str, Any]) -> bool:
+    """Whether the recording itself shows an unmet condition, and the replay ends with the very same flags."""
+    flags = {key: flag for key, flag in entry.last_flags.items() if key in last_info}
+    return not all(flags.values()) and all(np.array_equal(last_info[key], flags[key]) for key in flags)
 
 
 def _replay_converted(env: Env, source: Source) -> Episode:
@@ -183,7 +236,7 @@ def read_sources(
     file: DemoFile, entries: list[EpisodeEntry], keep_failed: bool, with_states: bool
 ) -> Iterator[Source]:
     for entry in entries:
-        with open_hdf5(file.path) as handle:
+        with open_scanned(file) as handle:
             reader = EpisodeReader(handle, file, entry)
             labels = reader.rows("actions", "float32")
             noisy = "executed_actions" in entry.columns
@@ -201,17 +254,12 @@ def read_sources(
         yield source
 
 
-def _mention_other_settings(file: DemoFile, env_cfg: Mapping[str, Any]) -> None:
-    recorded = recorded_options(file)
-    if other := {key: value for key, value in recorded.items() if env_cfg.get(key) != value}:
-        logger.warning("%s was recorded with %.300s, which env_cfg does not have.", file.path, other)
-
-
 def _report(file: DemoFile, kept: int, lost: int, failed_before: int) -> None:
     if not kept:
         raise InputError(
             f"{file.path} has no successful episode after conversion: all {lost} failed in the replay. "
-            f"Check that env_cfg is the recorded task, with a control_mode that can do it. {_KEEP_FAILED}"
+            "Check that env_cfg is the recorded task, with a control_mode that can do it, and that the "
+            f".json's env_kwargs are those of the recording. {_KEEP_FAILED}"
         )
     share = kept / (kept + lost)
     logger.log(

@@ -15,7 +15,7 @@ from pyrl.data.demo_files.hdf5 import list_arrays, open_hdf5
 from pyrl.data.demo_files.minari_sets import HDF5_STEPS, METADATA, SPACES, needs_translation, task_of
 from pyrl.data.demo_files.sidecar import read_json
 from pyrl.data.demo_files.writing import Episode, write_demos
-from pyrl.demos.cache import cache_path, make_once
+from pyrl.demos.cache import cache_path, is_made, make_once
 from pyrl.errors import InputError
 from pyrl.progress import progress_bar
 from pyrl.sim.gymnasium_spaces import ActionConverter, ObservationConverter
@@ -35,7 +35,7 @@ def readable(path: Path) -> Path:
 
 
 def awaits_translation(path: Path) -> bool:
-    return needs_translation(path) and not _translation(path).exists()
+    return needs_translation(path) and not is_made(_translation(path))
 
 
 def _translation(path: Path) -> Path:

@@ -1,7 +1,6 @@
 """Joins files of one layout into one, or reorders a file, without uncompressing anything."""
 
 import json
-import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from pyrl.config.values import format_bytes
-from pyrl.data.demo_files.agreement import MUST_AGREE, SHOULD_AGREE, differences, known_identity
+from pyrl.data.demo_files.agreement import MUST_AGREE, SHOULD_AGREE, differences, known_identity, warn_of
 from pyrl.data.demo_files.contents import DemoFile, Layout
-from pyrl.data.demo_files.hdf5 import open_hdf5
+from pyrl.data.demo_files.reading import open_scanned
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.sidecar import read_sidecar, sidecar_path
 from pyrl.data.demo_files.writing import create_hdf5, write_header
 from pyrl.demos.parts import Tally
 from pyrl.errors import InputError, Problems, RunError
 from pyrl.files import H5, atomic_path, guarded_output
-
-logger = logging.getLogger(__name__)
+from pyrl.spaces import TASK_ARGUMENTS
 
 MERGED = "merged from"
 _APART = "Training takes several files as they are: list them in buffer_filenames."
@@ -58,10 +56,14 @@ def merge(
             writing.enter_context(atomic_path(companion)).write_text(text, encoding="utf-8")
         joined = writing.enter_context(create_hdf5(output))
         write_header(joined, first.spec, origin)
+        by_path = {file.path: file for file in files}
         for path, numbered in groupby(enumerate(episodes), key=lambda item: item[1][0].path):
-            with open_hdf5(path) as source:
+            with open_scanned(by_path[path]) as source:
                 for number, (_, episode) in numbered:
                     joined.copy(source[episode.group], f"traj_{number}")
+                    if episode.arguments != first.identity.get(TASK_ARGUMENTS):
+                        own = {TASK_ARGUMENTS: episode.arguments}
+                        joined[f"traj_{number}"].attrs["identity"] = json.dumps(own)
                 if "meta" in source and "meta" not in joined:
                     joined.copy(source["meta"], "meta")
     return Tally(len(episodes), 0, sum(file.steps for file in files))
@@ -75,6 +77,14 @@ def _scan_alike(sources: Sequence[Path]) -> list[DemoFile]:
             files.append(scan(path))
             _check_alike(files[-1], files[0])
     problems.raise_if_any()
+    kept = known_identity(files[0])
+    warn_of(
+        files,
+        lambda file: (
+            (key, f"has another {key} than {files[0].path}, whose record the output keeps.")
+            for key in differences(known_identity(file), kept, SHOULD_AGREE)
+        ),
+    )
     return files
 
 
@@ -86,10 +96,6 @@ def _check_alike(file: DemoFile, first: DemoFile) -> None:
         raise InputError(
             f"{file.path} cannot be merged with {first.path}: its {key} is {ours[key]!r:.300}, and the "
             f"other's is {theirs[key]!r:.300}. Convert them with one config first."
-        )
-    for key in differences(known_identity(file), known_identity(first), SHOULD_AGREE):
-        logger.warning(
-            "%s has another %s than %s, whose record the output keeps.", file.path, key, first.path
         )
 
 

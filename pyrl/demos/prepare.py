@@ -5,27 +5,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyrl.config.values import Cfg
-from pyrl.data.demo_files.agreement import check_agreement, check_success, mismatches
+from pyrl.data.demo_files.agreement import (
+    Doubts,
+    check_agreement,
+    check_learnable,
+    check_success,
+    doubts,
+    mismatches,
+    warn_of,
+)
 from pyrl.data.demo_files.contents import DemoFile
-from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.data.demo_files.layouts import column_name
-from pyrl.data.demo_files.reading import EpisodeReader
+from pyrl.data.demo_files.reading import EpisodeReader, open_scanned, require_unchanged
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.search import find_files
 from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.augment import augment, augmentation_hash, check_retraceable, copies_for, sources_of
-from pyrl.demos.cache import cache_path, make_once
-from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert
+from pyrl.demos.cache import cache_path, is_made, make_once
+from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert, replay_doubts
 from pyrl.demos.fingerprint import source_of
 from pyrl.demos.from_minari import awaits_translation, readable
 from pyrl.demos.parts import settings_hash
 from pyrl.demos.record import cached_raw_file, record_ready, with_defaults
 from pyrl.errors import InputError, Problems
+from pyrl.sim.demo_starts import StartStates
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
@@ -35,15 +41,6 @@ logger = logging.getLogger(__name__)
 # A set with more observations than this is checked only as it is streamed.
 _READ_IN_ADVANCE_BYTES = 32 * 10**6
 _MAX_GUESSED_CHOICES = 100_000
-
-
-class StartStates(NamedTuple):
-    """An episode's seed, and its T + 1 flat states for `Env.set_state` after a reset with that seed."""
-
-    seed: int
-    states: Array
-    # The reset's other arguments, such as a model_id.
-    options: dict[str, Any]
 
 
 def prepare_demos(
@@ -92,12 +89,13 @@ def read_start_states(files: Sequence[Path]) -> list[StartStates]:
     """The episodes that record both their seed and every state, leaving out those known to have failed."""
     found = []
     for file in map(scan, files):
-        with open_hdf5(file.path) as handle:
+        with open_scanned(file) as handle:
             for episode in file.episodes:
                 if episode.seed is not None and episode.success is not False:
                     states = EpisodeReader(handle, file, episode).states()
                     if states is not None and len(states) > episode.length:
-                        found.append(StartStates(episode.seed, states, dict(episode.reset_options)))
+                        options = dict(episode.reset_options)
+                        found.append(StartStates(episode.seed, states, options, episode.arguments))
     return found
 
 
@@ -126,7 +124,7 @@ def _from_expert(
     fingerprint = settings_hash(setup, spec.to_dict(), asdict(recording), source_of(find_expert(task)))
     label = "-".join(str(part) for part in (task, spec.identity.get("obs_mode"), recording.num) if part)
     path = cache_path(label, fingerprint)
-    if dry_run and not path.exists():
+    if dry_run and not is_made(path):
         logger.info("Training would record %d scripted demonstrations into %s.", recording.num, path)
         return []
     make_once(path, lambda output: record_ready(output, setup, recording, num_procs))
@@ -170,25 +168,31 @@ def _from_files(
                 check_convertible(file, spec.identity)
             else:
                 check_agreement(file, spec, fields)
-                _mention_gaps(file, fields)
-                if setup and "rewards" in fields:
-                    _mention_reward_scale(file, setup.env_cfg)
                 if steps * spec.obs_nbytes <= _READ_IN_ADVANCE_BYTES:
                     _read_observations(file, spec)
     problems.raise_if_any()
+    warn_of(
+        [file for file in files if file.path not in raw_paths],
+        lambda file: _doubts(file, setup, spec, fields),
+    )
+    if setup:
+        warn_of(raw, partial(replay_doubts, env_cfg=setup.env_cfg))
     ready = {file.path: file.path for file in files if file.path not in raw_paths}
     conversion = Conversion(max_episodes=memory.num_samples, keep_failed=memory.allow_failed)
     for file in raw:
         assert setup is not None
         path = cache_path(file.path.stem, conversion_hash(file, setup, conversion, spec.to_dict()))
-        if dry_run and not path.exists():
+        if dry_run and not is_made(path):
             logger.info("Training would convert the raw file %s into %s.", file.path, path)
             continue
         ready[file.path] = make_once(
             path, partial(convert, file, setup=setup, conversion=conversion, num_procs=num_procs)
         )
-        check_agreement(memory.scan(path), spec, fields)
-    # A folder that holds the cache names both a raw file and its conversion.
+        _check_replayed(memory.scan(path), file, spec, fields)
+    # Those conversions may have taken hours.
+    for file in files:
+        require_unchanged(file)
+    # A shell's pattern may name both a raw file and its conversion.
     return list({ready[f.path].resolve(): ready[f.path] for f in files if f.path in ready}.values())
 
 
@@ -208,6 +212,7 @@ def _retraced(
         with problems.gather():
             check_retraceable(file, dict(spec.identity), limit)
     problems.raise_if_any()
+    warn_of(files, partial(replay_doubts, env_cfg=setup.env_cfg))
     copies = copies_for(augmentation, sum(len(sources_of(file, limit)) for file in files))
     augmentation = replace(augmentation, copies=copies, tries=None)
     retrace = partial(augment, setup=setup, augmentation=augmentation, num_procs=num_procs, limit=limit)
@@ -215,42 +220,46 @@ def _retraced(
     for file in files:
         fingerprint = augmentation_hash(file, setup, augmentation, limit, spec.to_dict())
         path = cache_path(f"{file.path.stem}-retraced", fingerprint)
-        if dry_run and not path.exists():
+        if dry_run and not is_made(path):
             logger.info("Training would retrace %s into %s, with copies=%d.", file.path, path, copies)
             continue
         paths.append(make_once(path, partial(retrace, file)))
-        check_agreement(made := scan(path), spec, fields)
+        _check_replayed(made := scan(path), file, spec, fields)
         logger.debug("%s was %s.", path, made.origin)
     return paths
 
 
-def _mention_gaps(file: DemoFile, fields: tuple[str, ...]) -> None:
+def _doubts(file: DemoFile, setup: WorkerSetup | None, spec: EnvSpec, fields: tuple[str, ...]) -> Doubts:
+    """About a file that is used as it is."""
+    yield from doubts(file, spec)
     if failed := sum(episode.success is False for episode in file.episodes):
-        logger.warning(
-            "%s: %d of its %d episodes failed, and are learned from too.",
-            file.path,
-            failed,
-            len(file.episodes),
+        yield (
+            "failed",
+            f"is used whole: {failed} of its {len(file.episodes)} episodes failed, and are learned from too.",
         )
     if "next_obs" in fields and file.successor is None:
-        logger.warning("%s has no next_obs, so the last step of each episode is left out.", file.path)
+        yield "next_obs", "has no next_obs, so the last step of each episode is left out."
+    env_cfg, neutral = setup.env_cfg if setup else {}, {"reward_scale": 1, "use_cost": False}
+    changed = [f"{key}={env_cfg[key]}" for key in neutral if env_cfg.get(key, neutral[key]) != neutral[key]]
+    if changed and "rewards" in fields:
+        keys = " and ".join(changed)
+        yield (
+            "rewards",
+            f"has rewards that are used as stored, and pyrl cannot check that they follow env_cfg's {keys}.",
+        )
 
 
-def _mention_reward_scale(file: DemoFile, env_cfg: Cfg) -> None:
-    neutral = {"reward_scale": 1, "use_cost": False}
-    if changed := [
-        f"{key}={env_cfg[key]}" for key in neutral if env_cfg.get(key, neutral[key]) != neutral[key]
-    ]:
-        logger.warning(
-            "%s: its rewards are used as stored, and pyrl cannot check that they follow env_cfg's %s.",
-            file.path,
-            " and ".join(changed),
+def _check_replayed(made: DemoFile, source: DemoFile, spec: EnvSpec, fields: tuple[str, ...]) -> None:
+    if reasons := mismatches(made, spec, fields):
+        raise InputError(
+            f"{source.path} does not fit this run once it is replayed with its task's arguments, "
+            f"{source.episodes[0].arguments!r:.300}: {reasons[0]}. Give env_cfg those arguments."
         )
 
 
 def _read_observations(file: DemoFile, spec: EnvSpec) -> None:
     """Reading refuses NaN and damaged chunks, which would otherwise stop the run later."""
-    with open_hdf5(file.path) as handle:
+    with open_scanned(file) as handle:
         for episode in file.episodes:
             reader = EpisodeReader(handle, file, episode)
             for key, entry in spec.obs.items():
@@ -261,10 +270,22 @@ def _spec_of(files: Sequence[DemoFile]) -> EnvSpec:
     first = files[0]
     if first.spec is not None:
         return first.spec
+    check_learnable(first, ())
     if not first.obs:
+        if first.task is None:
+            raise InputError(
+                f"{first.path} has no entry named obs or observations. If one of its entries holds them, "
+                'rename that with keys_map, as in dict(states="obs").'
+            )
         raise InputError(
             f"{first.path} holds no observations, so it needs its simulator ({first.task}) to be converted. "
             "Install that simulator, and give the config an env_cfg."
+        )
+    image = first.obs["rgb"].shape if "rgb" in first.obs else ()
+    if len(image) == 3 and image[2] == 3 != image[0]:
+        raise InputError(
+            f"{first.path} has obs/rgb of shape {image}, with its channels last, which a network "
+            f"would take for {image[0]} channels. Store the images with their channels first."
         )
     if len(first.action.shape) > 1 or (not first.action.shape and first.action.dtype != "int64"):
         raise InputError(
@@ -285,7 +306,7 @@ def _spec_of(files: Sequence[DemoFile]) -> EnvSpec:
 
 
 def _largest_action(file: DemoFile) -> Array:
-    with open_hdf5(file.path) as handle:
+    with open_scanned(file) as handle:
         readers = (EpisodeReader(handle, file, episode) for episode in file.episodes)
         return np.max([np.abs(reader.rows("actions", "float64")).max(0) for reader in readers], axis=0)
 

@@ -9,8 +9,7 @@ import numpy as np
 from PIL import Image
 
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
-from pyrl.data.demo_files.hdf5 import open_hdf5
-from pyrl.data.demo_files.reading import EpisodeReader
+from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError
 from pyrl.files import atomic_path
 from pyrl.sim.env import Env
@@ -45,7 +44,7 @@ def shows_itself(file: DemoFile) -> bool:
 
 def stored_frames(file: DemoFile, episode: EpisodeEntry, steps: Iterable[int]) -> Iterator[Array]:
     """What the policy is given to see."""
-    with open_hdf5(file.path) as handle:
+    with open_scanned(file) as handle:
         reader = EpisodeReader(handle, file, episode)
 
         def read(key: str, step: int) -> Array:
@@ -66,7 +65,7 @@ def stored_frames(file: DemoFile, episode: EpisodeEntry, steps: Iterable[int]) -
 
 
 def read_states(file: DemoFile, episode: EpisodeEntry) -> Array:
-    with open_hdf5(file.path) as handle:
+    with open_scanned(file) as handle:
         states = EpisodeReader(handle, file, episode).states()
     if states is None or len(states) <= episode.length or episode.seed is None:
         raise InputError(
@@ -79,7 +78,7 @@ def read_states(file: DemoFile, episode: EpisodeEntry) -> Array:
 def simulated_frames(
     file: DemoFile, episode: EpisodeEntry, states: Array, setup: WorkerSetup
 ) -> Iterator[Array]:
-    with open_hdf5(file.path) as handle:
+    with open_scanned(file) as handle:
         parts = EpisodeReader(handle, file, episode).state_parts()
     shots = (
         _Shot(episode, states[i : i + _FRAMES_A_JOB], parts) for i in range(0, len(states), _FRAMES_A_JOB)

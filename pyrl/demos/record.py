@@ -14,7 +14,7 @@ from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.sidecar import sidecar_path
 from pyrl.data.demo_files.writing import Episode, write_episode, write_raw_episode
 from pyrl.data.memory import Recording
-from pyrl.demos.cache import cache_path, make_once
+from pyrl.demos.cache import cache_path, is_made, make_once
 from pyrl.demos.convert import Conversion, convert
 from pyrl.demos.fingerprint import source_of
 from pyrl.demos.parts import (
@@ -33,7 +33,7 @@ from pyrl.seeds import derive_seed
 from pyrl.sim.env import Env
 from pyrl.sim.experts.base import Expert, find_expert
 from pyrl.sim.experts.planner import CONTROL_MODE, PlanningError, find_planner
-from pyrl.sim.settings import EnvSettings
+from pyrl.sim.settings import EnvSettings, as_json
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 
@@ -106,7 +106,7 @@ def cached_raw_file(
     fingerprint = settings_hash(bare, "raw", asdict(recording), source_of(find_maker(recording, task)))
     adjective = _ADJECTIVES[recording.expert]
     path = cache_path(f"{task}-{adjective}-{recording.num}", fingerprint)
-    if dry_run and not path.exists():
+    if dry_run and not is_made(path):
         logger.info("Training would record %d %s demonstrations into %s.", recording.num, adjective, path)
         return None
     return make_once(path, lambda output: record_raw(output, setup, recording, num_procs))
@@ -250,7 +250,7 @@ def _sidecar(parts: Parts, setup: WorkerSetup, recording: Recording) -> dict[str
     env_info = {
         "env_id": setup.env_cfg["env_name"],
         "max_episode_steps": spec.horizon,
-        "env_kwargs": {**options, "obs_mode": "none", "control_mode": control_mode},
+        "env_kwargs": {**as_json(options), "obs_mode": "none", "control_mode": control_mode},
     }
     source = {
         "source_type": "motionplanning" if recording.expert == "planner" else "scripted",

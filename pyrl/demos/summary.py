@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pyrl.data.demo_files.contents import DemoFile
+from pyrl.spaces import TASK_ARGUMENTS
 
 
 def summarize(file: DemoFile) -> dict[str, Any]:
@@ -13,6 +14,8 @@ def summarize(file: DemoFile) -> dict[str, Any]:
     successes = outcomes.count(True) if any(outcome is not None for outcome in outcomes) else None
     identity = dict(file.identity)
     identity.pop("env_name", None)
+    if not identity.get(TASK_ARGUMENTS):
+        identity.pop(TASK_ARGUMENTS, None)
     return {
         "path": str(file.path),
         "layout": file.layout.value,

@@ -2,26 +2,24 @@
 
 import os
 from collections.abc import Sequence
+from itertools import starmap
 from statistics import fmean
 from typing import Any
 
 from pyrl.engine.settings import CurriculumSettings
 from pyrl.processes import memory_file
-from pyrl.sim.demo_starts import SOLVED, DemoStarts
+from pyrl.sim.demo_starts import SOLVED, DemoStarts, StartStates
 from pyrl.sim.episodes import Episode
-from pyrl.spaces import Array
 
 
 class ReverseCurriculum:
     """Every rank is shown the episodes of all ranks, so their frontiers stay equal."""
 
-    def __init__(
-        self, settings: CurriculumSettings, demos: Sequence[tuple[int, Array, dict[str, Any]]]
-    ) -> None:
+    def __init__(self, settings: CurriculumSettings, demos: Sequence[StartStates]) -> None:
         self._settings = settings
-        steppable = [(seed, states[:-1], options) for seed, states, options in demos]
+        steppable = [demo._replace(states=demo.states[:-1]) for demo in starmap(StartStates, demos)]
         self.starts = DemoStarts(steppable, settings.time_factor, memory_file("pyrl-frontiers"))
-        self._lengths = [len(states) for _, states, _ in steppable]
+        self._lengths = [len(demo.states) for demo in steppable]
         self.starts.frontiers[:] = [length - 1 for length in self._lengths]
         # For each demonstration, the outcomes since its frontier last moved.
         self._outcomes: list[list[bool]] = [[] for _ in demos]

@@ -3,13 +3,15 @@
 import math
 import mmap
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyrl.sim.env import Env
+from pyrl.sim.settings import as_json
 from pyrl.spaces import Array
 
 # The frontier of a demonstration that the policy now completes from its first state.
@@ -17,6 +19,17 @@ SOLVED = -1
 # Half of the starts are at the frontier, a quarter one step later, and so on.
 _CHANCE_AT_FRONTIER = 0.5
 _SPARE_STEPS = 5
+
+
+class StartStates(NamedTuple):
+    """An episode's seed, and its flat states for `Env.set_state` after a reset with that seed."""
+
+    seed: int
+    states: Array
+    # The reset's other arguments, such as a model_id.
+    options: dict[str, Any]
+    # Those of the task's constructor, where the file keeps them.
+    arguments: Mapping[str, Any] | None = None
 
 
 class DemoStart(NamedTuple):
@@ -27,14 +40,15 @@ class DemoStart(NamedTuple):
     state: Array
     step_limit: int
     options: dict[str, Any]
+    arguments: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class DemoStarts:
     """Sent to every simulator process. The frontiers live in shared memory, and move between collections."""
 
-    # Each demonstration's seed, its states up to the last that a step is taken from, and its reset options.
-    demos: Sequence[tuple[int, Array, dict[str, Any]]]
+    # With the states up to the last that a step is taken from.
+    demos: Sequence[StartStates]
     time_factor: float
     descriptor: int
 
@@ -54,7 +68,38 @@ class DemoStarts:
         demo = int(random.integers(len(self.demos)))
         if self.frontiers[demo] == SOLVED:
             return None
-        demo_seed, states, options = self.demos[demo]
+        demo_seed, states, options, arguments = self.demos[demo]
         row = min(int(self.frontiers[demo] + random.geometric(_CHANCE_AT_FRONTIER)), len(states)) - 1
         step_limit = math.ceil((len(states) - row) * self.time_factor) + _SPARE_STEPS
-        return DemoStart(demo, row, demo_seed, states[row], step_limit, options)
+        return DemoStart(demo, row, demo_seed, states[row], step_limit, options, arguments)
+
+
+class StartEnvs:
+    """A training env, and a second one for demonstrations of a task that was built with other arguments.
+
+    A cabinet's target link, for one, is in neither its state nor its reset's options.
+    """
+
+    def __init__(self, own: Env) -> None:
+        self.own = own
+        self._other: Env | None = None
+        self._other_options: dict[str, Any] | None = None
+
+    def env_for(self, start: DemoStart | None) -> Env:
+        recorded = start.arguments if start else None
+        options = None if recorded is None else self.own.settings.options_as_recorded(recorded)
+        if options is None:
+            return self.own
+        if self._other is None or as_json(options) != self._other_options:
+            self.forget()
+            # Only ManiSkill's adapters restore states, and those are built from their settings alone.
+            adapter: Any = type(self.own)
+            self._other = adapter(replace(self.own.settings, simulator_options=options))
+            self._other_options = as_json(options)
+        assert self._other is not None
+        return self._other
+
+    def forget(self) -> None:
+        if self._other is not None:
+            self._other.close()
+            self._other = None

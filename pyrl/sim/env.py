@@ -1,7 +1,6 @@
 """One environment, whatever simulates it, with the episode rules of `env_cfg` applied."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -37,8 +36,7 @@ class Env(ABC):
     @cached_property
     def spec(self) -> EnvSpec:
         """Read it before the first reset: finding the shapes may reset the simulator."""
-        spec = self._describe()
-        return replace(spec, identity=spec.identity | self.settings.observation_changes())
+        return self.settings.recorded_in(self._describe())
 
     def reset(self, seed: int, *, exact: bool = False, options: dict[str, Any] | None = None) -> Obs:
         """Start an episode. With `exact`, which may be slow, earlier episodes leave no trace in it.

@@ -1,17 +1,22 @@
 """The keys of `env_cfg`."""
 
 import json
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
 from pyrl.config.arguments import construct
 from pyrl.config.values import Cfg, Count, CountOrAll, Positive, PositiveCount, check_value
 from pyrl.errors import InputError
+from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments
 
 MAX_POINTS = 1_000_000
 MAX_PIXELS_A_SIDE = 4096
 BATCHED_BACKENDS = ("gpu", "physx_cuda", "cuda")
+# Without these a seed draws among all models and links, so a recording that lacks them needs them unset.
+_NARROW_THE_DRAW = {"model_ids", "fixed_target_link_idx"}
+_PATH_KEYS = ("_root", "_dir", "_path", "_file", "_json")
 
 
 @dataclass(frozen=True)
@@ -64,13 +69,30 @@ class EnvSettings:
         listed = enumerate(self.extra_wrappers if isinstance(self.extra_wrappers, (list, tuple)) else ())
         return {f"env_cfg.extra_wrappers.{index}": cfg for index, cfg in listed}
 
-    def observation_changes(self) -> dict[str, Any]:
-        """The wrappers and camera settings that are set, as plain JSON values."""
-        wrappers = list(self.wrappers.values())
-        changes = {"extra_wrappers": wrappers, "camera_cfgs": self.simulator_options.get("camera_cfgs")}
-        chosen = {key: value for key, value in changes.items() if value}
-        # JSON has no infinity, so that becomes text.
-        return json.loads(json.dumps(chosen, default=_plain, skipkeys=True), parse_constant=str)
+    def recorded_in(self, spec: EnvSpec) -> EnvSpec:
+        """With the task's arguments, and the wrappers and camera settings that are set, in its identity."""
+        options = self.simulator_options
+        changes = {"extra_wrappers": list(self.wrappers.values()), "camera_cfgs": options.get("camera_cfgs")}
+        chosen = as_json({key: value for key, value in changes.items() if value})
+        # Beneath wrappers, the inner env has given its arguments already.
+        return replace(
+            spec, identity={TASK_ARGUMENTS: as_json(task_arguments(options))} | spec.identity | chosen
+        )
+
+    def options_as_recorded(self, recorded: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """The simulator's options that build a recording's scene again. None if these already do."""
+        if recorded is None:
+            return None
+        own = self.simulator_options
+        changed = {
+            key: value
+            for key, value in task_arguments(recorded, with_looks=False).items()
+            # A file must not reach pyrl's own keys, which choose wrappers among other things.
+            if key not in self.own_keys()
+            and not (key in own and (as_json(own[key]) == value or _is_elsewhere(key, value)))
+        }
+        unset = (task_arguments(own).keys() & _NARROW_THE_DRAW) - task_arguments(recorded).keys()
+        return {k: v for k, v in own.items() if k not in unset} | changed if changed or unset else None
 
     def time_limit(self, task_horizon: int | None) -> int | None:
         limit = self.horizon or (None if self.unwrapped else task_horizon)
@@ -89,7 +111,20 @@ class EnvSettings:
         return construct(cls, ours, key, simulator_options=theirs)
 
 
+def as_json(value: Any) -> Any:
+    """As a file or a checkpoint keeps it. JSON has no infinity, so that becomes text."""
+    return json.loads(json.dumps(value, default=_plain, skipkeys=True), parse_constant=str)
+
+
+def _is_elsewhere(key: str, value: Any) -> bool:
+    """A path on the recording's machine. One that begins as "{ASSET_DIR}" does holds on any."""
+    is_path = key.endswith(_PATH_KEYS) and isinstance(value, str) and not value.startswith("{")
+    return is_path and not os.path.exists(value)  # noqa: PTH110
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from pyrl.seeds import training_seed
-from pyrl.sim.demo_starts import DemoStarts
+from pyrl.sim.demo_starts import DemoStarts, StartEnvs
 from pyrl.sim.env import Env
 from pyrl.sim.episodes import Episode, EpisodeTally, Reduction
 from pyrl.sim.finite import require_finite
@@ -25,6 +25,7 @@ class Stepper:
     ) -> None:
         self._starts = starts
         self._envs = dict(zip(rows, envs, strict=True))
+        self._start_envs = {row: StartEnvs(env) for row, env in self._envs.items()}
         self._slots = Slots(descriptor, envs[0].spec, num_envs)
         self._watched = watched
         self._seeds: dict[int, Iterator[int]] = {}
@@ -59,7 +60,14 @@ class Stepper:
 
     def _begin_episode(self, row: int, exact: bool) -> None:
         self._slots.seeds[row] = seed = next(self._seeds[row])
-        env, start = self._envs[row], self._starts.choose(seed) if self._starts else None
+        envs, start = self._start_envs[row], self._starts.choose(seed) if self._starts else None
+        if exact:
+            envs.forget()
+        env = envs.env_for(start)
+        if exact and env is not envs.own:
+            # Earlier episodes are to leave no trace in that one either.
+            envs.own.reset(seed, exact=True)
+        env.camera_seconds, self._envs[row] = self._envs[row].camera_seconds, env
         if start:
             env.reset(start.seed, exact=exact, options=dict(start.options) or None)
             obs = env.set_state(start.state)

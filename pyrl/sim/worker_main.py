@@ -18,7 +18,7 @@ from pyrl.errors import InputError
 from pyrl.processes import STOP_SIGNALS, handling
 from pyrl.sim.imports import import_user_modules
 
-# The camera's warnings go to the rank with the next answer, so that a run says each once.
+# The warnings of cameras and replays go to the rank with the next answer, so that a run says each once.
 _warnings = logging.handlers.BufferingHandler(capacity=sys.maxsize)
 
 
@@ -40,7 +40,8 @@ def serve(
 ) -> None:
     faulthandler.enable(stack_fd, all_threads=False)
     faulthandler.register(signal.SIGUSR2, stack_fd, all_threads=False)
-    logging.getLogger("pyrl.camera").addHandler(_warnings)
+    for name in ("pyrl.camera", "pyrl.demos"):
+        logging.getLogger(name).addHandler(_warnings)
     envs: list[Any] = []
     running: Any = None
 

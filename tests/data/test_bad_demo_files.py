@@ -1,5 +1,6 @@
 """Bad or unfitting demonstrations are refused before training, by file and cause."""
 
+import gzip
 import pickle
 from dataclasses import replace
 
@@ -7,9 +8,10 @@ import h5py
 import numpy as np
 import pytest
 
+from pyrl.config.placeholders import resolve_placeholders
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.memory import ReplayMemory
-from pyrl.demos.prepare import prepare_demos
+from pyrl.demos.prepare import prepare_demos, spec_from_demos
 from pyrl.errors import InputError
 from pyrl.sim.worker import WorkerSetup
 from tests.data.demo_samples import (
@@ -18,6 +20,7 @@ from tests.data.demo_samples import (
     edit_sidecar,
     in_order,
     labels,
+    open_stream,
     prepare,
     write_arrays,
     write_ours,
@@ -57,10 +60,27 @@ def in_episode(**values):
     return lambda path: edit_sidecar(path, lambda document: document["episodes"][1].update(values))
 
 
+def never_closed(libver):
+    def spoil(path):
+        with h5py.File(path, "w", libver=libver) as file:
+            file["traj_0/actions"] = np.zeros((3000, 1))
+            as_left_by_a_kill = path.read_bytes()
+        path.write_bytes(as_left_by_a_kill)
+
+    return spoil
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 99\n"
 FAULTS = {
     "empty": (lambda path: path.write_bytes(b""), "is empty"),
     "truncated": (lambda path: path.write_bytes(path.read_bytes()[:3000]), "is truncated"),
     "web page": (lambda path: path.write_text("<html>Quota exceeded</html>"), "not an HDF5 file"),
+    "pointer": (lambda path: path.write_text(POINTER), "`git lfs pull`"),
+    "pointer sidecar": (lambda path: path.with_suffix(".json").write_text(POINTER), "`git lfs pull`"),
+    "archive": (lambda path: path.write_bytes(gzip.compress(path.read_bytes())), "an archive. Unpack it"),
+    "never closed": (never_closed("earliest"), "never closed"),
+    "never closed, new header": (never_closed("latest"), "never closed"),
+    "states only": (lambda path: write_arrays(path, {"data/demo_0/actions": [[0.0]]}), "states_to_obs"),
     "foreign": (lambda path: write_arrays(path, {"weights/w": [1.0]}), "no demonstrations: it has weights"),
     "no episodes": (lambda path: write_arrays(path, {}), "holds no episodes"),
     "no sidecar": (lambda path: path.with_suffix(".json").unlink(), r"a\.json is missing"),
@@ -247,3 +267,60 @@ def test_choices_are_not_guessed_from_an_absurd_action(tmp_path):
     path = write_arrays(tmp_path / "a.h5", {"traj_0/obs": np.zeros((2, 2)), "traj_0/actions": [0, 10**12]})
     with pytest.raises(InputError, match="discrete actions as large as 1e"):
         prepare(path)
+
+
+@pytest.mark.parametrize(
+    ("named", "mark", "cause"),
+    [
+        ("set", "set/meta/info.json", "holds LeRobot"),
+        ("set/meta/info.json", "set/meta/info.json", "part of LeRobot"),
+        ("set", "set/1.0.0/dataset_info.json", "RLDS"),
+        ("set", "set/training/ep_start_end_ids.npy", "CALVIN"),
+        ("set.zarr", "set.zarr/.zgroup", "zarr"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, named, mark, cause):
+    (tmp_path / mark).parent.mkdir(parents=True)
+    (tmp_path / mark).write_text("{}")
+    with pytest.raises(InputError, match=f"{cause} data, and pyrl does not read"):
+        prepare(tmp_path / named)
+
+
+def test_images_that_a_network_would_misread_are_refused_with_the_cause(tmp_path):
+    def spec_with(key):
+        arrays = {"data/demo_0/actions": [[0.0]], f"data/demo_0/obs/{key}": np.zeros((1, 12, 12, 3), "u1")}
+        return spec_from_demos([write_arrays(tmp_path / f"{key}.hdf5", arrays)])
+
+    with pytest.raises(InputError, match="channels last"):
+        spec_with("rgb")
+    with pytest.raises(InputError, match="in wrist_image. pyrl does not stack the images of a robomimic"):
+        resolve_placeholders(dict(in_channel="image_channels"), spec_with("wrist_image"), "nn_cfg")
+
+
+def test_many_files_share_one_warning_of_each_kind(tmp_path, caplog):
+    for number in range(5):
+        arrays = {"traj_0/obs": np.zeros((1, 2)), "traj_0/actions": [[0.0]], "traj_0/success": [number > 1]}
+        write_arrays(tmp_path / f"{number}.h5", arrays)
+    prepare(tmp_path, counting_spec())
+    unchecked, failed = caplog.messages
+    assert "does not record" in unchecked and "4 more of the files" in unchecked
+    assert "1 of its 1 episodes failed" in failed and "1 more of the files" in failed
+
+
+CHANGES = {
+    "same shapes": lambda path: write_ours(path, [10] * 6, first=7),
+    "shorter": lambda path: write_ours(path, [4] * 6),
+    "fewer": lambda path: write_ours(path, [10]),
+    "in place": in_file(lambda file: file["traj_5/actions"].write_direct(np.ones((10, 1), "f4"))),
+    "deleted": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_streamed_file_that_changes_stops_the_stream(tmp_path, change):
+    path = write_ours(tmp_path / "a.h5", [10] * 6)
+    with open_stream([path], capacity=20, synchronized=True) as stream:
+        stream.sample(5)
+        CHANGES[change](path)
+        with pytest.raises(InputError, match="a.h5 (changed|was deleted or moved) after pyrl had checked it"):
+            stream.sample(20)

@@ -165,3 +165,71 @@ def test_a_missing_name_is_never_skipped(tree, name):
     with pytest.raises(InputError, match="does not exist") as refusal:
         find_files(["set/d2.h5", name], "key")
     assert name in str(refusal.value)
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return [folder / name for name in names]
+
+
+def test_a_folder_is_searched_deeper_when_its_top_holds_nothing_but_the_cache(tmp_path):
+    files = touch(tmp_path, "v0/rigid_body/Drawer-v1/9/link_1/t.h5", "v0/rigid_body/Drawer-v1/10/link_0/t.h5")
+    touch(tmp_path, "t-0123456789ab.cached.h5")
+    (tmp_path / "v0" / "up").symlink_to(tmp_path)
+    assert find_files(str(tmp_path), "key") == find_files(str(files[0].parents[2]), "key") == files
+
+
+@pytest.mark.parametrize("pattern", ["", "*.h5", "**/*"])
+def test_cached_files_are_found_only_by_their_full_names(tmp_path, pattern):
+    cached, *_ = touch(tmp_path, "a-0123456789ab.cached.h5", "b-0123456789ab.h5", ".b-0123456789ab.h5.lock")
+    with pytest.raises(InputError, match="only files of pyrl's cache"):
+        find_files(str(tmp_path / pattern), "key")
+    assert find_files(str(cached), "key") == [cached]
+    assert touch(tmp_path, "mine-202601311200.h5") == find_files(str(tmp_path / pattern), "key")
+
+
+@pytest.mark.parametrize("pattern", ["exp [v2]/demos/*.h5", "exp [v2]/*/[a-c]*", "*/demos/a [1]*.h5"])
+def test_brackets_in_a_name_are_no_pattern(tmp_path, pattern):
+    wanted, _ = touch(tmp_path, "exp [v2]/demos/a [1].h5", "exp 2/demos/b.h5")
+    assert find_files(str(tmp_path / pattern), "key") == [wanted]
+
+
+def test_a_d4rl_table_ends_its_episodes_at_terminals_and_timeouts(tmp_path):
+    seen = np.float32([0, 1, 10, 11, 12, 20])[:, None]
+    arrays = dict(observations=seen, actions=seen, rewards=np.zeros(6))
+    arrays |= dict(terminals=np.float32([0, 1, 0, 0, 0, 0]), timeouts=np.arange(6) == 4)
+    path = write_arrays(tmp_path / "a.hdf5", {**arrays, "next_observations": seen + 1})
+    assert scan(path).layout is Layout.D4RL
+    assert [(e.length, e.success) for e in scan(path).episodes] == [(2, None), (3, None), (1, None)]
+    batch = in_order(path, TRANSITIONS)
+    assert batch.next_obs["state"][:, 0].tolist() == [1, 2, 11, 12, 13, 21]
+    assert batch.dones.tolist() == [False, True, False, False, False, False]
+    assert prepare(bare := write_arrays(tmp_path / "b.hdf5", arrays)) == [bare]
+    with pytest.raises(InputError, match="D4RL table without next_observations"):
+        prepare(bare, fields=TRANSITIONS)
+
+
+@pytest.mark.parametrize("group", ["traj_", "data/demo_", "episode_"])
+@pytest.mark.parametrize(
+    "mark", ["an attribute", "success", "is_success", "info/success", "infos/goal_achieved"]
+)
+def test_success_is_found_wherever_it_is_marked(tmp_path, group, mark):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number, success in enumerate([False, True]):
+            episode = file.create_group(f"{group}{number}")
+            episode.update(obs=np.zeros((2, 1)), actions=np.zeros((2, 1)))
+            if mark == "an attribute":
+                episode.attrs["success"] = success
+            else:
+                episode[mark] = [False, success]
+    assert [episode.success for episode in scan(tmp_path / "a.h5").episodes] == [False, True]
+
+
+def test_maniskill3s_mark_of_failure_counts(tmp_path):
+    path = write_recording(tmp_path / "a.h5")
+    with h5py.File(path, "r+") as file:
+        del file["traj_0/success"]
+    edit_sidecar(path, lambda document: document["episodes"][0].update(info=None, fail=True))
+    assert [episode.success for episode in scan(path).episodes] == [False, True]

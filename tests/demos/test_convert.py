@@ -12,16 +12,19 @@ import numpy as np
 import pytest
 
 from pyrl.config.imports import CustomImports
+from pyrl.data.demo_files.hdf5 import list_arrays, open_hdf5
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.memory import Recording, ReplayMemory
+from pyrl.demos.cache import cache_path, make_once
 from pyrl.demos.convert import Conversion, convert
 from pyrl.demos.parts import parts_for
 from pyrl.demos.prepare import prepare_demos
 from pyrl.demos.record import record_ready
 from pyrl.errors import InputError, RunError
 from pyrl.sim.make import make_env
+from pyrl.sim.settings import EnvSettings
 from pyrl.sim.worker import WorkerSetup
-from tests.data.demo_samples import CLONING, TRANSITIONS, in_order
+from tests.data.demo_samples import CLONING, TRANSITIONS, edit_sidecar, in_order
 from tests.demos.toy_task import NAME, towards_goal, write_raw
 from tests.runs import REPOSITORY, descendants, survivors, wait_until, write_config
 
@@ -53,6 +56,12 @@ def command(raw, output, **env_options):
         "--num-procs",
         "1",
     ]
+
+
+def episodes_in(path):
+    """Every array of a file. Its header also has the task's arguments, by which these tests cause faults."""
+    with open_hdf5(path) as file:
+        return {array.path: file[array.path][()].tobytes() for array in list_arrays(file)}
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +115,7 @@ def test_a_failing_simulator_is_replaced_and_the_file_is_the_same(
     setup = replace(setup, timeout=2.0) if fault == "freeze" else setup
     convert(scan(raw), tmp_path / "out.h5", setup, Conversion(), num_procs=1)
     assert told in caplog.text and "Simulator 0" in caplog.text and "(seed " in caplog.text
-    assert (tmp_path / "out.h5").read_bytes() == undisturbed.content
+    assert episodes_in(tmp_path / "out.h5") == episodes_in(undisturbed.path)
 
 
 @pytest.mark.slow
@@ -145,7 +154,7 @@ def test_a_killed_conversion_carries_on(raw, undisturbed, tmp_path):
     assert finished and not survivors(children) and not output.exists()
     convert(scan(raw), output, setup_for(**options), Conversion(), num_procs=1)
     assert played(diary) == [*finished, interrupted, *SEEDS[len(finished) :]]
-    assert output.read_bytes() == undisturbed.content
+    assert episodes_in(output) == episodes_in(undisturbed.path)
 
 
 def test_too_small_a_disk_stops_it_after_the_first_episodes(raw, undisturbed, tmp_path, monkeypatch):
@@ -178,7 +187,7 @@ def test_runs_that_start_together_convert_once(raw, undisturbed, tmp_path, cache
     with ThreadPoolExecutor(4) as runs:
         results = list(runs.map(prepare, [str(raw)] * 4))
     (converted,) = cache.glob("*.h5")
-    assert results == [[converted]] * 4 and converted.read_bytes() == undisturbed.content
+    assert results == [[converted]] * 4 and episodes_in(converted) == episodes_in(undisturbed.path)
     assert prepare([str(raw), str(cache)]) == [converted]
     assert played(tmp_path / "diary") == SEEDS
 
@@ -222,3 +231,51 @@ def test_a_mistyped_attempt_leaves_the_parts_of_an_interrupted_one(tmp_path):
     with pytest.raises(InputError), parts_for(tmp_path / "out.h5", "second"):
         raise InputError("no such control_mode")
     assert part.exists() and not (part.parent.parent / "second").exists()
+
+
+def prepared(setup, **keys):
+    spec = make_env(setup.env_cfg).spec
+    return prepare_demos(ReplayMemory(**keys), setup, spec, CLONING, key="demos", num_procs=1)
+
+
+def test_a_cache_beside_its_source_doubles_no_episode(cache):
+    write_raw(cache / "raw.h5", [1, 2])
+    for horizon in (12, 11):
+        (path,) = prepared(setup_for(horizon=horizon), buffer_filenames=str(cache))
+        assert len(scan(path).episodes) == 2
+    assert len(list(cache.glob("*.h5"))) == 3
+
+
+def test_a_truncated_cache_file_is_made_again(cache, caplog):
+    (path,) = prepared(setup_for(), record=dict(num=2))
+    whole = path.read_bytes()
+    path.write_bytes(whole[:3000])
+    assert prepared(setup_for(), record=dict(num=2)) == [path]
+    assert path.read_bytes() == whole and "made again" in caplog.text
+
+
+def test_a_cached_recording_whose_json_is_lost_is_made_again(cache):
+    path = make_once(cache_path("raw", "0" * 12), write_raw)
+    path.with_suffix(".json").unlink()
+    assert len(scan(make_once(path, write_raw)).episodes) == 8
+
+
+def test_a_file_keeps_the_tasks_arguments_and_they_are_compared(tmp_path, caplog):
+    path = tmp_path / "out.h5"
+    record_ready(path, setup_for(), Recording(1), num_procs=1)
+    prepared(setup_for(), buffer_filenames=str(path))
+    assert "was made with" not in caplog.text
+    prepared(setup_for(delay=0.0), buffer_filenames=str(path))
+    assert "out.h5 was made with the task's default delay, and env_cfg has delay=0.0" in caplog.text
+
+
+def test_a_recording_cannot_set_pyrls_own_keys_and_a_wrong_argument_is_blamed_on_it(tmp_path):
+    path = write_raw(tmp_path / "raw.h5", [1])
+    arguments = dict(extra_wrappers=dict(type="Absent"), num_envs=1024, points="many")
+    edit_sidecar(path, lambda document: document["env_info"].update(env_kwargs=arguments))
+    options = EnvSettings.from_cfg(setup_for().env_cfg).options_as_recorded(scan(path).episodes[0].arguments)
+    assert options == dict(points="many")
+    with pytest.raises(
+        InputError, match="raw.h5 is replayed with the arguments of its .*mended in .*raw.json"
+    ):
+        convert(scan(path), tmp_path / "out.h5", setup_for(), Conversion(), num_procs=1)

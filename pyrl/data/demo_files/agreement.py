@@ -1,16 +1,18 @@
 """Checks that demonstrations fit the environment that they are to be used in."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pyrl.data.demo_files.contents import DemoFile, Layout
-from pyrl.data.demo_files.hdf5 import open_hdf5
-from pyrl.data.demo_files.reading import EpisodeReader
+from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError, Problems
-from pyrl.spaces import EnvSpec, with_unset_changes
+from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments, with_unset_changes
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +20,8 @@ MUST_AGREE = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "
 SHOULD_AGREE = ("camera_backend", "camera_cfgs", "extra_wrappers", "versions")
 # The shapes show a mismatch of the others.
 _NOT_SHOWN_BY_SHAPES = ("env_name", "control_mode", "obs_frame")
+# Each is a kind, which files may share, and the rest of a sentence that begins with the file's name.
+Doubts = Iterator[tuple[str, str]]
 _SAME_AS: dict[str, dict[Any, Any]] = {"obs_frame": {"world": "base"}, "n_goal_points": {-1: 0}}
 
 
@@ -57,7 +61,8 @@ def mismatches(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> list[str
 
 
 def check_agreement(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> None:
-    """Refuse a file that does not fit; warn of lesser differences and of what cannot be checked."""
+    """Refuse a file that does not fit. `doubts` has the lesser differences."""
+    check_learnable(file, fields)
     problems = Problems()
     for reason in mismatches(file, spec, fields):
         problems.add(
@@ -67,20 +72,71 @@ def check_agreement(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> Non
     problems.raise_if_any()
     if spec.num_choices is not None:
         _check_choices(file, spec.num_choices)
+
+
+def check_learnable(file: DemoFile, fields: Iterable[str]) -> None:
+    """Refuse what another tool's file lacks, and no conversion of pyrl's can add."""
+    if file.layout is Layout.ROBOMIMIC and not file.obs:
+        raise InputError(
+            f"{file.path} is a robomimic file with simulator states and no observations. Extract those "
+            "first, with robomimic's scripts/dataset_states_to_obs.py."
+        )
+    if file.layout is Layout.D4RL and file.obs and "next_obs" in set(fields) - file.fields:
+        raise InputError(
+            f"{file.path} is a D4RL table without next_observations, which this agent needs. Add them, as "
+            "d4rl.qlearning_dataset does."
+        )
+
+
+def doubts(file: DemoFile, spec: EnvSpec) -> Doubts:
+    """The lesser differences of a file that is used as it is, and what cannot be checked."""
     found, wanted = known_identity(file), with_unset_changes(spec.identity)
     for key in differences(found, wanted, SHOULD_AGREE):
-        logger.warning(
-            "%s was made with %s %s, and this run has %s. Observations may differ.",
-            *(file.path, key, found[key], wanted[key]),
+        yield (
+            key,
+            f"was made with {key} {found[key]}, and this run has {wanted[key]}. Observations may differ.",
         )
-    unchecked = [key for key in _NOT_SHOWN_BY_SHAPES if key in spec.identity and key not in file.identity]
-    if unchecked:
-        logger.warning(
-            "%s has the right shapes, but does not record its %s, so pyrl could not check for %s.",
-            file.path,
-            " or ".join(unchecked),
-            ", ".join(f"{key}={spec.identity[key]!r}" for key in unchecked),
+    if unchecked := [
+        key for key in _NOT_SHOWN_BY_SHAPES if key in spec.identity and key not in file.identity
+    ]:
+        keys, values = " or ".join(unchecked), ", ".join(f"{key}={spec.identity[key]!r}" for key in unchecked)
+        yield (
+            keys,
+            f"has the right shapes, but does not record its {keys}, so pyrl could not check for {values}.",
         )
+    for key, difference in other_arguments(file, spec.identity.get(TASK_ARGUMENTS), with_looks=True):
+        yield key, f"{difference}. Its episodes may not solve this task."
+
+
+def other_arguments(file: DemoFile, wanted: Mapping[str, Any] | None, with_looks: bool) -> Doubts:
+    """Each of the task's arguments that was another in the recording, with both values."""
+    if wanted is None:
+        return
+    ours = task_arguments(wanted, with_looks)
+    for recorded, _ in groupby(episode.arguments for episode in file.episodes):
+        theirs = ours if recorded is None else task_arguments(recorded, with_looks)
+        for key in sorted(theirs.keys() | ours.keys()):
+            if theirs.get(key) != ours.get(key):
+                then, now = (
+                    f"{key}={each[key]!r:.100}" if key in each else f"the task's default {key}"
+                    for each in (theirs, ours)
+                )
+                yield key, f"was made with {then}, and env_cfg has {now}"
+
+
+def warn_of(files: Sequence[DemoFile], find: Callable[[DemoFile], Doubts]) -> None:
+    """One warning for each kind of doubt, however many files raise it."""
+    kinds: dict[str, dict[Path, str]] = defaultdict(dict)
+    for file in files:
+        if file.unlisted:
+            kinds["unlisted"][file.path] = (
+                f"has {file.unlisted} episodes that are left out, as its .json omits them."
+            )
+        for kind, text in find(file):
+            kinds[kind].setdefault(file.path, text)
+    for (path, text), *rest in (texts.items() for texts in kinds.values()):
+        more = f" The like holds for {len(rest):,} more of the files, such as {rest[0][0]}." if rest else ""
+        logger.warning("%s %s%s", path, text, more)
 
 
 def check_success(files: list[DemoFile], remedy: str) -> None:
@@ -95,7 +151,7 @@ def check_success(files: list[DemoFile], remedy: str) -> None:
 
 def _check_choices(file: DemoFile, count: int) -> None:
     """A choice that the policy has no output for would crash an update, some way into the run."""
-    with open_hdf5(file.path) as handle:
+    with open_scanned(file) as handle:
         for episode in file.episodes:
             for name in sorted(episode.columns.keys() & {"actions", "executed_actions"}):
                 # Floats, since the file's type was judged by its first episode alone.

@@ -1,6 +1,7 @@
 """What a demonstration file holds, in the same terms for every layout."""
 
 import enum
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from pyrl.spaces import ArraySpec, EnvSpec
 
 FORMAT_NAME = "pyrl demonstrations"
 FORMAT_VERSION = 1
+CACHED_SUFFIX = ".cached.h5"
 
 
 class Layout(enum.Enum):
@@ -19,6 +21,7 @@ class Layout(enum.Enum):
     MANISKILL3 = "ManiSkill3"
     ROBOMIMIC = "robomimic"
     MINARI = "Minari"
+    D4RL = "D4RL"
 
     @property
     def is_raw(self) -> bool:
@@ -40,6 +43,10 @@ class EpisodeEntry:
     success: bool | None = None
     seed: int | None = None
     reset_options: Mapping[str, Any] = field(default_factory=dict)
+    # Those of the task's constructor. They differ within a file only after a merge. None where not kept.
+    arguments: Mapping[str, Any] | None = None
+    # The task's other verdicts on the last step, such as "open_enough", where a .json keeps them.
+    last_flags: Mapping[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,30 @@ class DemoFile:
     sidecar: Path | None = None
     # What made the file, if pyrl did.
     origin: str | None = None
+    # Episodes that the .json omits.
+    unlisted: int = 0
+    # The `stamp` of the file that was scanned, for which alone this description holds.
+    stamp: tuple[int, ...] = ()
 
     @property
     def steps(self) -> int:
         return sum(episode.length for episode in self.episodes)
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes when the file is replaced, edited or deleted."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def lock_path(cached: Path) -> Path:
+    return cached.with_name(f".{cached.name}.lock")
+
+
+def is_cached(path: Path) -> bool:
+    """Whether pyrl made the file for its cache. The first release marked those by their locks alone."""
+    is_hashed = re.search(r"-[0-9a-f]{12}\.h5$", path.name) is not None
+    return path.name.endswith(CACHED_SUFFIX) or (is_hashed and lock_path(path).exists())

@@ -18,6 +18,19 @@ MAX_CHUNK_BYTES = 2**30
 # Deflate cannot pack more than 1,032 to one, so an array beyond this ratio was never written.
 MAX_COMPRESSION = 2000
 _HARMLESS_BYTES = 2**20
+# HDF5 counts its cache of headers as stored, and in memory they take some twenty times as much.
+_HEADER_CACHE_BYTES = 2**20
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+LFS_POINTER = b"version https://git-lfs"
+LFS_REMEDY = "is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository."
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
+# What marks a data set's folder, for each format that is not read.
+_OTHER_FORMATS = {
+    "LeRobot": ("meta/info.json",),
+    "RLDS": ("dataset_info.json", "*/dataset_info.json", "*/*/dataset_info.json"),
+    "CALVIN": ("ep_start_end_ids.npy", "*/ep_start_end_ids.npy"),
+    "zarr": (".zgroup", "*/.zgroup", "zarr.json"),
+}
 
 
 class Stored(NamedTuple):
@@ -38,6 +51,10 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         raise InputError(f"{path} {_why_unreadable(path, error)}") from error
     try:
         with file:
+            cache = file.id.get_mdc_config()
+            cache.set_initial_size = True
+            cache.initial_size = cache.min_size = cache.max_size = _HEADER_CACHE_BYTES
+            file.id.set_mdc_config(cache)
             yield file
     except (OSError, RuntimeError, KeyError, UnicodeError) as error:
         raise InputError(f"{path} is damaged: {error}. Download or record it again.") from error
@@ -55,30 +72,41 @@ def list_arrays(file: h5py.File) -> list[Stored]:
         if kind != h5py.h5l.TYPE_HARD:
             raise _link_error(file, name)
         item = h5py.h5o.open(file.id, raw_name)
-        if isinstance(item, h5py.h5d.DatasetID) and _holds_numbers(item):
-            array = Stored(name, item.shape, item.dtype)
+        if isinstance(item, h5py.h5d.DatasetID) and (array := _as_stored(name, item)):
             _vet(file, item, array)
             arrays.append(array)
     return arrays
 
 
-def _holds_numbers(dataset: h5py.h5d.DatasetID) -> bool:
+def other_format(path: Path) -> str | None:
+    """If `path` is a data set in a format that is not read, or a part of one, the rest of a refusal."""
+    for name, marks in _OTHER_FORMATS.items():
+        is_set = any(any(path.glob(mark)) for mark in marks)
+        if is_set or any((folder / marks[0]).exists() for folder in path.absolute().parents[:3]):
+            return (
+                f"{'holds' if is_set else 'is part of'} {name} data, and pyrl does not read that format. "
+                "Write its episodes to an .h5 file, as traj_<i>/obs and traj_<i>/actions."
+            )
+    return None
+
+
+def _as_stored(name: str, dataset: h5py.h5d.DatasetID) -> Stored | None:
     try:
-        return dataset.dtype.kind in "biuf" and bool(dataset.shape)
+        array = Stored(name, dataset.shape, dataset.dtype)
     except (TypeError, ValueError):
-        return False
+        return None
+    return array if array.dtype.kind in "biuf" and array.shape else None
 
 
 def _vet(file: h5py.File, dataset: h5py.h5d.DatasetID, array: Stored) -> None:
+    row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
+    declared, held, chunk_bytes = array.shape[0] * row_bytes, dataset.get_storage_size(), 0
     properties = dataset.get_create_plist()
     layout = properties.get_layout()
     if layout == h5py.h5d.VIRTUAL or properties.get_external_count():
         raise _link_error(file, array.path)
-    row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
-    declared, held = array.shape[0] * row_bytes, dataset.get_storage_size()
-    chunk_bytes = (
-        math.prod(properties.get_chunk()) * array.dtype.itemsize if layout == h5py.h5d.CHUNKED else 0
-    )
+    if layout == h5py.h5d.CHUNKED:
+        chunk_bytes = math.prod(properties.get_chunk()) * array.dtype.itemsize
     if (
         array.shape[0] > MAX_ROWS
         or row_bytes > MAX_ROW_BYTES
@@ -101,16 +129,35 @@ def _link_error(file: h5py.File, name: str) -> InputError:
 
 
 def _why_unreadable(path: Path, error: OSError) -> str:
-    if not path.exists():
+    try:
+        with path.open("rb") as stream:
+            head = stream.read(512)
+    except FileNotFoundError:
         return "does not exist. Check the path."
-    if path.is_dir():
-        return "is a folder. Name an .h5 file."
-    if path.stat().st_size == 0:
+    except IsADirectoryError:
+        return other_format(path) or "is a folder. Name an .h5 file."
+    except OSError as cause:
+        return f"cannot be opened: {cause.strerror}. Check the path and its permissions."
+    if not head:
         return "is empty (0 bytes). Download or record it again."
+    if "lock" in str(error).replace("block", ""):
+        return "is still being written by another process. Wait for that to end."
+    # HDF5 sets a flag in its header while a file is open for writing.
+    if head.startswith(_SIGNATURE) and len(head) > 20 and head[20 if head[8] < 2 else 11] & 1:
+        return (
+            "is truncated, since it was never closed: the program that wrote it was killed, or ended without "
+            "closing its recorder. Record it again, and end with env.close()."
+        )
     if "truncated file" in str(error):
         return "is truncated: its download or recording was cut short. Download or record it again."
-    if "signature not found" in str(error):
-        return "is not an HDF5 file. Name the .h5 file of the demonstrations."
-    if "lock" in str(error):
-        return "is still being written by another process. Wait for that to end."
-    return f"cannot be opened: {error}. Check its permissions, or download it again."
+    if "signature not found" not in str(error):
+        return f"is damaged: {error}. Download or record it again."
+    if head.startswith(LFS_POINTER):
+        return LFS_REMEDY
+    if known := other_format(path):
+        return known
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "is not an HDF5 file, but a web page that a download saved in its place. Download it again."
+    if (head.startswith(_ARCHIVES) and path.suffix != ".npz") or head[257:262] == b"ustar":
+        return "is not an HDF5 file, but an archive. Unpack it, and name the .h5 file inside."
+    return "is not an HDF5 file, and pyrl reads demonstrations from no other kind. Name or write an .h5 file."

@@ -1,10 +1,9 @@
 """Tells the layouts apart, and finds each one's episodes and what it records about the task."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +15,22 @@ from pyrl.data.demo_files.hdf5 import Stored
 from pyrl.data.demo_files.minari_sets import METADATA, task_of
 from pyrl.data.demo_files.sidecar import ListedEpisode, parse_json, read_json, read_sidecar
 from pyrl.errors import InputError
-from pyrl.spaces import STATE, ArraySpec, EnvSpec
-
-logger = logging.getLogger(__name__)
+from pyrl.spaces import STATE, TASK_ARGUMENTS, ArraySpec, EnvSpec
 
 # An episode's arrays under our names.
 Columns = dict[str, Stored]
 
 _IN_EPISODE = re.compile(r"(traj_|data/demo_|episode_)([0-9]{1,18})/")
 _TYPE_PREFIX = re.compile(r"(?:^|(?<=/))(?:dict_(?:str|int)_|list_int_)")
-_SYNONYMS = {"observations": "obs", "terminations": "dones", "terminated": "dones"}
-_SUCCESS_IN_INFOS = ("infos/success", "infos/is_success")
+_SYNONYMS = {
+    "observations": "obs",
+    "next_observations": "next_obs",
+    **dict.fromkeys(("terminals", "terminations", "terminated"), "dones"),
+    **dict.fromkeys(("timeouts", "truncations"), "truncated"),
+}
+_SUCCESS_MARK = re.compile(r"(infos?/)?(is_success|success(es)?|goal_achieved)")
 _OBSERVATIONS = ("obs", "next_obs", "final_obs")
-_RECORDER_ONLY = {"env_states", "env_init_state", "success"}
+_RECORDER_ONLY = {"env_states", "env_init_state"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,10 @@ def group_columns(arrays: list[Stored], renames: Mapping[str, str]) -> dict[str,
         match = _IN_EPISODE.match(array.path)
         within = array.path[match.end() :] if match else array.path
         columns = groups[int(match[2]), match[0][:-1]] if match else outside
-        columns[column_name(within, renames)] = array._replace(path=within)
+        name = column_name(within, renames)
+        # Of two arrays that mean the same, the one under our own name counts.
+        if name not in columns or columns[name].path != name:
+            columns[name] = array._replace(path=within)
     if not groups and "actions" in outside:
         return {"/": outside}
     return {name: columns for (_, name), columns in sorted(groups.items())}
@@ -60,7 +65,7 @@ def column_name(path: str, renames: Mapping[str, str]) -> str:
     head = _SYNONYMS.get(head, head)
     if head in _OBSERVATIONS and not slash:
         return f"{head}/{STATE}"
-    return "success" if name in _SUCCESS_IN_INFOS else head + slash + rest
+    return "success" if _SUCCESS_MARK.fullmatch(head + slash + rest) else head + slash + rest
 
 
 def outline(path: Path, json_path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
@@ -73,20 +78,41 @@ def outline(path: Path, json_path: Path, file: h5py.File, groups: Mapping[str, C
         return _outline_minari(path, file, groups)
     if _is_recording(json_path, groups[first]) and first != "/":
         return _outline_recording(path, json_path, groups)
+    if first == "/" and _is_d4rl(groups[first]):
+        return Outline(Layout.D4RL, [_bare(file, first)])
     identity = _frame_of_clouds(file[first], groups[first])
-    return Outline(Layout.MANISKILL2_LEARN, [_bare(name) for name in groups], {"identity": identity})
+    return Outline(Layout.MANISKILL2_LEARN, [_bare(file, name) for name in groups], {"identity": identity})
 
 
-def _bare(group: str, seed: Any = None, options: dict[str, Any] | None = None) -> ListedEpisode:
-    known = isinstance(seed, (int, np.integer)) and 0 <= seed < 2**32
-    return ListedEpisode(group, int(seed) if known else None, options or {}, length=None, success=None)
+def _bare(file: h5py.File, group: str) -> ListedEpisode:
+    """An episode that no .json lists. Isaac Lab, for one, marks success in an attribute."""
+    seed, success = (_attribute(file, group, name) for name in ("seed", "success"))
+    seed = int(seed) if isinstance(seed, (int, np.integer)) and 0 <= seed < 2**32 else None
+    success = bool(success) if isinstance(success, (np.bool_, np.number)) else None
+    return ListedEpisode(group, seed, {}, length=None, success=success)
+
+
+def _attribute(file: h5py.File, group: str, name: str) -> Any:
+    is_there = h5py.h5a.exists(file.id, name.encode(), obj_name=group.encode())
+    return (
+        h5py.AttributeManager(h5py.Group(h5py.h5g.open(file.id, group.encode())))[name] if is_there else None
+    )
+
+
+def _is_d4rl(columns: Columns) -> bool:
+    """Its terminals and timeouts are `dones` and `episode_dones` in ManiSkill2-Learn's flat tables."""
+    has_terminals = "dones" in columns and not columns["dones"].path.endswith("dones")
+    return "episode_dones" not in columns and (has_terminals or "truncated" in columns)
 
 
 def _is_recording(json_path: Path, columns: Columns) -> bool:
     heads = {name.partition("/")[0] for name in columns}
     if "episode_dones" in heads or any(_TYPE_PREFIX.match(array.path) for array in columns.values()):
         return False
-    return json_path.exists() or "obs" not in heads or bool(heads & _RECORDER_ONLY)
+    # The recorder also stores where the last step led. Without that, `success` is a user's own mark.
+    rows = {array.shape[0] for name, array in columns.items() if name.startswith(("obs/", "actions"))}
+    has_its_mark = len(rows) > 1 and "success" in columns and columns["success"].path == "success"
+    return json_path.exists() or "obs" not in heads or has_its_mark or bool(heads & _RECORDER_ONLY)
 
 
 def _outline_ours(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
@@ -106,9 +132,15 @@ def _outline_ours(path: Path, file: h5py.File, groups: Mapping[str, Columns]) ->
         raise InputError(f"{path}: the attribute 'spec' is damaged ({error!r}). Convert it again.") from None
     episodes = []
     for name in groups:
-        attributes = file[name].attrs
-        options = parse_json(attributes.get("reset_options", "{}"), f"{path}: {name}'s reset_options")
-        episodes.append(_bare(name, attributes.get("seed"), options))
+        options = parse_json(
+            _attribute(file, name, "reset_options") or "{}", f"{path}: {name}'s reset_options"
+        )
+        # After a merge, an episode's own record overrides the file's.
+        own = _attribute(file, name, "identity")
+        arguments = (parse_json(own, f"{path}: {name}'s identity") if own else identity).get(TASK_ARGUMENTS)
+        if not isinstance(arguments, (dict, type(None))):
+            raise InputError(f"{path}: the {TASK_ARGUMENTS} of {name} are damaged. Convert it again.")
+        episodes.append(replace(_bare(file, name), reset_options=options, arguments=arguments))
     details = {"spec": spec, "identity": identity, "task": identity.get("env_name")}
     return Outline(Layout.PYRL, episodes, details)
 
@@ -128,32 +160,32 @@ def _outline_recording(path: Path, json_path: Path, groups: Mapping[str, Columns
         )
     if not sidecar.episodes:
         raise InputError(f"{sidecar.path} lists no episodes. Restore the .json recorded with {path.name}.")
-    if unlisted := len(groups) - len(sidecar.episodes):
-        logger.warning("%s: %d episodes are left out, as %s omits them.", path, unlisted, sidecar.path.name)
     identity = {
         "env_name": sidecar.env_name,
         "control_mode": sidecar.control_mode,
         **{key: sidecar.env_kwargs.get(key) for key in ("obs_mode", "reward_mode")},
+        TASK_ARGUMENTS: sidecar.episodes[0].arguments,
     }
     # Only ManiSkill3's recorder writes these flags.
     layout = Layout.MANISKILL3 if "truncated" in next(iter(groups.values())) else Layout.MANISKILL2
     known = {key: value for key, value in identity.items() if value is not None}
-    return Outline(
-        layout, sidecar.episodes, {"task": sidecar.env_name, "identity": known, "sidecar": json_path}
-    )
+    details = {"task": sidecar.env_name, "identity": known, "sidecar": json_path}
+    return Outline(layout, sidecar.episodes, details | {"unlisted": len(groups) - len(sidecar.episodes)})
 
 
 def _outline_robomimic(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
     arguments = parse_json(file["data"].attrs.get("env_args", "{}"), f"{path}: the attribute 'env_args'")
     # Its task names are robosuite's and not Gymnasium ids, so they are shown but not compared.
-    return Outline(Layout.ROBOMIMIC, [_bare(name) for name in groups], {"task": arguments.get("env_name")})
+    return Outline(
+        Layout.ROBOMIMIC, [_bare(file, name) for name in groups], {"task": arguments.get("env_name")}
+    )
 
 
 def _outline_minari(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
     # Early versions keep the metadata in attributes.
     beside = path.with_name(METADATA)
     task = task_of(read_json(beside) if beside.exists() else file.attrs, path)
-    episodes = [_bare(name, file[name].attrs.get("seed")) for name in groups]
+    episodes = [_bare(file, name) for name in groups]
     return Outline(Layout.MINARI, episodes, {"task": task, "identity": {"env_name": task} if task else {}})
 
 

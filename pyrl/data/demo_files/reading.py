@@ -1,5 +1,7 @@
 """Reads rows of an episode in our names, types and units, whatever the layout."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 
 import h5py
@@ -7,7 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pyrl.data.demo_files.chunks import RowReader
-from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
+from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout, is_cached, stamp
+from pyrl.data.demo_files.hdf5 import open_hdf5
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
@@ -19,8 +22,35 @@ _BRIGHTEST_COLOUR = 2
 _STATE_PARTS = ("env_states/actors/", "env_states/articulations/")
 
 
+@contextmanager
+def open_scanned(file: DemoFile) -> Iterator[h5py.File]:
+    """Open the very file that was scanned. What is read in the block counts only if the block ends well."""
+    require_unchanged(file)
+    try:
+        with open_hdf5(file.path) as handle:
+            yield handle
+    except Exception as error:
+        # Reading a changed file by the old index fails in any number of misleading ways.
+        require_unchanged(file)
+        if isinstance(error, InputError) and is_cached(file.path):
+            raise InputError(
+                f"{error} This file is from pyrl's cache: delete it to have it made again."
+            ) from error
+        raise
+    require_unchanged(file)
+
+
+def require_unchanged(file: DemoFile) -> None:
+    if (now := stamp(file.path)) != file.stamp:
+        raise InputError(
+            f"{file.path} {'changed' if now else 'was deleted or moved'} after pyrl had checked it, while it "
+            "was still being read. Leave demonstration files as they are while they are in use. To go on "
+            "with what the file holds now, run the command again; training continues with --auto-resume."
+        ) from None
+
+
 class EpisodeReader:
-    """One episode of a file that `scan` has vetted and `open_hdf5` has opened."""
+    """One episode of a file that `scan` has vetted and `open_scanned` has opened."""
 
     def __init__(self, handle: h5py.File, file: DemoFile, episode: EpisodeEntry) -> None:
         self._handle = handle

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from pyrl.config.values import format_bytes
-from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
+from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout, stamp
 from pyrl.data.demo_files.hdf5 import Stored, list_arrays, open_hdf5
 from pyrl.data.demo_files.layouts import Columns, group_columns, outline
 from pyrl.data.demo_files.sidecar import ListedEpisode, sidecar_path
@@ -18,27 +18,29 @@ from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec
 
 MAX_ACTION_BYTES = 10**9
-_ONE_NUMBER_A_STEP = ("rewards", "dones", "success", "episode_dones", "is_truncated", "worker_indices")
+_ONE_NUMBER_A_STEP = (
+    "rewards",
+    "dones",
+    "success",
+    "episode_dones",
+    "is_truncated",
+    "truncated",
+    "worker_indices",
+)
 _AGAIN = "Record or convert the file again."
 
 
 def scan(path: Path, renames: Mapping[str, str] | None = None, sidecar: Path | None = None) -> DemoFile:
     """Describe a file, or raise an InputError. `renames` maps the file's top-level names to ours."""
     sidecar = sidecar or sidecar_path(path)
-    return _scan(path, sidecar, tuple((renames or {}).items()), (_stamp(path), _stamp(sidecar)))
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return _scan(path, sidecar, tuple((renames or {}).items()), (stamp(path), stamp(sidecar)))
 
 
 # Checking, planning memory and streaming each ask about the same files.
-@lru_cache(maxsize=4096)
-def _scan(path: Path, sidecar: Path, renames: tuple[tuple[str, str], ...], _stamps: object) -> DemoFile:
+@lru_cache(maxsize=2**16)
+def _scan(
+    path: Path, sidecar: Path, renames: tuple[tuple[str, str], ...], stamps: tuple[tuple[int, ...], ...]
+) -> DemoFile:
     with open_hdf5(path) as file:
         groups = group_columns(list_arrays(file), dict(renames))
         if not groups:
@@ -54,20 +56,24 @@ def _scan(path: Path, sidecar: Path, renames: tuple[tuple[str, str], ...], _stam
             columns = groups[episode.group]
             _check_shapes(f"{path}: {episode.group}", columns, first)
             previous = episodes[-1].columns if episodes else {}
-            episodes += _entries(path, file[episode.group], episode, columns, found.layout, previous)
+            episodes += _entries(path, file, episode, columns, found.layout, previous)
     successor = _successor(first)
     fields = {"actions", *(name for name in ("rewards", "dones") if all(name in e.columns for e in episodes))}
     obs = {key: _as_read(key, array, first, found.layout) for key, array in _under("obs", first).items()}
     action = first["actions"]
+    if obs:
+        # A D4RL table would lose every terminal step with the last rows, and may not mark its time limits.
+        fields |= {"obs"} if found.layout is Layout.D4RL and successor is None else {"obs", "next_obs"}
     return DemoFile(
         path=path,
         layout=found.layout,
         episodes=tuple(episodes),
         obs=obs,
         action=ArraySpec(action.shape[1:], "float32" if action.dtype.kind == "f" else "int64"),
-        fields=frozenset(fields | ({"obs", "next_obs"} if obs else set())),
+        fields=frozenset(fields),
         successor=successor,
         origin=origin,
+        stamp=stamps[0],
         **found.details,
     )
 
@@ -124,7 +130,7 @@ def _check_shapes(where: str, columns: Columns, first: Columns) -> None:
             expected[f"{successor}/{key}"] = (steps if successor == "next_obs" else 1, *array.shape[1:])
     for name in columns.keys() & _ONE_NUMBER_A_STEP:
         # Minari's infos begin with that of the reset.
-        with_reset = columns[name].path.startswith("infos/") and columns[name].shape[0] == steps + 1
+        with_reset = columns[name].path.startswith("info") and columns[name].shape[0] == steps + 1
         expected[name] = (steps + with_reset, 1)[: len(columns[name].shape)]
     for name, shape in expected.items():
         if name not in columns:
@@ -148,17 +154,26 @@ def _as_read(key: str, array: Stored, columns: Columns, layout: Layout) -> Array
 
 def _entries(
     path: Path,
-    group: h5py.Group,
+    file: h5py.File,
     listed: ListedEpisode,
     columns: Columns,
     layout: Layout,
     previous: Mapping[str, str],
 ) -> Iterator[EpisodeEntry]:
+    def whole_array(name: str) -> Array:
+        array = columns[name]
+        values = np.empty(array.shape, array.dtype)
+        # Indexing the file takes five times as long, which counts in a set of short episodes.
+        h5py.h5d.open(file.id, f"{listed.group}/{array.path}".encode()).read(
+            h5py.h5s.ALL, h5py.h5s.ALL, values
+        )
+        return values
+
     def read(name: str) -> Array | None:
-        return group[columns[name].path][()].ravel() if name in columns else None
+        return whole_array(name).ravel() if name in columns else None
 
     for name in ("actions", "executed_actions", "rewards"):
-        if name in columns and not (finite := np.isfinite(group[columns[name].path][()])).all():
+        if name in columns and not (finite := np.isfinite(whole_array(name))).all():
             raise InputError(
                 f"{path}: {listed.group} has NaN or infinite {name}, first at step "
                 f"{np.argwhere(~finite)[0, 0]}. Remove that episode, or record it again."
@@ -169,7 +184,17 @@ def _entries(
         paths.setdefault("dones", paths["success"])
     # Sharing one mapping keeps the index of a large set small.
     shared = previous if paths == previous else paths
-    whole = EpisodeEntry(listed.group, steps, shared, 0, listed.success, listed.seed, listed.reset_options)
+    whole = EpisodeEntry(
+        listed.group,
+        steps,
+        shared,
+        0,
+        listed.success,
+        listed.seed,
+        listed.reset_options,
+        listed.arguments,
+        listed.last_flags,
+    )
     success = read("success")
     if success is not None:
         success = success[-steps:]
@@ -177,7 +202,8 @@ def _entries(
     dones = read("dones") if success is None and layout is Layout.MANISKILL2_LEARN else None
     ends = [steps]
     if listed.group == "/":
-        ends = _episode_ends(steps, read("episode_dones"), read("is_truncated"), read("worker_indices"))
+        flags = ("dones", "truncated") if layout is Layout.D4RL else ("episode_dones", "is_truncated")
+        ends = _episode_ends(steps, read(flags[0]), read(flags[1]), read("worker_indices"))
     for start, stop in zip([0, *ends], ends, strict=False):
         entry = replace(whole, first_row=start, length=stop - start)
         if success is not None:

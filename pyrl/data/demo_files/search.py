@@ -1,17 +1,24 @@
 """Turns the paths, folders and patterns that a user names into files."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from pyrl.config.values import format_bytes
+from pyrl.data.demo_files.contents import is_cached
+from pyrl.data.demo_files.hdf5 import other_format
 from pyrl.data.demo_files.minari_sets import METADATA, main_file
 from pyrl.errors import InputError, Problems
 
+logger = logging.getLogger(__name__)
+
 MINARI_PREFIX = "minari:"
 _SUFFIXES = (".h5", ".hdf5")
+# ManiSkill2 downloads a cabinet's file to v0/rigid_body/TASK/MODEL/LINK/.
+_MAX_LEVELS = 7
 _MAX_LIST_BYTES = 10**7
 _RECORD_SUFFIXES = (".record", ".record_episode")
 
@@ -26,7 +33,17 @@ def find_files(names: str | Sequence[str], where: str) -> list[Path]:
                 found.setdefault(path.resolve(), path)
     problems.raise_if_any()
     if not found:
-        raise InputError(f"{where} is empty. Name a file, a folder or a pattern.")
+        if not names:
+            raise InputError(f"{where} is empty. Name a file, a folder or a pattern.")
+        raise InputError(
+            f"{where} names {names}, where there are only files of pyrl's cache, which are no sources. "
+            "Name the files that they were made from, or one of them by its full name."
+        )
+    if len(found) > 1 and (cached := [path for path in found.values() if is_cached(path)]):
+        logger.warning(
+            "%s names %s, which pyrl made for its cache. Beside its source, it gives each episode twice.",
+            *(where, cached[0]),
+        )
     return list(found.values())
 
 
@@ -40,7 +57,7 @@ def _expand(name: str, where: str) -> list[Path]:
     exists = os.path.exists(expanded)  # noqa: PTH110
     if exists and expanded.endswith(".txt"):
         return [path for line in _listed_in(Path(expanded), where) for path in _expand(line, expanded)]
-    matches = [expanded] if exists else glob.glob(expanded, recursive=True)  # noqa: PTH207
+    matches = [expanded] if exists else _matches(expanded)
     if not matches:
         raise InputError(
             f"{where} names {name}, which does not exist (looked from {Path.cwd()}). Check the path."
@@ -48,12 +65,28 @@ def _expand(name: str, where: str) -> list[Path]:
     files = []
     for path in sorted(map(Path, matches), key=_natural_order):
         if path.is_dir():
-            files += _in_folder(path)
+            files += [_usable(each, where) if each.name != METADATA else each for each in _in_folder(path)]
         elif exists or path.suffix in _SUFFIXES:
             files.append(_usable(path, where))
-    if not files:
-        raise InputError(f"{where} names {name}, where there is no .h5 or .hdf5 file. Check the path.")
-    return files
+    if files:
+        # Only its full name makes a source of a cached file.
+        return [path for path in files if path == Path(expanded) or not is_cached(path)]
+    cause = other_format(Path(matches[0]))
+    raise InputError(
+        f"{where} names {name}, "
+        + (f"which {cause}" if cause else "where there is no .h5 or .hdf5 file. Check the path.")
+    )
+
+
+def _matches(pattern: str) -> list[str]:
+    """A folder that exists is meant as it is written. So are brackets that match nothing as a range."""
+    whole = Path(pattern)
+    folder = next((parent for parent in whole.parents if os.path.isdir(parent)), Path())  # noqa: PTH112
+    rest = str(whole.relative_to(folder))
+    for spelling in (rest, rest.replace("[", "[[]")):
+        if found := glob.glob(str(Path(glob.escape(str(folder)), spelling)), recursive=True):  # noqa: PTH207
+            return found
+    return []
 
 
 def _listed_in(path: Path, where: str) -> list[str]:
@@ -72,29 +105,37 @@ def _listed_in(path: Path, where: str) -> list[str]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    """Like ManiSkill2-Learn, look in the folder and one level down."""
+    """Like ManiSkill2-Learn, look in the folder and one level down. If they hold nothing, look deeper."""
     if (data_set := main_file(folder)) and data_set.name == METADATA:
         return [data_set]
-    paths = [*folder.glob("*"), *folder.glob("*/*")]
-    return sorted(
-        (
-            path
-            for path in paths
-            if path.suffix in _SUFFIXES
-            and path.is_file()
-            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        ),
-        key=_natural_order,
-    )
+    files: list[Path] = []
+    folders, seen = [folder], {folder.resolve()}
+    for level in range(1, _MAX_LEVELS + 1):
+        entries = [path for each in folders for path in each.glob("[!.]*")]
+        files += [path for path in entries if path.suffix in _SUFFIXES and not os.path.isdir(path)]  # noqa: PTH112
+        if level == 2 and not all(map(is_cached, files)):
+            break
+        # A link may lead back up.
+        below = {path.resolve(): path for path in sorted(entries) if os.path.isdir(path)}  # noqa: PTH112
+        folders = [path for real, path in below.items() if real not in seen]
+        seen |= below.keys()
+    return sorted(files, key=_natural_order)
 
 
 def _usable(path: Path, where: str) -> Path:
     if path.suffix in _RECORD_SUFFIXES:
         raise InputError(f"{where} names {path}, but pyrl does not read record files. Name the .h5 files.")
+    if path.suffix not in _SUFFIXES and (cause := other_format(path)):
+        raise InputError(f"{where} names {path}, which {cause}")
     if path.suffix == ".json":
         steps = path.with_suffix(".h5")
         remedy = f"Name {steps}" if steps.exists() else f"They belong in {steps}, which is missing: fetch it"
         raise InputError(f"{where} names {path}, which holds no steps. {remedy}.")
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{where} names {path}, a link to {path.readlink()}, which is missing. "
+            "Fetch that, or remove the link."
+        )
     if not path.is_file():
         raise InputError(f"{where} names {path}, which is not a regular file. Name an .h5 file.")
     return path

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pyrl.config.values import format_bytes
+from pyrl.data.demo_files.hdf5 import LFS_POINTER, LFS_REMEDY
 from pyrl.errors import InputError
+from pyrl.spaces import task_arguments
 
 MAX_JSON_BYTES = 256 * 10**6
 _REMEDY = "Restore the .json that was recorded with the .h5."
@@ -21,6 +23,8 @@ class ListedEpisode:
     reset_options: dict[str, Any]
     length: int | None
     success: bool | None
+    last_flags: dict[str, bool] = field(default_factory=dict)
+    arguments: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise InputError(f"{path} is larger than {format_bytes(MAX_JSON_BYTES)}. Split the set.")
-        return parse_json(path.read_bytes(), str(path))
+        if (content := path.read_bytes()).startswith(LFS_POINTER):
+            raise InputError(f"{path} {LFS_REMEDY}")
+        return parse_json(content, str(path))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. {_REMEDY}") from error
 
@@ -66,7 +72,11 @@ def read_sidecar(path: Path) -> Sidecar:
     env_name = _get(env_info, "env_id", str, f"{path}: env_info.", required=True)
     env_kwargs = _get(env_info, "env_kwargs", dict, f"{path}: env_info.") or {}
     listed = _get(document, "episodes", list, f"{path}: ", required=True)
-    episodes = [_listed_episode(entry, f"{path}: episodes[{index}]") for index, entry in enumerate(listed)]
+    arguments = None if env_info.get("env_kwargs") is None else task_arguments(env_kwargs)
+    episodes = [
+        replace(_listed_episode(entry, f"{path}: episodes[{index}]"), arguments=arguments)
+        for index, entry in enumerate(listed)
+    ]
     if len({episode.group for episode in episodes}) < len(episodes):
         raise InputError(f"{path} lists an episode_id twice. {_REMEDY}")
     return Sidecar(path, env_name, env_kwargs, _control_mode(path, env_kwargs, listed), episodes, document)
@@ -88,7 +98,12 @@ def _listed_episode(entry: Any, where: str) -> ListedEpisode:
     success = _get(info, "success", bool, f"{where}info.")
     if success is None:
         success = _get(entry, "success", bool, where)
-    return ListedEpisode(f"traj_{number}", seed, options, _get(entry, "elapsed_steps", int, where), success)
+    if success is None and _get(entry, "fail", bool, where):
+        success = False
+    flags = {key: flag for key, flag in info.items() if isinstance(flag, bool) and "success" not in key}
+    return ListedEpisode(
+        f"traj_{number}", seed, options, _get(entry, "elapsed_steps", int, where), success, flags
+    )
 
 
 def _seed(entry: Mapping[str, Any], key: str, where: str) -> int | None:

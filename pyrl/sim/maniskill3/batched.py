@@ -31,7 +31,7 @@ class ManiSkill3Batch(BatchedEnv):
         # Its own resets would copy every camera's pictures, and know nothing of env_cfg's episode rules.
         super().__init__(vector.ManiSkillVectorEnv(task, auto_reset=False), device)
         self._observer = Observer(task, plan, settings)
-        self.spec = self._observer.describe()
+        self.spec = settings.recorded_in(self._observer.describe())
         self._needs_own_objects = plan.varies_its_objects
 
     @property

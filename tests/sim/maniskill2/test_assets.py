@@ -186,7 +186,8 @@ def record_raw(path, keys, mode):
     with h5py.File(path, "w") as file:
         write_raw_episode(file.create_group("traj_0"), episode)
     listed = dict(episode_id=0, episode_seed=0, reset_kwargs=dict(seed=0), control_mode=mode, elapsed_steps=4)
-    about = dict(env_id=keys["env_name"], env_kwargs=dict(control_mode=mode))
+    about = dict(env_id=keys["env_name"], env_kwargs=dict(keys, control_mode=mode))
+    del about["env_kwargs"]["env_name"]
     path.with_suffix(".json").write_text(json.dumps(dict(env_info=about, episodes=[listed])))
 
 
