@@ -89,7 +89,8 @@ class EnvSettings:
             for key, value in task_arguments(recorded, with_looks=False).items()
             # A file must not reach pyrl's own keys, which choose wrappers among other things.
             if key not in self.own_keys()
-            and not (key in own and (as_json(own[key]) == value or _is_elsewhere(key, value)))
+            and not (key in own and as_json(own[key]) == value)
+            and not _is_elsewhere(key, value, has_own=key in own)
         }
         unset = (task_arguments(own).keys() & _NARROW_THE_DRAW) - task_arguments(recorded).keys()
         return {k: v for k, v in own.items() if k not in unset} | changed if changed or unset else None
@@ -116,10 +117,12 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=_plain, skipkeys=True), parse_constant=str)
 
 
-def _is_elsewhere(key: str, value: Any) -> bool:
+def _is_elsewhere(key: str, value: Any, has_own: bool) -> bool:
     """A path on the recording's machine. One that begins as "{ASSET_DIR}" does holds on any."""
-    is_path = key.endswith(_PATH_KEYS) and isinstance(value, str) and not value.startswith("{")
-    return is_path and not os.path.exists(value)  # noqa: PTH110
+    if not (key.endswith(_PATH_KEYS) and isinstance(value, str)) or value.startswith("{"):
+        return False
+    # A task may look for a relative one among its assets.
+    return (has_own or value.startswith("/")) and not os.path.exists(value)  # noqa: PTH110
 
 
 def _plain(value: Any) -> Any:

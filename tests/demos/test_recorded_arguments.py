@@ -124,6 +124,7 @@ def test_retracing_keeps_the_recorded_arguments_and_they_are_hashed(tmp_path):
         (dict(model_ids=["7"], mass=3), {}, dict(mass=3)),
         (dict(model_ids=["7"]), None, None),
         (dict(asset_root="here"), dict(asset_root="/absent"), None),
+        ({}, dict(asset_root="/absent", model_json="val.json"), dict(model_json="val.json")),
         (dict(asset_root="here"), dict(asset_root="/"), dict(asset_root="/")),
         ({}, dict(num_envs=1024, sim_backend="gpu", shader_dir="rt", camera_cfgs=dict(width=9)), None),
     ],
