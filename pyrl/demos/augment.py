@@ -31,7 +31,7 @@ from pyrl.seeds import carried_over_seed, derive_seed
 from pyrl.sim.env import Env
 from pyrl.sim.experts.panda import arm_noise_scale
 from pyrl.sim.jobs import run_jobs
-from pyrl.sim.state_replay import is_maniskill2
+from pyrl.sim.state_replay import fit_states
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array
 
@@ -42,7 +42,6 @@ _TRIES_BEFORE_GIVING_UP = 40
 # Steps after the first success, which show a policy how to stay at the goal.
 _HOLD_STEPS = 2
 _SPARE_STEPS = 50
-_WITHOUT = "Use `pyrl demos convert` in its place; in a config, set augment=None."
 
 
 class _Try(NamedTuple):
@@ -140,7 +139,8 @@ def _require_enough(file: DemoFile, parts: Parts, own_kept: int, sources: int) -
     else:
         remedy = (
             "Check that env_cfg is the recorded task, with a control_mode that can turn the wrist, or lower "
-            f"the noise. If that does not help, the hand's path alone does not solve it. {_WITHOUT}"
+            "the noise. If that does not help, the hand's path alone does not solve it. Use `pyrl demos "
+            "convert` in its place; in a config, set augment=None."
         )
     raise InputError(
         f"{file.path} cannot be retraced: only {len(parts.kept)} of {parts.tried} tries succeeded, "
@@ -186,34 +186,31 @@ def _tries(
 
 def _read_route(env: Env, source: Source) -> tuple[Any, Array]:
     """In a simulator process: an episode's route, and its first state."""
-    if not is_maniskill2(env):
-        raise InputError(f"{source.where} is not of a ManiSkill2 task, and no other is retraced. {_WITHOUT}")
+    # Imported here, since they need SciPy, which comes with the simulators.
     from pyrl.sim.retracing.route import read_route
-    from pyrl.sim.retracing.scene import Scene
+    from pyrl.sim.retracing.scene import open_scene
 
-    states = source.states
-    assert states is not None
+    assert source.states is not None
     try:
-        env.reset(source.seed, options=dict(source.entry.reset_options))
+        env.reset(source.seed, exact=True, options=dict(source.entry.reset_options))
+        scene, states = open_scene(env), fit_states(env, source.states, source.state_parts)
         if states[0].shape != env.get_state().shape:
             raise InputError(
                 f"its states have {states.shape[1]} numbers, but this env's have {len(env.get_state())}, so "
                 "it was recorded with another robot or other objects. Give env_cfg the recording's robot, "
                 "or add that to the env_kwargs of its .json."
             )
-        env.set_state(states[0])
-        scene = Scene(env.native)
     except InputError as error:
         raise InputError(f"{source.where}: {error}") from error
-    return read_route(scene, lambda step: env.native.set_state(states[step]), source.labels[:, -1]), states[0]
+    return read_route(scene, states, source.labels[:, -1]), states[0]
 
 
 def _retrace(env: Env, attempt: _Try) -> Episode | None:
     """In a simulator process: noise disturbs the executed action, and the clean one is the label."""
     from pyrl.sim.retracing.retracer import retrace
-    from pyrl.sim.retracing.scene import Scene
+    from pyrl.sim.retracing.scene import open_scene
 
-    tape, scene = Tape(env, attempt.seed, attempt.options, attempt.start), Scene(env.native)
+    tape, scene = Tape(env, attempt.seed, attempt.options, attempt.start), open_scene(env)
     # A new start may hold an object with fewer parts than the recorded one.
     if {name for part in attempt.route for name in (part.landmark, part.held)} - {None, *scene.landmarks}:
         return None

@@ -37,14 +37,11 @@ def run(source, output, *flags):
 
 def route_of(task, seed):
     from pyrl.sim.retracing.route import read_route
+    from pyrl.sim.retracing.scene import open_scene
 
     env = make_env(STATE | dict(env_name=task, control_mode="pd_joint_pos"))
     episode = plan_episode(env, Recording(1, seed, expert="planner"))
-    from pyrl.sim.retracing.scene import Scene
-
-    env.set_state(episode.states[0])
-    restore = lambda step: env.native.set_state(episode.states[step])  # noqa: E731
-    return read_route(Scene(env.native), restore, episode.actions[:, -1]), len(episode.actions)
+    return read_route(open_scene(env), episode.states, episode.actions[:, -1]), len(episode.actions)
 
 
 def retraced(env, route, seed, noise=0.2):
@@ -55,10 +52,10 @@ def retraced(env, route, seed, noise=0.2):
 @pytest.mark.parametrize(
     ("task", "helds", "landmarks", "speed_up"),
     [
-        ("StackCube-v0", [None, "object 1", None], ["object 1", "object 2", "object 1"], 2.5),
+        ("StackCube-v0", [None, "object 0", None], ["object 0", "object 1", "object 0"], 2.5),
         # Each seed has a peg of its own length, and the hole elsewhere in the box.
-        ("PegInsertionSide-v0", [None, "object 1"], ["object 1", "box_hole_pose"], 1.4),
-        ("PlugCharger-v0", [None, "object 1"], ["object 1", "object 2"], 2),
+        ("PegInsertionSide-v0", [None, "object 0"], ["object 0", "box_hole_pose"], 1.4),
+        ("PlugCharger-v0", [None, "object 0"], ["object 0", "object 1"], 2),
     ],
 )
 def test_one_demonstration_is_carried_over_to_new_starts(task, helds, landmarks, speed_up):

@@ -4,17 +4,15 @@ Speed, tolerances and noise all shrink with the clearance, which is what slows i
 """
 
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
 from pyrl.sim.observations_math import invert
 from pyrl.sim.retracing.route import Stretch, angle, moved, offset
+from pyrl.sim.retracing.scene import Scene
 from pyrl.spaces import Array
-
-if TYPE_CHECKING:
-    from pyrl.sim.retracing.scene import Scene
 
 # The arm covers about 40% of the way to its target in a step, so aiming beyond it saves time.
 _GAIN = 1.5
@@ -45,7 +43,7 @@ class Command(NamedTuple):
     room: float
 
 
-def retrace(scene: "Scene", route: Sequence[Stretch]) -> Iterator[Command]:
+def retrace(scene: Scene, route: Sequence[Stretch]) -> Iterator[Command]:
     """Each command must be executed before the next is asked for. They end only when it is stuck."""
     for number, stretch in enumerate(route):
         if number:
@@ -55,7 +53,7 @@ def retrace(scene: "Scene", route: Sequence[Stretch]) -> Iterator[Command]:
             return
 
 
-def _change_grip(scene: "Scene", grip: float) -> Iterator[Command]:
+def _change_grip(scene: Scene, grip: float) -> Iterator[Command]:
     for _ in range(_MOST_GRIP_STEPS):
         yield Command(np.append(scene.toward(scene.hand, _GAIN), grip), 0.0)
         if scene.finger_speed < _STILL_FINGERS_METRES_A_SECOND:
@@ -65,7 +63,7 @@ def _change_grip(scene: "Scene", grip: float) -> Iterator[Command]:
 class _Follower:
     """One stretch. While an object is held, that is steered and not the hand, however it has slipped."""
 
-    def __init__(self, scene: "Scene", stretch: Stretch) -> None:
+    def __init__(self, scene: Scene, stretch: Stretch) -> None:
         self._scene, self._stretch = scene, stretch
         self._held = None if stretch.held is None else scene.landmarks[stretch.held]
         self._twin = np.eye(4)

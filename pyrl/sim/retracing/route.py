@@ -4,19 +4,15 @@ As in MimicGen, a stretch is carried over to another scene by moving it with tha
 matrices, and the offset between two is six numbers in metres, of which the last three are the turn.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from pyrl.sim.observations_math import invert
+from pyrl.sim.retracing.scene import Scene
 from pyrl.spaces import Array
-
-if TYPE_CHECKING:
-    from pyrl.sim.retracing.scene import Scene
 
 METRES_A_RADIAN = 0.1
 # An object that moves further than this in a stretch was moved on purpose.
@@ -63,11 +59,11 @@ class Stretch:
     size: Array | None
     landmark_stays: bool
 
-    def placements(self, scene: "Scene") -> list[Array]:
+    def placements(self, scene: Scene) -> list[Array]:
         """The ways in which the landmark can stand in for the recorded one, each as a turn in its frame."""
         return [np.eye(4)] if self.landmark is None else scene.landmarks[self.landmark].symmetries()
 
-    def carried_over(self, scene: "Scene", start: Array, placement: Array) -> Array:
+    def carried_over(self, scene: Scene, start: Array, placement: Array) -> Array:
         """The keyframes in `scene`, for a hand or held object that begins at `start`."""
         local, pose = invert(self.landmark_pose) @ self.keyframes, self.landmark_pose
         if self.landmark is not None:
@@ -85,12 +81,12 @@ class Stretch:
         )
 
 
-def read_route(scene: "Scene", restore: Callable[[int], None], grips: Array) -> list[Stretch]:
-    """`restore(t)` puts the scene in its state before step t. `grips` has each step's gripper action."""
+def read_route(scene: Scene, states: Array, grips: Array) -> list[Stretch]:
+    """`states` has the state before each step, and the last. `grips` has each step's gripper action."""
     hands = []
     tracks: dict[str, list[Array]] = {name: [] for name in scene.landmarks}
-    for step in range(len(grips) + 1):
-        restore(step)
+    for state in states[: len(grips) + 1]:
+        scene.restore(state)
         hands.append(scene.hand)
         for name, track in tracks.items():
             track.append(scene.landmarks[name].pose())
@@ -105,12 +101,12 @@ def read_route(scene: "Scene", restore: Callable[[int], None], grips: Array) -> 
         # Where the held object began counts too: that is all that a plain lift can be tied to.
         distances = {name: np.linalg.norm((track[first] - path[-1])[:3, 3]) for name, track in poses.items()}
         landmark = held_next or min(distances, key=distances.__getitem__, default=None)
-        restore(first)
+        scene.restore(states[first])
         solid = None if landmark is None else scene.object_at(landmark)
         size = None if landmark is None else _size(scene, landmark)
         gaps = np.empty((2, len(path)))
         for step in range(len(path)):
-            restore(first + step)
+            scene.restore(states[first + step])
             gaps[:, step] = scene.clearance(held), scene.clearance(held, [solid]) if solid else np.inf
         keys = [0, *_keyframes(path, np.clip(_STRAY_SHARE * gaps[0], *_STRAY_METRES), 0, len(path) - 1)]
         marks = np.eye(4)[None] if landmark is None else poses[landmark][first : last + 1]
@@ -130,7 +126,7 @@ def read_route(scene: "Scene", restore: Callable[[int], None], grips: Array) -> 
     return route
 
 
-def _held(scene: "Scene", hand: Array, poses: dict[str, Array], first: int, last: int) -> str | None:
+def _held(scene: Scene, hand: Array, poses: dict[str, Array], first: int, last: int) -> str | None:
     """The nearest object that moved, and that kept its place in the hand."""
     found = {}
     for name, track in poses.items():
@@ -142,7 +138,7 @@ def _held(scene: "Scene", hand: Array, poses: dict[str, Array], first: int, last
     return min(found, key=found.__getitem__, default=None)
 
 
-def _size(scene: "Scene", landmark: str) -> Array | None:
+def _size(scene: Scene, landmark: str) -> Array | None:
     solid = scene.object_at(landmark)
     return None if solid is None else np.ptp(scene.landmarks[solid].bounds, axis=0)
 

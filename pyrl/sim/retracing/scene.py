@@ -1,9 +1,10 @@
-"""What retracing sees of a ManiSkill2 scene: the hand, and the objects and goals that a path can end at.
+"""What retracing sees of a scene: the hand, and the objects and goals that a path can end at.
 
 Poses are 4x4 matrices in the world.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
@@ -14,17 +15,16 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from pyrl.errors import InputError
-from pyrl.sim.arm_control import ArmControl
-from pyrl.sim.maniskill2.simulator import sapien
+from pyrl.sim.env import Env
 from pyrl.sim.observations import named_poses
 from pyrl.sim.observations_math import invert
+from pyrl.sim.state_replay import is_maniskill2, is_maniskill3
 from pyrl.spaces import Array
 
-# isort: split
-# ManiSkill2 may be imported only after the simulator module.
-from mani_skill2.utils.trimesh_utils import get_actor_meshes
-
 _SAME_PLACE_METRES = 5e-4
+# Anything wider is a table or a floor, which the hand is always near.
+_WIDEST_OBJECT_METRES = 1.0
+_WITHOUT = "Use `pyrl demos convert` in its place; in a config, set augment=None."
 
 
 @dataclass
@@ -65,40 +65,48 @@ class Landmark:
         return float(np.linalg.norm(local - local.clip(*self.bounds), axis=1).min())
 
 
-class Scene:
+class Scene(ABC):
     """Holds on to the actors, so make a new one after each reset."""
 
     def __init__(self, native: Any) -> None:
         parts = getattr(native.agent.controller, "controllers", {})
-        if not hasattr(native, "tcp") or list(parts) != ["arm", "gripper"]:
+        if list(parts) != ["arm", "gripper"]:
             raise InputError(
                 f"retracing needs a fixed arm with a gripper, but this task's robot is a "
-                f"{type(native.agent).__name__} with: {', '.join(parts)}. Use `pyrl demos convert` in its "
-                "place; in a config, set augment=None."
+                f"{type(native.agent).__name__} with: {', '.join(parts)}. {_WITHOUT}"
             )
-        self._native, self._gripper = native, parts["gripper"]
-        self._arm = ArmControl(native)
-        self.landmarks = self._objects()
+        self.native, self._gripper = native, parts["gripper"]
+        # By number and not by name, since names may repeat, or hold the model that an episode drew.
+        self.landmarks = {
+            f"{'marker' if body.vertices is None else 'object'} {number}": body
+            for number, body in enumerate(self._bodies())
+            if body.vertices is None or np.ptp(body.bounds, axis=0).max() <= _WIDEST_OBJECT_METRES
+        }
         self.landmarks |= self._named_places()
 
     @property
-    def hand(self) -> Array:
-        return _matrix(self._native.tcp)
+    @abstractmethod
+    def hand(self) -> Array: ...
+
+    @abstractmethod
+    def toward(self, hand: Array, gain: float, held: str | None = None) -> Array:
+        """The arm's action for one step towards a pose of the hand."""
+
+    @abstractmethod
+    def restore(self, state: Array) -> None:
+        """Set the simulator's state, and observe nothing."""
+
+    @abstractmethod
+    def _bodies(self) -> Iterator[Landmark]:
+        """Every actor and link but the robot's and the ground, in an order that each episode keeps."""
+
+    @abstractmethod
+    def _extra(self) -> Mapping[str, Array]:
+        """The task's own entries of a state observation, whatever the env observes."""
 
     @property
     def finger_speed(self) -> float:
-        return float(np.abs(self._gripper.qvel).max())
-
-    def toward(self, hand: Array, gain: float, held: str | None = None) -> Array:
-        """The arm's action for one step towards a pose of the hand, making up for the sag of a load."""
-        target = sapien.Pose.from_transformation_matrix(hand)
-        if held is not None:
-            load = self.landmarks[held]
-            sag = (
-                self._arm.sag(load.mass, (invert(self.hand) @ load.pose() @ load.corners.mean(0))[:3]) / gain
-            )
-            target *= sapien.Pose(-sag[:3], np.roll(Rotation.from_rotvec(-sag[3:]).as_quat(), 1))
-        return self._arm.toward_pose(target, gain)
+        return float(abs(self._gripper.qvel).max())
 
     def clearance(self, held: str | None, others: list[str] | None = None) -> float:
         """From the held object, or else the fingertips, to the nearest other object. The ground is none."""
@@ -115,40 +123,32 @@ class Scene:
                 return other
         return None
 
-    def _objects(self) -> dict[str, Landmark]:
-        native, found = self._native, {}
-        bodies = [*native._actors]
-        for articulation in native._articulations:
-            bodies += [] if articulation is native.agent.robot else articulation.get_links()
-        # By place and not by name, since names may repeat, or hold the model that an episode drew.
-        for number, body in enumerate(bodies):
-            if meshes := get_actor_meshes(body):
-                vertices = np.concatenate([mesh.vertices for mesh in meshes])
-                mass = body.mass if body.type == "dynamic" else 0.0
-                found[f"object {number}"] = Landmark(partial(_matrix, body), vertices, mass)
-            elif not body.get_collision_shapes():
-                found[f"marker {number}"] = Landmark(partial(_matrix, body), is_oriented=False)
-        return found
-
     def _named_places(self) -> dict[str, Landmark]:
         """The poses and positions in the task's state observation, but for the objects' and the hand's."""
         known, found = [self.hand, *(mark.pose() for mark in self.landmarks.values())], {}
-        for name, pose in self._named_poses().items():
+        for name, pose in named_poses(self._extra()).items():
             if all(np.linalg.norm((pose - other)[:3, 3]) > _SAME_PLACE_METRES for other in known):
                 found[name] = Landmark(partial(self._named_pose, name), is_oriented=name.endswith("_pose"))
         return found
 
     def _named_pose(self, name: str) -> Array:
-        return self._named_poses()[name]
-
-    def _named_poses(self) -> dict[str, Array]:
-        # In the visual modes, tasks leave the objects' poses out.
-        mode, self._native._obs_mode = self._native._obs_mode, "state_dict"
-        try:
-            return named_poses(self._native._get_obs_extra())
-        finally:
-            self._native._obs_mode = mode
+        return named_poses(self._extra())[name]
 
 
-def _matrix(body: Any) -> Array:
-    return body.pose.to_transformation_matrix().astype(np.float64)
+def open_scene(env: Env) -> Scene:
+    if is_maniskill2(env):
+        from pyrl.sim.maniskill2.scene import ManiSkill2Scene
+
+        return ManiSkill2Scene(env.native)
+    if is_maniskill3(env):
+        from pyrl.sim.maniskill3.scene import ManiSkill3Scene
+
+        return ManiSkill3Scene(env.native)
+    raise InputError(f"only ManiSkill tasks are retraced, and {env.settings.env_name} is none. {_WITHOUT}")
+
+
+def body_landmark(pose: Callable[[], Array], meshes: list[Any], mass: float = 0.0) -> Landmark:
+    """`meshes` are its collision shapes, of which a marker has none."""
+    if not meshes:
+        return Landmark(pose, is_oriented=False)
+    return Landmark(pose, np.concatenate([mesh.vertices for mesh in meshes]), mass)

@@ -12,6 +12,8 @@ from mani_skill.utils.wrappers import RecordEpisode
 from pyrl.cli.main import main
 from pyrl.data.demo_files.contents import Layout
 from pyrl.data.demo_files.scanning import scan
+from pyrl.data.memory import Augmentation
+from pyrl.demos import augment
 from pyrl.demos.convert import read_sources, replay
 from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
@@ -136,3 +138,16 @@ def test_the_commands_record_what_maniskill3_reads_and_convert_it(tmp_path):
     converted = scan(ready)
     assert [episode.success for episode in converted.episodes] == [True, True]
     assert (converted.action.shape, converted.obs["state"].shape) == ((8,), (35,))
+
+
+def test_a_recording_is_retraced_from_its_own_start_and_from_new_ones(recording):
+    env = make_env(dict(env_name="PickCube-v1", obs_mode="state", control_mode="pd_ee_delta_pose"))
+    assert env.spec
+    routes = [augment._read_route(env, source) for source in sources(recording)]
+    assert [(part.held, part.landmark[:6]) for part in routes[0][0]] == [
+        (None, "object"),
+        ("object 1", "marker"),
+    ]
+    tries = augment._tries(scan(recording).episodes, routes, 3, Augmentation(), restores=True)
+    kept = [episode for episode in (augment._retrace(env, each) for each in tries) if episode]
+    assert len(kept) >= 5 and all(episode.success[-1] for episode in kept)
