@@ -56,7 +56,7 @@ class Chaos:
         self.shared_memory = set(Path("/dev/shm").iterdir())
         # What earlier lives of the run have made safe.
         self.checkpoints, self.safe_rows = set(), []
-        self.seconds_to_start = 3.0
+        self.victims, self.seconds_to_start = set(), 3.0
         self.launch()
 
     def launch(self):
@@ -115,12 +115,15 @@ class Chaos:
         with contextlib.suppress(psutil.Error):
             launcher = psutil.Process(self.process.pid)
             family = [p for p in launcher.children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
+            # On a busy machine a victim takes a while to die, and must not count twice.
+            family = [p for p in family if p not in self.victims]
             # The launcher's other child is the simulator that checks the config.
             ranks = [p for p in family if p.ppid() == launcher.pid and "GLOO_SOCKET_IFNAME" in p.environ()]
             workers = [p for p in family if p not in ranks and p.name().startswith("python")]
             if found := {"launcher": [launcher], "rank": ranks, "worker": workers}[victim]:
                 (chosen := self.rng.choice(found)).kill()
                 self.killed = chosen
+                self.victims.add(chosen)
         return self.killed
 
     def check_ending(self, victim):
