@@ -1,6 +1,7 @@
 """A rank's signs of progress, in memory that a watchdog in another process can read.
 
-A loop that may run for minutes calls `pulse.beat()` in each round. Collectives and simulator calls do.
+A loop that may run for minutes calls `pulse.beat()` in each round. Updates, collectives, simulator calls
+and reads of demonstrations do.
 """
 
 import math

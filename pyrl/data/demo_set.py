@@ -15,6 +15,7 @@ from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
 from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.data.demo_order import Piece
 from pyrl.errors import InputError
+from pyrl.pulse import pulse
 from pyrl.spaces import Array, ArraySpec, EnvSpec, Obs
 
 _INDEX_BYTES = 8
@@ -87,6 +88,7 @@ class DemoSet:
                 for _, piece, row, extra_row in in_file:
                     if cancelled.is_set():
                         return block
+                    pulse.beat()
                     reader = EpisodeReader(handle, *self._episodes[piece.episode])
                     self._read_steps(reader, piece, block, row, rows_a_read)
                     if self._with_next:

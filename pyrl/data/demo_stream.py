@@ -14,6 +14,7 @@ from pyrl.data.batches import Transitions
 from pyrl.data.demo_order import DemoOrder
 from pyrl.data.demo_set import Block, DemoSet
 from pyrl.data.upload import Rows, Uploader
+from pyrl.pulse import pulse
 from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class DemoStream:
         return self._window.wait_seconds
 
     def sample(self, count: int) -> Transitions:
+        pulse.beat()
         rows = self._uploader.take(count) if self._uploader else self._gather(count)
         self._served += count
         obs = {key: values for (field, key), values in rows.items() if field == "obs"}

@@ -24,6 +24,7 @@ from pyrl.engine.sizes import reaches_multiple
 from pyrl.engine.threads import learner_threads, torch_threads
 from pyrl.errors import InputError
 from pyrl.files import atomic_path
+from pyrl.pulse import pulse
 from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.episodes import EpisodeLog
 
@@ -73,7 +74,9 @@ class Regime(ABC):
 
     def _update(self, iteration: Iteration, experiences: Iterable[Experience]) -> None:
         with torch_threads(self._threads), self._rank.clock.learning():
-            iteration.updates += map(self._rank.agent.update, experiences)
+            for experience in experiences:
+                iteration.updates.append(self._rank.agent.update(experience))
+                pulse.beat()
             self._rank.agent.check_updates()
 
 

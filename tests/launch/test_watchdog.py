@@ -10,11 +10,14 @@ import pytest
 
 import pyrl
 from pyrl.agents.gradients import GradientStep
+from pyrl.agents.ppo import PPO
 from pyrl.engine.settings import TrainSettings
 from pyrl.errors import RunError
 from pyrl.launch import heartbeat
 from pyrl.launch.heartbeat import RankMonitor, check_ranks, pulse_file
+from pyrl.pulse import pulse
 from tests import runs
+from tests.data.demo_samples import open_stream, write_ours
 
 HANGING = {
     "custom_imports.imports": ["tests.toys", "tests.hang_in_update"],
@@ -100,6 +103,22 @@ def test_a_lone_rank_that_hangs_stops_with_its_stack_and_saves(tmp_path, monkeyp
     with pytest.raises(RunError, match=r"(?s)Rank 0 is stuck.*in hang_in_the_second_iteration"):
         pyrl.run(runs.toy_config({"train_cfg.stall_timeout": 2}), work_dir=tmp_path)
     assert runs.checkpoint(tmp_path, 40)["progress"]["step"] == 40
+
+
+def test_an_agent_from_outside_shows_progress_without_knowing_of_the_watchdog(tmp_path, monkeypatch):
+    beats = []
+    monkeypatch.setattr(PPO, "update", lambda *_: beats.append(pulse.beats) or {})
+    pyrl.run(runs.toy_config({"train_cfg": dict(total_steps=40, n_updates=3)}), work_dir=tmp_path)
+    assert beats[0] < beats[1] < beats[2]
+
+
+def test_reading_and_sampling_demonstrations_are_progress(tmp_path):
+    start = pulse.beats
+    with open_stream([write_ours(tmp_path / "a.h5", [2] * 9)]) as stream:
+        stream.sample(1)
+        loaded = pulse.beats
+        stream.sample(1)
+    assert start + 9 <= loaded < pulse.beats
 
 
 @pytest.mark.slow
