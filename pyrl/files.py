@@ -2,7 +2,9 @@
 
 import errno
 import hashlib
+import itertools
 import json
+import logging
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,8 +14,12 @@ from typing import Any
 
 from pyrl.errors import InputError, RunError
 
+logger = logging.getLogger(__name__)
+
 PARTIAL_PREFIX = ".pyrl-partial-"
 H5 = (".h5", ".hdf5")
+# The outputs of the open guards, each with the stamp of what may be replaced there.
+_replaceable: dict[Path, list[int] | None] = {}
 
 
 @contextmanager
@@ -51,7 +57,13 @@ def guarded_output(
         if not force and (earlier := _recipe_of(path)) != recipe:
             why = "was made from other inputs or settings" if earlier else "is not pyrl's, or was edited"
             raise InputError(f"{path} exists, and {why}. Choose another name, or add --force to replace it.")
-    yield
+    if not force:
+        _replaceable.update({path: stamp(path) if os.path.lexists(path) else None for path in outputs})
+    try:
+        yield
+    finally:
+        for path in outputs:
+            _replaceable.pop(path, None)
     for path in outputs:
         # Without its receipt, an output merely needs --force the next time.
         with suppress(OSError, RunError):
@@ -100,10 +112,26 @@ def atomic_path(path: Path) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
             _sync(partial)
-            partial.replace(path)
+            move_into_place(partial, path)
             _sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def move_into_place(new: Path, path: Path) -> None:
+    """Rename. Hours may have passed since `guarded_output` looked, so a file that came meanwhile is kept."""
+    if path in _replaceable and os.path.lexists(path) and stamp(path) != _replaceable[path]:
+        kept = path.rename(unused_name(path, path.suffix))
+        logger.warning(
+            "Something else wrote %s while this command ran. That file is now %s.", path, kept.name
+        )
+    new.replace(path)
+
+
+def unused_name(path: Path, suffix: str = "") -> Path:
+    """The first of NAME.1, NAME.2 and so on that is free. The number goes before `suffix`."""
+    names = (path.with_name(f"{path.name.removesuffix(suffix)}.{n}{suffix}") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def write_text(path: Path, text: str) -> None:

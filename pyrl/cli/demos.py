@@ -193,6 +193,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
+    from pyrl.config.load import load_config
     from pyrl.demos import preview
     from pyrl.demos.convert import as_recorded
 
@@ -211,12 +212,13 @@ def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
         ) as setup:
             yield from preview.simulated_frames(file, episode, states[list(steps)], setup)
 
-    settings = [args.episode, args.config, args.cfg_options]
+    env_cfg = args.config and load_config(args.config, args.cfg_options).get("env_cfg")
+    inputs, settings = [file.path, file.sidecar], [args.episode, env_cfg or args.cfg_options]
     with ExitStack() as guards:
         for path, suffixes in ((args.picture, (".png", ".jpg")), (args.video, (".mp4",))):
             if path:
                 guards.enter_context(
-                    guarded_output(path, suffixes, inputs=[file.path], settings=settings, force=args.force)
+                    guarded_output(path, suffixes, inputs=inputs, settings=settings, force=args.force)
                 )
         if args.picture:
             preview.write_picture(args.picture, frames(preview.picture_steps(episode)))

@@ -16,7 +16,7 @@ from pyrl.config.values import format_bytes
 from pyrl.data.demo_files.writing import Episode, create_hdf5, write_episode, write_header
 from pyrl.demos.fingerprint import fingerprint
 from pyrl.errors import InputError, RunError
-from pyrl.files import PARTIAL_PREFIX, write_text
+from pyrl.files import PARTIAL_PREFIX, move_into_place, write_text
 from pyrl.progress import progress_bar
 from pyrl.sim.env import Env
 from pyrl.sim.jobs import run_jobs
@@ -134,7 +134,7 @@ class Parts:
                     steps += len(part["episode/actions"])
                 if cramped:
                     path.unlink()
-        staged.replace(self._output)
+        move_into_place(staged, self._output)
         return Tally(len(self.kept), self.dropped, steps, self.simulator_steps)
 
     @property

@@ -1,7 +1,6 @@
 """A run's folder. pyrl lists every file that it writes there, and deletes or replaces no other."""
 
 import filecmp
-import itertools
 import json
 import logging
 import os
@@ -15,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pyrl.errors import InputError
-from pyrl.files import PARTIAL_PREFIX, explain_full_disk, write_text
+from pyrl.files import PARTIAL_PREFIX, explain_full_disk, unused_name, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -210,12 +209,6 @@ class RunFolder:
             for name, seal in seals.items()
             if seal != _GONE and not name.startswith("/") and ".." not in Path(name).parts
         }
-
-
-def unused_name(path: Path, suffix: str = "") -> Path:
-    """The first of NAME.1, NAME.2 and so on that is free. The number goes before `suffix`."""
-    names = (path.with_name(f"{path.name.removesuffix(suffix)}.{n}{suffix}") for n in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
 
 
 def _seal(path: Path) -> str:

@@ -14,8 +14,9 @@ from typing import Any
 from pyrl.config.text import config_source, flatten
 from pyrl.data.demo_files.search import find_files
 from pyrl.engine.job import Job
-from pyrl.engine.run_folder import RunFolder, unused_name
+from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError
+from pyrl.files import unused_name
 from pyrl.launch.options import RunOptions
 from pyrl.launch.starting import seed_of
 

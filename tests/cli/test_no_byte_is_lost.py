@@ -219,3 +219,20 @@ def test_force_replaces_no_input_or_config_under_another_name(in_tmp_path, link)
         )
         with pytest.raises(InputError, match="would replace the input"), guard:
             pass
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_a_file_that_is_saved_while_a_command_works_is_kept(in_tmp_path, caplog, existed):
+    def write(meanwhile):
+        with guarded_output(Path("out.html"), [".html"], inputs=[], settings=1, force=False):
+            meanwhile()
+            write_text(Path("out.html"), "new")
+
+    for _ in range(2 * existed):
+        write(lambda: None)
+    write(lambda: Path("out.html").write_text("my own"))
+    assert {path.name: path.read_text() for path in Path().glob("out*")} == {
+        "out.html": "new",
+        "out.1.html": "my own",
+    }
+    assert "is now out.1.html" in caplog.text
