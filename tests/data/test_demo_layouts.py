@@ -1,6 +1,8 @@
 """Each layout gives the same transitions, and the files that a user names are the files that are read."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -233,3 +235,32 @@ def test_maniskill3s_mark_of_failure_counts(tmp_path):
         del file["traj_0/success"]
     edit_sidecar(path, lambda document: document["episodes"][0].update(info=None, fail=True))
     assert [episode.success for episode in scan(path).episodes] == [False, True]
+
+
+READ_EVERY_EPISODE = """
+import sys, threading
+from pathlib import Path
+from pyrl.data.demo_files.scanning import scan
+from pyrl.data.demo_order import Piece
+from pyrl.data.demo_set import DemoSet
+import psutil
+
+before = psutil.Process().memory_info().rss
+file = scan(Path(sys.argv[1]))
+demos = DemoSet([file], file.spec, ("obs", "actions"))
+demos.read([Piece(n, 0, length) for n, length in enumerate(demos.lengths)], 100, threading.Event())
+peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+print(demos.rows, int(peak.split()[1]) * 1024 - before)
+"""
+
+
+@pytest.mark.slow
+def test_many_short_episodes_take_little_memory_to_read(tmp_path):
+    path = write_ours(tmp_path / "a.h5", [3])
+    with h5py.File(path, "r+") as file:
+        for number in range(1, 2000):
+            file.copy("traj_0", f"traj_{number}")
+    output = subprocess.check_output([sys.executable, "-c", READ_EVERY_EPISODE, path], text=True)
+    rows, peak_bytes = map(int, output.split())
+    # It takes 28 MB, and 88 MB if HDF5's cache of headers may reach its usual limit.
+    assert rows == 6000 and peak_bytes < 55e6
