@@ -16,6 +16,7 @@ from pyrl.data.demo_files.agreement import (
     doubts,
     mismatches,
     warn_of,
+    warn_of_repeats,
 )
 from pyrl.data.demo_files.contents import DemoFile
 from pyrl.data.demo_files.layouts import column_name
@@ -75,8 +76,10 @@ def prepare_demos(
         remedy = ", or have a scripted expert make them with record=dict(num=100)" if setup else ""
         raise InputError(f"{key}.buffer_filenames is missing. Name the demonstration files{remedy}.")
     if paths:
+        files = [memory.scan(path) for path in paths]
+        warn_of_repeats(files)
         # Raises if the sizes do not go together.
-        memory.window_bytes(paths, spec or _spec_of([memory.scan(path) for path in paths]), fields)
+        memory.window_bytes(paths, spec or _spec_of(files), fields)
     return paths
 
 
@@ -190,8 +193,7 @@ def _from_files(
         )
         _check_replayed(memory.scan(path), file, spec, fields)
     # Those conversions may have taken hours.
-    for file in files:
-        require_unchanged(file)
+    require_unchanged({file.path: file.stamp for file in files})
     # A shell's pattern may name both a raw file and its conversion.
     return list({ready[f.path].resolve(): ready[f.path] for f in files if f.path in ready}.values())
 

@@ -35,6 +35,8 @@ class Job:
     demo_files: list[Path] = field(default_factory=list)
     # Transitions that an off-policy replay buffer starts with.
     replay_files: list[Path] = field(default_factory=list)
+    # Of both kinds of file, as they were when they were checked. A rank opens them minutes or hours later.
+    file_stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
     # Set for --evaluation: the folder that the results go to, and --reg-loss.
     test_name: str | None = None
     regression_loss: bool = False

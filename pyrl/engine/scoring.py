@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pyrl.data.demo_files.reading import unchanged
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.evaluation import EvaluationSite
@@ -48,9 +49,12 @@ def score_checkpoint(job: Job, group: Group, device: torch.device) -> RunResult:
 def _regression_loss(policy: Policy, job: Job, device: torch.device) -> dict[str, float]:
     assert job.recipe.demos is not None
     errors = []
-    with closing(
-        job.recipe.demos.open_stream(job.demo_files, job.spec, ("obs", "actions"), device=device)
-    ) as demos:
+    with (
+        unchanged(job.file_stamps),
+        closing(
+            job.recipe.demos.open_stream(job.demo_files, job.spec, ("obs", "actions"), device=device)
+        ) as demos,
+    ):
         for left in range(len(demos), 0, -_REGRESSION_ROWS):
             batch = demos.sample(min(left, _REGRESSION_ROWS))
             errors.append((policy.choose(batch.obs) - batch.actions).float())

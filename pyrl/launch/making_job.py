@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
 from pyrl.agents.base import AgentContext
 from pyrl.config.values import format_bytes
+from pyrl.data.demo_files.contents import stamp
+from pyrl.data.memory import ReplayMemory
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.idle_keys import report_idle_in_job
@@ -107,10 +110,15 @@ def _is_maniskill3(spec: EnvSpec) -> bool:
 def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
     """Check the files, recording or converting them first where that is needed."""
     recipe, replay, cores = job.recipe, job.recipe.replay, usable_cores()
+    stamps: dict[Path, tuple[int, ...]] = {}
+
+    def prepare(memory: ReplayMemory, wanted: tuple[str, ...], key: str) -> list[Path]:
+        paths = prepare_demos(memory, job.setup, job.spec, wanted, key=key, num_procs=cores, dry_run=dry_run)
+        stamps.update({path: stamp(path) for path in paths if path not in stamps})
+        return paths
+
     if recipe.demos is not None and fields:
-        files = prepare_demos(
-            recipe.demos, job.setup, job.spec, fields, key=recipe.demo_key, num_procs=cores, dry_run=dry_run
-        )
+        files = prepare(recipe.demos, fields, recipe.demo_key)
         job = replace(job, demo_files=files)
         if recipe.train.curriculum and job.test_name is None and files and not read_start_states(files):
             raise InputError(
@@ -123,11 +131,8 @@ def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
         and replay
         and (replay.buffer_filenames or replay.record)
     ):
-        files = prepare_demos(
-            replay, job.setup, job.spec, TRANSITION_FIELDS, key="replay_cfg", num_procs=cores, dry_run=dry_run
-        )
-        job = replace(job, replay_files=files)
-    return job
+        job = replace(job, replay_files=prepare(replay, TRANSITION_FIELDS, "replay_cfg"))
+    return replace(job, file_stamps=stamps)
 
 
 def estimate_memory(job: Job, fields: tuple[str, ...], local_ranks: int) -> None:

@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from pyrl.data.demo_files.reading import unchanged
 from pyrl.distributed import Group, LostRankError
 from pyrl.engine.job import Job, RunResult
 from pyrl.engine.scoring import score_checkpoint
@@ -89,7 +90,7 @@ def do_job(job: Job, group: Group, guard: StopGuard, debug: bool) -> RunResult:
 
 def _train(job: Job, group: Group, device: torch.device, guard: StopGuard) -> RunResult:
     with contextlib.ExitStack() as cleanup:
-        with pulse.allowing(SECONDS_TO_START):
+        with pulse.allowing(SECONDS_TO_START), unchanged(job.file_stamps):
             trainer = Trainer(job, group, device, cleanup)
         guard.rescue = trainer.snapshots.rescue
         try:

@@ -11,6 +11,7 @@ import pytest
 from pyrl.config.placeholders import resolve_placeholders
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.memory import ReplayMemory
+from pyrl.demos.merge import merge
 from pyrl.demos.prepare import prepare_demos, spec_from_demos
 from pyrl.errors import InputError
 from pyrl.sim.worker import WorkerSetup
@@ -299,7 +300,11 @@ def test_images_that_a_network_would_misread_are_refused_with_the_cause(tmp_path
 
 def test_many_files_share_one_warning_of_each_kind(tmp_path, caplog):
     for number in range(5):
-        arrays = {"traj_0/obs": np.zeros((1, 2)), "traj_0/actions": [[0.0]], "traj_0/success": [number > 1]}
+        arrays = {
+            "traj_0/obs": np.zeros((1, 2)),
+            "traj_0/actions": [[number / 9]],
+            "traj_0/success": [number > 1],
+        }
         write_arrays(tmp_path / f"{number}.h5", arrays)
     prepare(tmp_path, counting_spec())
     unchecked, failed = caplog.messages
@@ -324,3 +329,16 @@ def test_a_streamed_file_that_changes_stops_the_stream(tmp_path, change):
         CHANGES[change](path)
         with pytest.raises(InputError, match="a.h5 (changed|was deleted or moved) after pyrl had checked it"):
             stream.sample(20)
+
+
+def test_files_that_repeat_the_episodes_of_others_are_named(tmp_path, caplog):
+    parts = [write_ours(tmp_path / "a.h5", [3, 4]), write_ours(tmp_path / "b.h5", [3, 4], first=2)]
+    # The same seeds, with other actions.
+    write_ours(tmp_path / "c.h5", [5, 4])
+    prepare(tmp_path, counting_spec())
+    assert caplog.messages == []
+    merge(tmp_path / "whole.h5", parts)
+    parts[1].unlink()
+    prepare(tmp_path, counting_spec())
+    (warning,) = caplog.messages
+    assert "a.h5 has the same actions" in warning and "twice" in warning

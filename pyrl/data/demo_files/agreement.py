@@ -139,6 +139,23 @@ def warn_of(files: Sequence[DemoFile], find: Callable[[DemoFile], Doubts]) -> No
         logger.warning("%s %s%s", path, text, more)
 
 
+def warn_of_repeats(files: Sequence[DemoFile]) -> None:
+    """A folder may well hold a file beside its conversion, its copy or a merge of it."""
+    holders: dict[tuple[int | None, int], list[Path]] = defaultdict(list)
+    for file in files:
+        for key in {(episode.seed, episode.checksum) for episode in file.episodes}:
+            holders[key].append(file.path)
+    for file in files:
+        shared = [holders[episode.seed, episode.checksum] for episode in file.episodes]
+        if all(len(paths) > 1 for paths in shared):
+            logger.warning(
+                "Each episode of %s has the same actions as one in another file, such as %s, and may be "
+                "learned from twice. If one was converted, merged or copied from the other, name only one.",
+                *(file.path, next(path for path in shared[0] if path != file.path)),
+            )
+            return
+
+
 def check_success(files: list[DemoFile], remedy: str) -> None:
     """Refuse a set in which every episode is known to have failed."""
     outcomes = [episode.success for file in files for episode in file.episodes]

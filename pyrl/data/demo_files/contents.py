@@ -47,6 +47,8 @@ class EpisodeEntry:
     arguments: Mapping[str, Any] | None = None
     # The task's other verdicts on the last step, such as "open_enough", where a .json keeps them.
     last_flags: Mapping[str, bool] = field(default_factory=dict)
+    # Of the actions, to know the episode again in another file.
+    checksum: int = 0
 
 
 @dataclass(frozen=True)

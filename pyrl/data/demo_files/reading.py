@@ -1,8 +1,9 @@
 """Reads rows of an episode in our names, types and units, whatever the layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -25,28 +26,39 @@ _STATE_PARTS = ("env_states/actors/", "env_states/articulations/")
 @contextmanager
 def open_scanned(file: DemoFile) -> Iterator[h5py.File]:
     """Open the very file that was scanned. What is read in the block counts only if the block ends well."""
-    require_unchanged(file)
-    try:
-        with open_hdf5(file.path) as handle:
-            yield handle
-    except Exception as error:
-        # Reading a changed file by the old index fails in any number of misleading ways.
-        require_unchanged(file)
-        if isinstance(error, InputError) and is_cached(file.path):
+    with unchanged({file.path: file.stamp}):
+        try:
+            with open_hdf5(file.path) as handle:
+                yield handle
+        except InputError as error:
+            if not is_cached(file.path):
+                raise
             raise InputError(
                 f"{error} This file is from pyrl's cache: delete it to have it made again."
             ) from error
+
+
+@contextmanager
+def unchanged(stamps: Mapping[Path, tuple[int, ...]]) -> Iterator[None]:
+    """Raise unless each file has its `stamp` both before the block and after it."""
+    require_unchanged(stamps)
+    try:
+        yield
+    except Exception:
+        # Reading a changed file by the old index fails in any number of misleading ways.
+        require_unchanged(stamps)
         raise
-    require_unchanged(file)
+    require_unchanged(stamps)
 
 
-def require_unchanged(file: DemoFile) -> None:
-    if (now := stamp(file.path)) != file.stamp:
-        raise InputError(
-            f"{file.path} {'changed' if now else 'was deleted or moved'} after pyrl had checked it, while it "
-            "was still being read. Leave demonstration files as they are while they are in use. To go on "
-            "with what the file holds now, run the command again; training continues with --auto-resume."
-        ) from None
+def require_unchanged(stamps: Mapping[Path, tuple[int, ...]]) -> None:
+    for path, checked in stamps.items():
+        if (now := stamp(path)) != checked:
+            raise InputError(
+                f"{path} {'changed' if now else 'was deleted or moved'} after pyrl had checked it, while it "
+                "was still being read. Leave demonstration files as they are while they are in use. To go on "
+                "with what the file holds now, run the command again; training continues with --auto-resume."
+            ) from None
 
 
 class EpisodeReader:

@@ -1,6 +1,7 @@
 """Finds out what a file holds and checks that it hangs together, without reading any observation."""
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -172,8 +173,11 @@ def _entries(
     def read(name: str) -> Array | None:
         return whole_array(name).ravel() if name in columns else None
 
-    for name in ("actions", "executed_actions", "rewards"):
-        if name in columns and not (finite := np.isfinite(whole_array(name))).all():
+    arrays = {
+        name: whole_array(name) for name in ("actions", "executed_actions", "rewards") if name in columns
+    }
+    for name, values in arrays.items():
+        if not (finite := np.isfinite(values)).all():
             raise InputError(
                 f"{path}: {listed.group} has NaN or infinite {name}, first at step "
                 f"{np.argwhere(~finite)[0, 0]}. Remove that episode, or record it again."
@@ -205,7 +209,8 @@ def _entries(
         flags = ("dones", "truncated") if layout is Layout.D4RL else ("episode_dones", "is_truncated")
         ends = _episode_ends(steps, read(flags[0]), read(flags[1]), read("worker_indices"))
     for start, stop in zip([0, *ends], ends, strict=False):
-        entry = replace(whole, first_row=start, length=stop - start)
+        checksum = zlib.crc32(arrays.get("executed_actions", arrays["actions"])[start:stop].tobytes())
+        entry = replace(whole, first_row=start, length=stop - start, checksum=checksum)
         if success is not None:
             entry = replace(entry, success=bool(success[start:stop].any()))
         elif dones is not None and dones[start:stop].any():
