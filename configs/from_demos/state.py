@@ -16,7 +16,7 @@ agent_cfg = dict(
         type="ReplayMemory",
         # Planned on first use. Set buffer_filenames to your own raw file instead.
         record=dict(num=10, expert="planner"),
-        # The tries are shared among the demonstrations, so a larger file takes no longer.
+        # The tries are shared among the demonstrations, and each gets at least one.
         augment=dict(tries=300),
     ),
     # Little noise and small steps, so that PPO refines the cloned policy instead of undoing it.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -31,17 +31,22 @@ from pyrl.seeds import carried_over_seed, derive_seed
 from pyrl.sim.env import Env
 from pyrl.sim.experts.panda import arm_noise_scale
 from pyrl.sim.jobs import run_jobs
+from pyrl.sim.make import is_gymnasium_task
 from pyrl.sim.state_replay import fit_states
 from pyrl.sim.worker import WorkerSetup
 from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
 
+RETRACED = "retraced from"
 _LEAST_KEPT = 0.1
 _TRIES_BEFORE_GIVING_UP = 40
 # Steps after the first success, which show a policy how to stay at the goal.
 _HOLD_STEPS = 2
 _SPARE_STEPS = 50
+# The argument that names the robot, in ManiSkill2 and in ManiSkill3. Tasks default to one of the Pandas.
+_ROBOT_KEYS = ("robot", "robot_uids")
+_PANDAS = (None, "panda", "panda_wristcam")
 
 
 class _Try(NamedTuple):
@@ -64,8 +69,17 @@ def sources_of(file: DemoFile, limit: int = -1) -> list[EpisodeEntry]:
     return [entry for entry in file.episodes[: None if limit < 0 else limit] if entry.success is not False]
 
 
-def check_retraceable(file: DemoFile, wanted: dict[str, Any], limit: int = -1) -> None:
-    """What can be known without a simulator. `wanted` is an env_cfg or an env's identity."""
+def require_maniskill(task: str) -> None:
+    if is_gymnasium_task(task):
+        raise InputError(
+            f"Only ManiSkill tasks are retraced, and env_cfg.env_name is {task!r}. Train on its "
+            "demonstrations as they are, with augment=None."
+        )
+
+
+def check_retraceable(file: DemoFile, env_cfg: Mapping[str, Any], limit: int = -1) -> None:
+    """What can be known without a simulator."""
+    require_maniskill(env_cfg["env_name"])
     entries = file.episodes[: None if limit < 0 else limit]
     check_success([replace(file, episodes=entries)], "Retracing needs episodes that succeed.")
     with open_scanned(file) as handle:
@@ -74,7 +88,7 @@ def check_retraceable(file: DemoFile, wanted: dict[str, Any], limit: int = -1) -
             if states is None or len(states) <= entry.length:
                 remedy = (
                     "Run `pyrl demos convert` on it first, which replays the actions and keeps the states, "
-                    "and retrace the result."
+                    "and retrace the result. Or train without retracing, with augment=None."
                     if file.layout.is_raw
                     else "Name the raw recording that it came from or, in a config, set augment=None."
                 )
@@ -82,7 +96,16 @@ def check_retraceable(file: DemoFile, wanted: dict[str, Any], limit: int = -1) -
                     f"{file.path} has no env_states for the steps of {entry.group}, and retracing reads "
                     f"the hand's path from them. {remedy}"
                 )
-    check_convertible(file, wanted)
+    check_convertible(file, env_cfg)
+    if (recorded := file.episodes[0].arguments) is not None:
+        for key in _ROBOT_KEYS:
+            robots = recorded.get(key), env_cfg.get(key)
+            if robots[0] != robots[1] and not all(robot in _PANDAS for robot in robots):
+                then, now = (f"{key}={robot!r:.100}" if robot else "the task's default" for robot in robots)
+                raise InputError(
+                    f"{file.path} was recorded with another robot: it has {then}, and env_cfg has {now}. "
+                    f"Give env_cfg the recording's {key}, or use demonstrations of the config's robot."
+                )
 
 
 def augmentation_hash(
@@ -100,7 +123,7 @@ def augment(
     limit: int = -1,
 ) -> Tally:
     """Try each of the first `limit` episodes from its own start, then from new ones. Keep the successes."""
-    check_retraceable(file, dict(setup.env_cfg), limit)
+    check_retraceable(file, setup.env_cfg, limit)
     entries = sources_of(file, limit)
     copies = copies_for(augmentation, len(entries))
     with (
@@ -123,7 +146,7 @@ def augment(
             outcome += f" and {len(parts.kept) - own_kept:,} of {total - len(entries):,} from new ones"
         outcome += f", in {parts.simulator_steps:,} simulator steps"
         source = ", ".join(str(part) for part in (file.path.name, file.origin) if part)
-        tally = parts.join(f"retraced from {source}; {outcome}")
+        tally = parts.join(f"{RETRACED} {source}; {outcome}")
     logger.info(
         "%s: retracing %s. The mean episode has %.1f steps, where the recorded one has %.1f.",
         *(file.path, outcome, tally.steps / tally.kept, np.mean([entry.length for entry in entries])),
@@ -200,6 +223,14 @@ def _read_route(env: Env, source: Source) -> tuple[Any, Array]:
                 "it was recorded with another robot or other objects. Give env_cfg the recording's robot, "
                 "or add that to the env_kwargs of its .json."
             )
+        mode, shape = source.control_mode or env.native.control_mode, source.labels.shape[1:]
+        if (own := scene.action_shape(mode)) != shape:
+            ours = f"has {own} there" if own else "has no such controller"
+            raise InputError(
+                f"its actions have shape {shape} in {mode}, but this env's robot {ours}, so it was "
+                "recorded with another robot or controller. Give env_cfg the recording's robot, or "
+                "restore the .json that was recorded with it."
+            )
     except InputError as error:
         raise InputError(f"{source.where}: {error}") from error
     return read_route(scene, states, source.labels[:, -1]), states[0]
@@ -210,6 +241,7 @@ def _retrace(env: Env, attempt: _Try) -> Episode | None:
     from pyrl.sim.retracing.retracer import retrace
     from pyrl.sim.retracing.scene import open_scene
 
+    _require_own_actions(env)
     tape, scene = Tape(env, attempt.seed, attempt.options, attempt.start), open_scene(env)
     # A new start may hold an object with fewer parts than the recorded one.
     if {name for part in attempt.route for name in (part.landmark, part.held)} - {None, *scene.landmarks}:
@@ -224,3 +256,15 @@ def _retrace(env: Env, attempt: _Try) -> Episode | None:
         if len(tape) >= limit:
             break
     return tape.episode(last_success) if last_success else None
+
+
+def _require_own_actions(env: Env) -> None:
+    """Labels are in the controller's units. A wrapper that merely clips has no bounds, and leaves those."""
+    space, bounds = env.native.action_space, np.array([env.spec.action_low, env.spec.action_high])
+    if env.spec.action.shape != space.shape or (
+        np.isfinite(bounds).all() and not np.allclose(bounds, [space.low, space.high])
+    ):
+        raise InputError(
+            "env_cfg.extra_wrappers changes the shape or the range of the actions, but retracing gives "
+            "those of the controller. Remove that wrapper."
+        )

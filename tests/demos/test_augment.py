@@ -14,6 +14,7 @@ from pyrl.data.demo_files.scanning import scan
 from pyrl.data.memory import Augmentation, Recording
 from pyrl.demos import augment, parts
 from pyrl.demos.record import plan_episode
+from pyrl.errors import InputError
 from pyrl.sim.make import make_env
 from pyrl.sim.worker import WorkerSetup
 
@@ -79,6 +80,35 @@ def test_labels_are_clean_and_any_controller_serves():
         assert retraced(make_env(STATE | dict(control_mode=mode)), route, 5) is not None, mode
 
 
+def test_a_grip_that_lasts_one_step_is_no_stretch_and_one_at_the_start_is_waited_for():
+    from pyrl.sim.retracing.route import read_route
+    from pyrl.sim.retracing.scene import open_scene
+
+    env = make_env(STATE | dict(control_mode="pd_joint_pos"))
+    episode = plan_episode(env, Recording(1, 0, expert="planner"))
+    scene, grips = open_scene(env), episode.actions[:, -1]
+    grasp, twitchy = int(grips.argmin()), grips.copy()
+    twitchy[[0, 10, grasp + 20]] *= -1
+    clean, same = (read_route(scene, episode.states, each) for each in (grips, twitchy))
+    assert [(part.grip, part.keyframes.tolist()) for part in same] == [
+        (part.grip, part.keyframes.tolist()) for part in clean
+    ]
+    late = read_route(scene, episode.states[grasp:], grips[grasp:])
+    kept = augment._retrace(make_env(STATE), augment._Try(late, 250, 0, {}, episode.states[grasp], 0.0, 0))
+    assert np.abs(kept.actions[0, :6]).max() < 1e-3 and kept.actions[0, 6] == -1
+
+
+def test_a_wrapper_may_clip_the_actions_but_not_rescale_them():
+    route, _ = route_of("PickCube-v0", seed=0)
+    clipped = retraced(make_env(STATE | dict(extra_wrappers=dict(type="ClipAction"))), route, 5)
+    np.testing.assert_allclose(
+        clipped.actions[:5], retraced(make_env(STATE), route, 5).actions[:5], atol=0.02
+    )
+    rescaled = dict(type="RescaleAction", min_action=0.0, max_action=1.0)
+    with pytest.raises(InputError, match="changes the shape or the range of the actions"):
+        retraced(make_env(STATE | dict(extra_wrappers=rescaled)), route, 5)
+
+
 def test_each_source_is_tried_from_its_own_start_and_then_from_new_ones(raw, tmp_path):
     before = raw.read_bytes()
     assert run(raw, tmp_path / "a.h5", "--num", "2", "--copies", "3", "--num-procs", "2") == 0
@@ -129,6 +159,10 @@ def add_joints(group):
     group["env_states"] = np.pad(group.pop("env_states")[()], ((0, 0), (0, 8)))
 
 
+def add_a_finger(group):
+    group["actions"] = np.pad(group.pop("actions")[()], ((0, 0), (0, 1)), mode="edge")
+
+
 def never_grasp(group):
     group["actions"][:, -1] = 1
 
@@ -138,6 +172,7 @@ def never_grasp(group):
     [
         (drop_states, "has no env_states", "pyrl demos convert"),
         (add_joints, "another robot", "Give env_cfg the recording's robot"),
+        (add_a_finger, "shape (9,) in pd_joint_pos, but this env's robot has (8,)", "the recording's robot"),
         (never_grasp, "only 0 of 2 tries succeeded", "augment=None"),
     ],
 )

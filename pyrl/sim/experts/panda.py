@@ -69,7 +69,8 @@ class PandaExpert(Expert):
 
 def arm_noise_scale(env: Env) -> Array:
     """What a noise of 1 means for each entry of the action. The gripper's gets none."""
-    scale = np.subtract(env.spec.action_high, env.spec.action_low)[:-1] / 2
+    # A wrapper that clips the actions shows no bounds, and the controllers' own are -1 and 1.
+    scale = np.nan_to_num(np.subtract(env.spec.action_high, env.spec.action_low)[:-1] / 2, posinf=1.0)
     if env.native.control_mode == "pd_joint_pos":
         scale[:] = _JOINT_NOISE_RADIANS
     return np.append(scale, 0)

@@ -46,7 +46,8 @@ class Command(NamedTuple):
 def retrace(scene: Scene, route: Sequence[Stretch]) -> Iterator[Command]:
     """Each command must be executed before the next is asked for. They end only when it is stuck."""
     for number, stretch in enumerate(route):
-        if number:
+        # A recording may begin with the open hand around its object.
+        if number or stretch.held is not None:
             yield from _change_grip(scene, stretch.grip)
         arrived = yield from _Follower(scene, stretch).follow(stays_at_end=number == len(route) - 1)
         if not arrived:

@@ -83,7 +83,7 @@ class Stretch:
 
 def read_route(scene: Scene, states: Array, grips: Array) -> list[Stretch]:
     """`states` has the state before each step, and the last. `grips` has each step's gripper action."""
-    hands = []
+    hands, grips = [], _without_twitches(grips)
     tracks: dict[str, list[Array]] = {name: [] for name in scene.landmarks}
     for state in states[: len(grips) + 1]:
         scene.restore(state)
@@ -124,6 +124,16 @@ def read_route(scene: Scene, states: Array, grips: Array) -> list[Stretch]:
             )
         )
     return route
+
+
+def _without_twitches(grips: Array) -> Array:
+    """A grip that is undone by the next step does nothing, and as a stretch it would be a detour."""
+    grips = grips.copy()
+    for step in reversed(range(len(grips) - 1)):
+        neighbours = grips[[abs(step - 1), step + 1]]
+        if ((neighbours < 0) != (grips[step] < 0)).all():
+            grips[step] = grips[step + 1]
+    return grips
 
 
 def _held(scene: Scene, hand: Array, poses: dict[str, Array], first: int, last: int) -> str | None:

@@ -108,6 +108,16 @@ class Scene(ABC):
     def finger_speed(self) -> float:
         return float(abs(self._gripper.qvel).max())
 
+    def action_shape(self, mode: Any) -> tuple[int, ...] | None:
+        """In another of the robot's controllers. None if it has no such one."""
+        agent, own = self.native.agent, self.native.control_mode
+        if mode not in agent.supported_control_modes:
+            return None
+        agent.set_control_mode(mode)
+        shape = agent.action_space.shape[-1:]
+        agent.set_control_mode(own)
+        return tuple(shape)
+
     def clearance(self, held: str | None, others: list[str] | None = None) -> float:
         """From the held object, or else the fingertips, to the nearest other object. The ground is none."""
         own = None if held is None else self.landmarks[held]
