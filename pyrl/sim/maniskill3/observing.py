@@ -1,20 +1,22 @@
 """From a ManiSkill3 task to our observations. One env in a process and thousands on a card share it."""
 
 import time
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyrl.errors import InputError
-from pyrl.sim import batched_observations
+from pyrl.sim import batched_observations, observations
 from pyrl.sim.batched_env import describe_rows, take_rows
 from pyrl.sim.batched_observations import Clouds, Images
 from pyrl.sim.maniskill3.options import TaskPlan
 from pyrl.sim.maniskill3.simulator import camera
 from pyrl.sim.settings import EnvSettings
-from pyrl.spaces import STATE, EnvSpec
+from pyrl.spaces import STATE, EnvSpec, Obs, name_columns
 
 # Positions come in whole millimetres, so a height cannot tell the table from what lies on it.
 _SCENERY = ("ground", "table-workspace")
@@ -44,10 +46,8 @@ class Observer:
         if not self._plan.is_visual:
             return {STATE: take_rows(raw, rows).float()}
         started = time.perf_counter()
-        extra = {key: value for key, value in raw["extra"].items() if key not in _PRIVILEGED}
-        agent = {**raw["agent"], "base_pose": self._task.agent.robot.pose.raw_pose}
         # With a card that draws for physics on the CPU, the pictures are on that card.
-        seen = {"agent": agent, "extra": extra, "pictures": self._draw(), "lenses": raw["sensor_param"]}
+        seen = {**self._readings(raw), "pictures": self._draw(), "lenses": raw["sensor_param"]}
         seen = take_rows(seen, rows, self._task.device)
         if self._plan.obs_mode == "pointcloud":
             clouds = self._clouds(seen["pictures"], seen["lenses"])
@@ -75,13 +75,35 @@ class Observer:
             identity["camera_backend"] = "vulkan"
         if plan.obs_mode == "pointcloud":
             identity |= {key: getattr(settings, key) for key in ("obs_frame", "n_points", "n_goal_points")}
+        raw = task.get_obs()
+        obs = self.observe(raw)
         return EnvSpec(
-            obs=describe_rows(self.observe(task.get_obs())),
+            obs=describe_rows(obs),
             action_low=tuple(task.single_action_space.low.tolist()),
             action_high=tuple(task.single_action_space.high.tolist()),
             horizon=settings.time_limit(plan.horizon),
             identity=identity,
+            state_names=self._name_state(raw, _first_row(obs)),
         )
+
+    def _readings(self, raw: Any) -> dict[str, Any]:
+        return {
+            "agent": {**raw["agent"], "base_pose": self._task.agent.robot.pose.raw_pose},
+            "extra": {key: value for key, value in raw["extra"].items() if key not in _PRIVILEGED},
+        }
+
+    def _name_state(self, raw: Any, obs: Obs) -> dict[str, tuple[int, int]]:
+        if self._plan.is_visual:
+            readings = _first_row(self._readings(raw))
+            parts = (
+                observations.cloud_state(readings, obs)
+                if "xyz" in obs
+                else observations.image_state(readings)
+            )
+        else:
+            parts = _first_row(self._task._get_obs_state_dict(self._task.get_info()))
+        # A task with a get_obs of its own may lay its state out in another way.
+        return name_columns(parts) if np.array_equal(observations.flatten([parts]), obs[STATE]) else {}
 
     def _clouds(self, pictures: dict[str, Any], lenses: dict[str, Any]) -> Clouds:
         xyz, rgb, labels = [], [], []
@@ -97,3 +119,9 @@ class Observer:
             if part.name in _SCENERY:
                 valid &= seen != label
         return Clouds(torch.cat(xyz, 1), torch.cat(rgb, 1), valid)
+
+
+def _first_row(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _first_row(entry) for key, entry in value.items()}
+    return value[0].cpu().numpy() if isinstance(value, Tensor) and value.ndim else value

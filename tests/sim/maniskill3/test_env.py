@@ -190,3 +190,12 @@ def test_without_vulkan_the_command_says_what_to_install(tmp_path):
     )
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert "needs a Vulkan device" in done.stderr and "make setup-ms3" in done.stderr
+
+
+@pytest.mark.parametrize("obs_mode", ["state", "pointcloud", "rgbd"])
+def test_every_number_of_the_state_has_a_name(obs_mode):
+    env = make_env(dict(env_name="PickCube-v1", obs_mode=obs_mode))
+    names, state = env.spec.state_names, env.reset(3)["state"]
+    assert sorted(column for span in names.values() for column in range(*span)) == list(range(len(state)))
+    np.testing.assert_array_equal(state[slice(*names["agent/qpos"])], env.native.agent.robot.qpos[0])
+    env.close()
