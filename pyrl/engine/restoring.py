@@ -56,6 +56,18 @@ def warn_of_changes(changes: dict[str, list[Any]], source: object) -> None:
         logger.warning("%s was trained with %s=%r, but it is now %r.", source, key, trained, now)
 
 
+def warn_of_other_bounds(checkpoint: Checkpoint, spec: EnvSpec, source: object) -> None:
+    """A head keeps the bounds among its weights, so that it goes on acting as it was trained to."""
+    trained, now = ((each.action_low, each.action_high) for each in (checkpoint.spec, spec))
+    if trained != now and len(trained[0]) == len(now[0]):
+        logger.warning(
+            "%s keeps its actions between %s and %s, though the bounds are now %s and %s.",
+            source,
+            *trained,
+            *now,
+        )
+
+
 def changed_settings(
     checkpoint: Checkpoint, cfg: Cfg, spec: EnvSpec, evaluating: bool
 ) -> dict[str, list[Any]]:

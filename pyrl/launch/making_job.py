@@ -22,6 +22,7 @@ from pyrl.engine.restoring import (
     restore_agent,
     restore_policy,
     warn_of_changes,
+    warn_of_other_bounds,
 )
 from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError, Problems
@@ -57,6 +58,7 @@ def make_job(
             else changed_settings(start.checkpoint, recipe.cfg, job.spec, options.evaluation)
         )
         warn_of_changes(changes, start.source)
+        warn_of_other_bounds(start.checkpoint, job.spec, start.source)
     if options.evaluation:
         return _evaluation_job(job, options)
     if options.reg_loss:

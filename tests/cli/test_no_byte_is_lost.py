@@ -236,3 +236,13 @@ def test_a_file_that_is_saved_while_a_command_works_is_kept(in_tmp_path, caplog,
         "out.1.html": "my own",
     }
     assert "is now out.1.html" in caplog.text
+
+
+def test_a_picture_that_was_drawn_before_its_config_was_edited_needs_force(in_tmp_path, monkeypatch):
+    monkeypatch.setattr("pyrl.demos.preview.write_picture", lambda path, _: write_text(path, "drawn"))
+    write_ours(Path("a.h5"), [2])
+    write_config(Path())
+    command = "demos inspect a.h5 --picture p.png --config toy.py"
+    assert execute(command) == execute(command) == 0
+    write_config(Path(), {"env_cfg.points": 9})
+    assert execute(command) == 2

@@ -55,6 +55,13 @@ def test_each_changed_key_is_named_and_recorded_and_the_honest_score_stays(run, 
     assert problem.startswith("test was scored with another") and "env_cfg.delay" in problem
 
 
+def test_a_policy_that_keeps_other_action_bounds_than_the_envs_says_so(run, capfd):
+    score(run, {"env_cfg.extra_wrappers": dict(type="RescaleAction", min_action=0.0, max_action=4.0)})
+    assert (
+        "between (-1.0, -1.0) and (1.0, 1.0), though the bounds are now (0.0, 0.0)" in capfd.readouterr().err
+    )
+
+
 def test_the_same_evaluation_again_sets_nothing_aside(scored_once):
     score(scored_once)
     assert [path.name for path in scored_once.glob("test*")] == ["test"]
