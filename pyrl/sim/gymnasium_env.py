@@ -1,7 +1,8 @@
 """Any Gymnasium environment as an `Env`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -73,7 +74,7 @@ class GymnasiumEnv(Env):
         return self._convert.state_names(self._first_obs)
 
     def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
-        result: Any = self._env.reset(seed=seed, options=options)
+        result: Any = self._call(self._env.reset, seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError(
                 f"{self.settings.env_name}'s reset gave a {type(result).__name__}, but must give "
@@ -83,10 +84,25 @@ class GymnasiumEnv(Env):
         return self._convert(result[0])
 
     def _step(self, action: Array, observe: bool) -> Step:
-        obs, reward, terminated, truncated, info = self._env.step(self._actions.to_native(action))
+        obs, reward, terminated, truncated, info = self._call(self._env.step, self._actions.to_native(action))
         if "is_success" in info:
             info = {"success": info["is_success"], **info}
         return Step(self._convert(obs), _number(reward), bool(terminated), bool(truncated), info)
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Few envs check their arguments. One that is no number shows only once the env computes with it."""
+        try:
+            return method(*arguments, **keywords)
+        except (TypeError, ValueError) as error:
+            parameters = config_parameters(type(self.native))[0] if self.total_steps <= 1 else {}
+            for key, value in self.settings.simulator_options.items():
+                default = parameters[key].default if key in parameters else None
+                if isinstance(default, Real) and not isinstance(value, Real):
+                    raise InputError(
+                        f"env_cfg.{key} is {value!r:.100}, where its default is {default!r}, and "
+                        f"{self.settings.env_name} fails at once: {_cause(error)} Give a number."
+                    ) from error
+            raise
 
 
 def _make_task(settings: EnvSettings) -> tuple[gym.Env[Any, Any], int | None]:

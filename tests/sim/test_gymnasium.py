@@ -203,6 +203,14 @@ def test_what_cannot_work_is_refused(keys, message):
         make(**keys)
 
 
+@pytest.mark.parametrize("value", ["earth", [9, 8], None])
+def test_an_argument_that_the_env_cannot_compute_with_is_named(value):
+    env = make_env(dict(env_name="Pendulum-v1", g=value))
+    env.reset(0)
+    with pytest.raises(InputError, match="env_cfg.g is .* its default is 10.0"):
+        env.step(np.zeros(1, np.float32))
+
+
 def test_a_reset_without_an_info_is_refused(monkeypatch):
     env = make()
     monkeypatch.setattr(env.native, "reset", lambda seed, options: np.zeros(2))
