@@ -15,7 +15,7 @@ from pyrl.engine.checkpoints import RunProgress
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.settings import LogSettings
 from pyrl.errors import InputError
-from pyrl.files import explain_full_disk, write_text
+from pyrl.files import explain_full_disk, write_bytes, write_text
 
 Row = dict[str, float]
 _WANDB_ID = ".pyrl-wandb-id"
@@ -26,7 +26,7 @@ class MetricsLog:
         self._path = folder.claim(folder.metrics)
         # Rows after the checkpoint that a run resumes from are about to be made again.
         kept = _complete_lines(self._path)[: progress.rows]
-        write_text(self._path, "".join(kept))
+        write_bytes(self._path, b"".join(kept))
         progress.rows = len(kept)
         self._tensorboard: Path | None = None
         with ExitStack() as self._cleanup:
@@ -103,6 +103,7 @@ class MetricsLog:
         return run
 
 
-def _complete_lines(path: Path) -> list[str]:
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [line for line in lines if line.endswith("\n")]
+def _complete_lines(path: Path) -> list[bytes]:
+    """As bytes, since a damaged line is no reason not to resume."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return [line for line in lines if line.endswith(b"\n")]

@@ -50,3 +50,10 @@ def test_an_extension_that_would_only_refill_is_refused_with_the_true_cause(run,
     with pytest.raises(pyrl.InputError, match=r"saved by 2 rank\(s\), not by 1.*nothing would be learned"):
         extend(42)
     assert (run / "models" / "model_final.ckpt").exists()
+
+
+def test_a_damaged_line_of_metrics_does_not_stop_a_resume(run, extend):
+    (run / "metrics.jsonl").write_bytes(b"\xff\0\n")
+    extend(35)
+    damaged, *_, last = (run / "metrics.jsonl").read_bytes().splitlines()
+    assert damaged == b"\xff\0" and b'"step": 35' in last
