@@ -153,7 +153,7 @@ def _augment(args: argparse.Namespace) -> None:
     from pyrl.data.demo_files.agreement import warn_of
     from pyrl.data.demo_files.scanning import scan
     from pyrl.data.memory import Augmentation
-    from pyrl.demos.augment import augment
+    from pyrl.demos.augment import augment, check_retraceable
     from pyrl.demos.convert import replay_doubts
     from pyrl.demos.parts import settings_hash
 
@@ -162,6 +162,7 @@ def _augment(args: argparse.Namespace) -> None:
         raise InputError("--copies and --tries both say how many tries to make. Give one of them.")
     num_procs, file = process_count(args.num_procs), scan(one_file(args.source, "SRC", "Retrace"))
     setup = simulator_setup(args.config, args.cfg_options)
+    check_retraceable(file, setup.env_cfg, limit)
     warn_of([file], lambda file: replay_doubts(file, setup.env_cfg))
     inputs, settings = [file.path, file.sidecar], settings_hash(setup, augmentation, limit)
     with guarded_output(

@@ -24,7 +24,15 @@ from pyrl.data.demo_files.reading import EpisodeReader, open_scanned, require_un
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.search import find_files
 from pyrl.data.memory import Recording, ReplayMemory
-from pyrl.demos.augment import augment, augmentation_hash, check_retraceable, copies_for, sources_of
+from pyrl.demos.augment import (
+    RETRACED,
+    augment,
+    augmentation_hash,
+    check_retraceable,
+    copies_for,
+    require_maniskill,
+    sources_of,
+)
 from pyrl.demos.cache import cache_path, is_made, make_once
 from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert, replay_doubts
 from pyrl.demos.fingerprint import source_of
@@ -61,8 +69,12 @@ def prepare_demos(
     """
     _check_keys(memory, fields, key)
     recording = memory.recording
-    if memory.augmentation is not None and setup is None:
-        raise InputError(f"{key}.augment needs a simulator. Give the config an env_cfg, or set it to None.")
+    if memory.augmentation is not None:
+        if setup is None:
+            raise InputError(
+                f"{key}.augment needs a simulator. Give the config an env_cfg, or set it to None."
+            )
+        require_maniskill(setup.env_cfg["env_name"])
     if memory.buffer_filenames is not None:
         named = find_files(memory.buffer_filenames, f"{key}.buffer_filenames")
         paths = _from_files(named, memory, setup, spec, fields, key, num_procs, dry_run)
@@ -209,16 +221,22 @@ def _retraced(
 ) -> list[Path]:
     augmentation, limit, problems = memory.augmentation, memory.num_samples, Problems()
     assert augmentation is not None
+    # Retracing what `pyrl demos augment` made would follow its noise, and lose the recording's clean path.
+    done = [f for f in files if (f.origin or "").startswith(RETRACED) and not mismatches(f, spec, fields)]
+    paths = [file.path for file in done]
+    for path in paths:
+        logger.info("%s is retraced already, so it is used whole and as it is.", path)
+    warn_of(done, lambda file: _doubts(file, setup, spec, fields))
+    files = [file for file in files if file.path not in paths]
     files = [file for file in files if sources_of(file, limit)] or files
     for file in files:
         with problems.gather():
-            check_retraceable(file, dict(spec.identity), limit)
+            check_retraceable(file, setup.env_cfg, limit)
     problems.raise_if_any()
     warn_of(files, partial(replay_doubts, env_cfg=setup.env_cfg))
     copies = copies_for(augmentation, sum(len(sources_of(file, limit)) for file in files))
     augmentation = replace(augmentation, copies=copies, tries=None)
     retrace = partial(augment, setup=setup, augmentation=augmentation, num_procs=num_procs, limit=limit)
-    paths = []
     for file in files:
         fingerprint = augmentation_hash(file, setup, augmentation, limit, spec.to_dict())
         path = cache_path(f"{file.path.stem}-retraced", fingerprint)

@@ -11,12 +11,14 @@ import pytest
 import pyrl
 from pyrl.cli.main import main
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import Augmentation, Recording
+from pyrl.data.memory import Augmentation, Recording, ReplayMemory
 from pyrl.demos import augment, parts
+from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import plan_episode
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
 from pyrl.sim.worker import WorkerSetup
+from tests.data.demo_samples import CLONING, edit_sidecar
 
 pytestmark = pytest.mark.maniskill2
 
@@ -184,6 +186,38 @@ def test_a_file_that_cannot_be_retraced_gets_one_message(spoil, cause, remedy, r
     error = capsys.readouterr().err
     assert cause in error and remedy in error and str(raw) in error and "Traceback" not in error
     assert [path.name for path in tmp_path.iterdir()] == ["raw"]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "own"), [("xmate3_robotiq", None), ("mobile_panda", "panda"), (None, "xmate3_robotiq")]
+)
+def test_a_file_that_names_another_robot_gets_one_message(recorded, own, raw, tmp_path, capsys):
+    edit_sidecar(raw, lambda document: document["env_info"]["env_kwargs"].update(robot=recorded))
+    assert run(raw, tmp_path / "out.h5", "--cfg-options", f"env_cfg.robot={own}") == 2
+    error = capsys.readouterr().err
+    assert "another robot" in error and "the recording's robot" in error and "Warning" not in error
+    augment.check_retraceable(scan(raw), STATE | dict(robot=recorded or "panda"))
+
+
+def test_a_gymnasium_task_is_refused_before_anything_is_recorded():
+    memory, cfg = ReplayMemory(record=dict(num=1), augment={}), dict(env_name="Pendulum-v1")
+    with pytest.raises(InputError, match="Only ManiSkill tasks are retraced.*augment=None"):
+        prepare_demos(memory, WorkerSetup(cfg), make_env(cfg).spec, CLONING, key="demos", num_procs=1)
+
+
+def test_a_retraced_file_is_used_as_it_is_where_it_fits(raw, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path / "cache"))
+    augment.augment(scan(raw), made := tmp_path / "made.h5", WorkerSetup(STATE), Augmentation(2), 1, limit=1)
+    memory = ReplayMemory(buffer_filenames=str(made), augment=dict(tries=500))
+
+    def prepare(cfg, fields):
+        spec = make_env(cfg).spec
+        return prepare_demos(memory, WorkerSetup(cfg), spec, fields, key="demos", num_procs=1, dry_run=True)
+
+    assert prepare(STATE, ("obs", "actions", "rewards", "next_obs", "dones")) == [made]
+    assert len(read_start_states([made])) == 2
+    # A dry run leaves out what it would have to retrace.
+    assert prepare(STATE | dict(relative_poses=True), CLONING) == []
 
 
 def test_the_source_is_never_the_output(raw, capsys):
