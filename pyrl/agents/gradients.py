@@ -231,7 +231,8 @@ class GradientStep:
         self._steps += ~self._halted
         average = self._square_average.lerp(self._flat.square(), 1 - _RMS_DECAY)
         self._square_average.copy_(torch.where(self._halted, self._square_average, average))
-        bound = average.div_(1 - _RMS_DECAY ** self._steps.double()).sqrt_().mul_(multiple)
+        seen = -(self._steps.double() * math.log(_RMS_DECAY)).expm1()
+        bound = average.div_(seen).sqrt_().mul_(multiple)
         self._flat.clamp_(-bound, bound)
 
     def _not_finite(self) -> RunError:

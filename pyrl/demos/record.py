@@ -91,7 +91,7 @@ def record_ready(output: Path, setup: WorkerSetup, recording: Recording, num_pro
         raw = cached_raw_file(setup, recording, num_procs)
         assert raw is not None
         return convert(scan(raw), output, setup, Conversion(), num_procs)
-    with parts_for(output, settings_hash(setup, "ready", asdict(recording))) as parts:
+    with parts_for(output, _hash(setup, "ready", recording)) as parts:
         _record(parts, demo_setup(setup), recording, num_procs, raw=False)
         return parts.join(_origin(recording))
 
@@ -103,7 +103,7 @@ def cached_raw_file(
     task = setup.env_cfg["env_name"]
     recording = with_defaults(recording, task, noisy=False)
     bare = planning_setup(setup) if recording.expert == "planner" else unobserved(setup)
-    fingerprint = settings_hash(bare, "raw", asdict(recording), source_of(find_maker(recording, task)))
+    fingerprint = _hash(bare, "raw", recording)
     adjective = _ADJECTIVES[recording.expert]
     path = cache_path(f"{task}-{adjective}-{recording.num}", fingerprint)
     if dry_run and not is_made(path):
@@ -121,12 +121,17 @@ def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs
             "too. Add --ready to keep the expert's own actions as labels."
         )
     bare = planning_setup(setup) if recording.expert == "planner" else demo_setup(unobserved(setup))
-    with parts_for(output, settings_hash(setup, "raw", asdict(recording))) as parts:
+    with parts_for(output, _hash(setup, "raw", recording)) as parts:
         _record(parts, bare, recording, num_procs, raw=True)
         # An earlier recording keeps its own .json until the new episodes are whole.
         with atomic_path(sidecar_path(output)) as sidecar:
             sidecar.write_text(json.dumps(_sidecar(parts, setup, recording), indent=2), encoding="utf-8")
             return parts.join(_origin(recording), raw=True)
+
+
+def _hash(setup: WorkerSetup, layout: str, recording: Recording) -> str:
+    maker = find_maker(recording, setup.env_cfg["env_name"])
+    return settings_hash(setup, layout, asdict(recording), source_of(maker))
 
 
 def _origin(recording: Recording) -> str:

@@ -52,7 +52,9 @@ class Planner(ABC):
 
     def __init__(self, env: Env) -> None:
         self.native = env.native
-        if not is_maniskill2(env) or not hasattr(self.native.agent, "finger1_link"):
+        if not is_maniskill2(env) or "Panda" not in (
+            kind.__name__ for kind in type(self.native.agent).__mro__
+        ):
             raise InputError(
                 f"The motion planner needs a ManiSkill2 task with the Panda's gripper, which "
                 f"{env.settings.env_name} does not have with this env_cfg. Name a file in buffer_filenames."
