@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from pyrl.engine.sizes import RankPlan
-from pyrl.engine.threads import learner_threads
+from pyrl.engine.sizes import RankPlan, learner_threads
 
 _CROWDED_PERCENT = 30
 _GROUPS = {

@@ -20,8 +20,8 @@ from pyrl.engine.collector import Collector, Explore
 from pyrl.engine.job import Job
 from pyrl.engine.phases import PhaseClock
 from pyrl.engine.run_folder import RunFolder
-from pyrl.engine.sizes import reaches_multiple
-from pyrl.engine.threads import learner_threads, torch_threads
+from pyrl.engine.sizes import learner_threads, reaches_multiple
+from pyrl.engine.threads import torch_threads
 from pyrl.errors import InputError
 from pyrl.files import atomic_path
 from pyrl.pulse import pulse

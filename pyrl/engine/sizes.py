@@ -1,5 +1,6 @@
 """The sizes of a run: what each rank does, and the totals that every step count refers to."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -66,3 +67,10 @@ def split(total: int, parts: int) -> list[int]:
 
 def reaches_multiple(before: int, after: int, period: int | None) -> bool:
     return period is not None and after // period > before // period
+
+
+def learner_threads(cores: int) -> int:
+    """OMP_NUM_THREADS caps it, unless torchrun set that by itself."""
+    cap = os.environ.get("OMP_NUM_THREADS", "")
+    is_torchrun_default = cap == "1" and "TORCHELASTIC_RUN_ID" in os.environ
+    return max(1, min(cores, int(cap))) if cap.isdecimal() and not is_torchrun_default else cores

@@ -22,9 +22,9 @@ from pyrl.engine.restoring import restore_agent
 from pyrl.engine.rows import episode_metrics, evaluation_metrics, mean_metrics
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.scores import describe
-from pyrl.engine.sizes import reaches_multiple
+from pyrl.engine.sizes import learner_threads, reaches_multiple
 from pyrl.engine.snapshots import Snapshots
-from pyrl.engine.threads import learner_threads, torch_threads
+from pyrl.engine.threads import torch_threads
 from pyrl.progress import Bar, progress_bar
 from pyrl.seeds import derive_seed
 from pyrl.sim.episodes import EpisodeLog
