@@ -13,7 +13,7 @@ from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import read_recipe
 from pyrl.engine.rollout import Rollout
 from pyrl.engine.threads import torch_threads
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
 
 INSTANCES, STEPS = 4096, 16
 # A round is the median of short turns, so that a change in the machine's speed meets both sides.

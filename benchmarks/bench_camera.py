@@ -11,7 +11,7 @@ import psutil
 from benchmarks.bare import OPTIONS, bare_step_measure, random_actions
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from pyrl.sim.make import make_env
-from pyrl.sim.vulkan import probe_vulkan
+from pyrl.sim.vulkan.choice import probe_vulkan
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from pyrl.demos.merge import merge
 from pyrl.demos.parts import demo_setup, parts_for
 from pyrl.demos.prepare import spec_from_demos
 from pyrl.demos.record import record_raw
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
 
 ENV_CFG = dict(
     env_name="PickCube-v0",
@@ -158,7 +158,7 @@ def _learn(files: list[Path], budget: int) -> tuple[float, float, float]:
     """Train the full recipe's PointNet on demonstrations alone, which asks for them faster than DAPG does."""
     import torch
 
-    from pyrl.networks.pointnet import PointNet
+    from pyrl.networks.pointnet.model import PointNet
 
     network = PointNet(6, (64, 128, 512), feature_transform=[])
     optimizer = torch.optim.Adam(network.parameters())

@@ -15,7 +15,7 @@ from pyrl.config.load import load_config
 from pyrl.errors import InputError
 from pyrl.launch.simulators import worker_setup
 from pyrl.sim.env import Env
-from pyrl.sim.worker import WorkerSetup, started_workers
+from pyrl.sim.vec.worker import WorkerSetup, started_workers
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.load import load_config
 from pyrl.config.placeholders import resolve_placeholders
-from pyrl.data.batches import Rollout, TensorObs, Transitions
+from pyrl.data.batch import Rollout, TensorObs, Transitions
 from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
 

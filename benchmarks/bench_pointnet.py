@@ -11,8 +11,8 @@ from torch import Tensor
 
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
 from pyrl.networks.inputs import point_features
-from pyrl.networks.pointnet import PointLayers, PointNet
-from pyrl.networks.products import multiplier
+from pyrl.networks.matmul import multiplier
+from pyrl.networks.pointnet.model import PointLayers, PointNet
 from pyrl.sim.make import make_env
 
 logger = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from benchmarks.paused import REPOSITORY
 from pyrl.config.load import custom_imports
 from pyrl.engine.collector import Collector
 from pyrl.engine.threads import torch_threads
-from pyrl.sim.pool import ProcessPool
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.subproc import ProcessPool
+from pyrl.sim.vec.worker import WorkerSetup
 
 PROCESSES, ENVS, ROLLOUT_STEPS = 2, 16, 8000
 _IMPORTS = {"custom_imports": {"imports": [instant_env.__name__], "paths": [str(REPOSITORY)]}}

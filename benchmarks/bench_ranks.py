@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from benchmarks.paused import first_cores, paused_run, pyrl_command
-from pyrl.processes import Child
+from pyrl.utils.processes import Child
 
 STEPS_A_RANK = 256
 CHANGES = {

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
 from pyrl.agents.base import AgentContext, Experience
-from pyrl.data.batches import Transitions
-from pyrl.data.replay import ReplayBuffer
+from pyrl.data.batch import Transitions
+from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
 

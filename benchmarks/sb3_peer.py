@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from pyrl.config.load import load_config
 from pyrl.sim.make import make_env
-from pyrl.sim.wrapped_env import AsGymnasium
+from pyrl.sim.wrappers.wrapped_env import AsGymnasium
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pyrl.processes import Child
+from pyrl.utils.processes import Child
 
 
 @contextlib.contextmanager

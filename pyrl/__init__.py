@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from pyrl.config.load import ConfigSource
     from pyrl.engine.job import RunResult
-    from pyrl.networks.policy import Policy
+    from pyrl.policies.actor import Policy
 
 __all__ = ["InputError", "PyrlError", "RunError", "Stopped", "__version__", "load_policy", "run"]
 

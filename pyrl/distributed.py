@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pyrl.errors import PyrlError, RunError
-from pyrl.pulse import pulse
+from pyrl.utils.pulse import pulse
 
 T = TypeVar("T")
 

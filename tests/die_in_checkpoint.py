@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from pyrl import files
+from pyrl.utils import files
 
 
 def _sync(path, sync=files._sync):

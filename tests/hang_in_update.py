@@ -4,7 +4,7 @@ import ctypes
 
 import torch.distributed as dist
 
-from pyrl.agents.gradients import GradientStep
+from pyrl.agents.common.gradients import GradientStep
 from pyrl.engine.reporter import Reporter
 from pyrl.launch import local_ranks
 

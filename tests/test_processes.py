@@ -10,9 +10,9 @@ import time
 import psutil
 import pytest
 
-from pyrl import processes
 from pyrl.launch.signals import StopGuard
-from pyrl.processes import STOP_SIGNALS, Child, handling
+from pyrl.utils import processes
+from pyrl.utils.processes import STOP_SIGNALS, Child, handling
 
 WRITER = """
 import argparse, sys
@@ -28,7 +28,7 @@ sys.exit(run_handler(argparse.Namespace(handler=handler)))
 SUSPENDED = """
 import sys, time
 from pyrl.launch.signals import StopGuard
-from pyrl.processes import Child
+from pyrl.utils.processes import Child
 from tests.test_processes import start_helpers
 
 with StopGuard():

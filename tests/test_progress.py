@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from pyrl import progress
+from pyrl.utils import progress
 
 
 def test_a_narrow_terminal_cuts_the_note_and_not_the_step_count(monkeypatch):

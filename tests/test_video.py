@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from pyrl.errors import RunError
-from pyrl.video import VideoWriter
+from pyrl.utils.video import VideoWriter
 from tests.runs import REPOSITORY, survivors
 
 
@@ -41,7 +41,7 @@ def test_killing_a_filming_simulators_group_leaves_no_file_and_no_encoder(tmp_pa
     code = """
 import tests.toys
 from pyrl.sim.make import make_env
-from pyrl.sim.player import Filming, Player
+from pyrl.sim.vec.eval_worker import Filming, Player
 player = Player([make_env(dict(env_name="Reach-v9"))])
 player.begin(0, Filming(32, 20), False)
 input("filming\\n")

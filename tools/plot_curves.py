@@ -11,9 +11,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from pyrl.cli.demo_options import add_force, user_path
 from pyrl.cli.main import run_handler
 from pyrl.errors import InputError, suggest
-from pyrl.files import guarded_output, write_text
 from pyrl.report.groups import Group
 from pyrl.report.runs import read_runs
+from pyrl.utils.files import guarded_output, write_text
 
 
 def split_label(entry: str) -> tuple[str, Path]:

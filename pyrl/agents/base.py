@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from pyrl.data.batches import Rollout, Sampler, TensorObs, Transitions
+from pyrl.data.batch import Rollout, Sampler, TensorObs, Transitions
 from pyrl.distributed import Group
-from pyrl.networks.policy import Policy
+from pyrl.policies.actor import Policy
 from pyrl.spaces import EnvSpec
 
 # Values may stay on the device: the engine reads them once per iteration.

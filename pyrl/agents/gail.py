@@ -6,16 +6,16 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from pyrl.agents import losses
 from pyrl.agents.base import AgentContext, Experience, Metrics
-from pyrl.agents.gradients import Report, Terms
+from pyrl.agents.common import losses
+from pyrl.agents.common.batches import join, pieces
+from pyrl.agents.common.gradients import Report, Terms
 from pyrl.agents.learner import Precision, qualified
-from pyrl.agents.rows import join, pieces
 from pyrl.agents.sac import SAC
 from pyrl.config.arguments import invalid, no_effect
 from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount, Range
-from pyrl.data.batches import Sampler, Transitions
-from pyrl.data.replay import ReplayBuffer
+from pyrl.data.batch import Sampler, Transitions
+from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.networks.actor_critic import build_critic
 from pyrl.registry import AGENTS
 

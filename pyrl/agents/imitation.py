@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyrl.agents.base import Metrics
-from pyrl.agents.gradients import Terms
+from pyrl.agents.common.batches import pieces, spans
+from pyrl.agents.common.gradients import Terms
+from pyrl.agents.common.optimizers import Optimizer
+from pyrl.agents.common.schedules import build_schedule
 from pyrl.agents.learner import Learner, qualified
-from pyrl.agents.optimizers import Optimizer
-from pyrl.agents.rows import pieces, spans
-from pyrl.agents.schedules import build_schedule
 from pyrl.config.arguments import invalid
 from pyrl.config.values import Cfg, Count, NonNegative, Positive, PositiveCount
-from pyrl.data.batches import Sampler, Transitions
+from pyrl.data.batch import Sampler, Transitions
 from pyrl.networks.distributions import Gaussian
 
 LossType = Literal["mse_loss", "l1_loss", "smooth_l1_loss", "nll"]

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from pyrl.agents.base import Agent, AgentContext, Experience
-from pyrl.agents.gradients import GradientStep
-from pyrl.agents.optimizers import Optimizer
-from pyrl.agents.reference_moments import load_reference_moments
-from pyrl.agents.rows import take
-from pyrl.agents.schedules import build_schedule
+from pyrl.agents.common.batches import take
+from pyrl.agents.common.gradients import GradientStep
+from pyrl.agents.common.modes import TrainingMode
+from pyrl.agents.common.optimizers import Optimizer
+from pyrl.agents.common.schedules import build_schedule
+from pyrl.compat.optimizers import load_reference_moments
+from pyrl.compat.weights import load_reference_policy, load_reference_weights, without_wrapper
 from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg
 from pyrl.cuda_graphs import Graphed
-from pyrl.data.batches import Sampler, TensorObs
+from pyrl.data.batch import Sampler, TensorObs
 from pyrl.errors import InputError
-from pyrl.networks.modes import TrainingMode
-from pyrl.networks.policy import build_policy
-from pyrl.networks.reference_names import load_reference_policy, load_reference_weights, without_wrapper
 from pyrl.networks.running_stats import OBS_CLIP
 from pyrl.networks.weights import load_weights, name_some
+from pyrl.policies.actor import build_policy
 
 logger = logging.getLogger(__name__)
 

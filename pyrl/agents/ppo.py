@@ -9,19 +9,19 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from pyrl.agents.advantages import pooled_mean_and_std
 from pyrl.agents.base import AgentContext, Experience, Metrics
+from pyrl.agents.common.advantages import pooled_mean_and_std
+from pyrl.agents.common.optimizers import Optimizer
+from pyrl.agents.common.schedules import build_schedule
 from pyrl.agents.imitation import Cloning
 from pyrl.agents.learner import Learner, Precision, qualified
-from pyrl.agents.optimizers import Optimizer
 from pyrl.agents.ppo_data import TargetMaker, UpdateData
 from pyrl.agents.ppo_epochs import Epochs, EpochSettings, Phase
 from pyrl.agents.ppo_loss import PPOLoss
-from pyrl.agents.schedules import build_schedule
 from pyrl.agents.visual_state import build_visual_state_mlp
 from pyrl.config.arguments import construct, invalid, no_effect
 from pyrl.config.values import Cfg, Count, CountOrAll, Fraction, NonNegative, Positive, PositiveCount, Range
-from pyrl.data.batches import Rollout, Sampler, TensorObs
+from pyrl.data.batch import Rollout, Sampler, TensorObs
 from pyrl.networks.actor_critic import build_critic
 from pyrl.networks.running_stats import RunningStats
 from pyrl.registry import AGENTS

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyrl.agents.advantages import estimate_advantages, pooled_mean_and_std
+from pyrl.agents.common.advantages import estimate_advantages, pooled_mean_and_std
+from pyrl.agents.common.batches import send, spans, take
 from pyrl.agents.learner import Learner
 from pyrl.agents.ppo_loss import Minibatch
-from pyrl.agents.rows import send, spans, take
-from pyrl.data.batches import Rollout, TensorObs
+from pyrl.data.batch import Rollout, TensorObs
 from pyrl.distributed import Group
 from pyrl.networks.actor_critic import ContinuousCritic
 from pyrl.networks.running_stats import RunningStats

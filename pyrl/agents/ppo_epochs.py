@@ -9,12 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrl.agents.gradients import CLIPPED_NORM, NORM, TAKEN, GradientStep, Limit, Loss, Report, on_the_host
+from pyrl.agents.common.batches import cut, minibatches, spans
+from pyrl.agents.common.gradients import (
+    CLIPPED_NORM,
+    NORM,
+    TAKEN,
+    GradientStep,
+    Limit,
+    Loss,
+    Report,
+    on_the_host,
+)
 from pyrl.agents.learner import Learner
 from pyrl.agents.ppo_data import TargetMaker, UpdateData
 from pyrl.agents.ppo_loss import KL
-from pyrl.agents.rows import cut, minibatches, spans
-from pyrl.data.batches import Sampler
+from pyrl.data.batch import Sampler
 
 # A step is dropped, with all that follow it, once the KL passes this multiple of max_kl.
 KL_MARGIN = 1.5

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pyrl.agents import losses
-from pyrl.agents.gradients import Terms
-from pyrl.agents.rows import join_obs
-from pyrl.data.batches import TensorObs, Transitions
+from pyrl.agents.common import losses
+from pyrl.agents.common.batches import join_obs
+from pyrl.agents.common.gradients import Terms
+from pyrl.data.batch import TensorObs, Transitions
 from pyrl.networks.actor_critic import ContinuousCritic
-from pyrl.networks.policy import Policy
+from pyrl.policies.actor import Policy
 from pyrl.spaces import STATE
 
 KL = "ppo/approx_kl"

@@ -10,16 +10,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from pyrl.agents import losses
 from pyrl.agents.base import AgentContext, Experience, Metrics
-from pyrl.agents.gradients import GradientStep, Loss, Report, Terms
+from pyrl.agents.common import losses
+from pyrl.agents.common.batches import join, pieces, spans
+from pyrl.agents.common.gradients import GradientStep, Loss, Report, Terms
+from pyrl.agents.common.optimizers import Optimizer
+from pyrl.agents.common.schedules import build_schedule
 from pyrl.agents.learner import Learner, Precision, qualified
-from pyrl.agents.optimizers import Optimizer
-from pyrl.agents.rows import join, pieces, spans
-from pyrl.agents.schedules import build_schedule
 from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount
-from pyrl.data.batches import Transitions
+from pyrl.data.batch import Transitions
 from pyrl.networks.actor_critic import build_critic
 from pyrl.registry import AGENTS
 

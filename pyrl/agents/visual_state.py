@@ -9,8 +9,8 @@ from pyrl.agents.ppo_loss import VISUAL_STATE, visual_part
 from pyrl.config.arguments import invalid
 from pyrl.config.values import Cfg
 from pyrl.networks.inputs import blank_obs
-from pyrl.networks.policy import Policy
 from pyrl.networks.visuomotor import Visuomotor
+from pyrl.policies.actor import Policy
 from pyrl.registry import NETWORKS, build
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from pyrl.config.values import CountOrAll, PositiveCount, check_value, format_bytes
 from pyrl.errors import InputError
-from pyrl.files import H5, guarded_output
+from pyrl.utils.files import H5, guarded_output
 
 if TYPE_CHECKING:
     from pyrl.data.demo_files.contents import DemoFile
     from pyrl.demos.convert import Conversion
     from pyrl.demos.parts import Tally
-    from pyrl.sim.worker import WorkerSetup
+    from pyrl.sim.vec.worker import WorkerSetup
 
 
 def add_command(

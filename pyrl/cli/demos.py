@@ -21,7 +21,7 @@ from pyrl.cli.demo_tools import add_tools
 from pyrl.cli.options import add_cfg_options
 from pyrl.config.values import check_value, format_bytes
 from pyrl.errors import InputError
-from pyrl.files import H5, guarded_output
+from pyrl.utils.files import H5, guarded_output
 
 if TYPE_CHECKING:
     from pyrl.data.demo_files.contents import DemoFile

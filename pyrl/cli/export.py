@@ -5,7 +5,7 @@ import argparse
 from pyrl.cli.demo_options import add_force, user_path
 from pyrl.cli.options import add_cfg_options
 from pyrl.errors import InputError
-from pyrl.files import guarded_output
+from pyrl.utils.files import guarded_output
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -25,7 +25,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def _export(args: argparse.Namespace) -> None:
     from pyrl.config.load import load_config
     from pyrl.engine.load_policy import load_policy
-    from pyrl.networks.export import FORMATS, check_export_path, description_path, export_policy
+    from pyrl.policies.export import FORMATS, check_export_path, description_path, export_policy
 
     if args.cfg_options and args.config is None:
         raise InputError("--cfg-options changes a config. Name one with --config.")

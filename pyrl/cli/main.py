@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from pyrl.cli import demos, doctor, export, report, run
 from pyrl.errors import PyrlError, Stopped
-from pyrl.streams import forgiving_output
+from pyrl.utils.streams import forgiving_output
 from pyrl.version import __version__
 
 
@@ -45,7 +45,7 @@ def run_handler(args: argparse.Namespace) -> int:
 
 def _call_handler(args: argparse.Namespace) -> int:
     from pyrl.launch.signals import StopGuard
-    from pyrl.logs import logging_to_console
+    from pyrl.utils.logs import logging_to_console
 
     try:
         # `run` guards itself, since it has state to save.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pyrl.cli.demo_options import add_force
 from pyrl.cli.main import run_handler
-from pyrl.files import atomic_path, guarded_output
+from pyrl.utils.files import atomic_path, guarded_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _permute(args: argparse.Namespace) -> None:
     import torch
 
+    from pyrl.compat.camera_swap import with_cameras_swapped
     from pyrl.engine.checkpoints import read_tensors
-    from pyrl.networks.camera_swap import with_cameras_swapped
 
     swapped = with_cameras_swapped(read_tensors(args.model), str(args.model))
     output = args.model.with_name(f"{args.model.stem}_permuted_visual.pth")

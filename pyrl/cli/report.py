@@ -32,8 +32,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _report(args: argparse.Namespace) -> None:
-    from pyrl.files import guarded_output, write_text
     from pyrl.report.runs import read_runs
+    from pyrl.utils.files import guarded_output, write_text
 
     video_bytes = 0 if args.max_video_size == "0" else parse_bytes(args.max_video_size, "--max-video-size")
     with guarded_output(args.output, [".html"], inputs=args.runs, settings=video_bytes, force=args.force):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyrl.seeds import derive_seed
 from pyrl.spaces import Array
+from pyrl.utils.seeds import derive_seed
 
 
 class Piece(NamedTuple):

@@ -15,8 +15,8 @@ from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
 from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.data.demo_order import Piece
 from pyrl.errors import InputError
-from pyrl.pulse import pulse
 from pyrl.spaces import Array, ArraySpec, EnvSpec, Obs
+from pyrl.utils.pulse import pulse
 
 _INDEX_BYTES = 8
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyrl.data.batches import Transitions
+from pyrl.data.batch import Transitions
 from pyrl.data.demo_order import DemoOrder
 from pyrl.data.demo_set import Block, DemoSet
 from pyrl.data.upload import Rows, Uploader
-from pyrl.pulse import pulse
 from pyrl.spaces import Array
+from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
 

@@ -26,15 +26,15 @@ from pyrl.demos.convert import (
 from pyrl.demos.parts import Parts, Tally, parts_for, unobserved
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
-from pyrl.progress import progress_bar
-from pyrl.seeds import carried_over_seed, derive_seed
 from pyrl.sim.env import Env
 from pyrl.sim.experts.panda import arm_noise_scale
-from pyrl.sim.jobs import run_jobs
 from pyrl.sim.make import is_gymnasium_task
 from pyrl.sim.state_replay import fit_states
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.jobs import run_jobs
+from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import Array
+from pyrl.utils.progress import progress_bar
+from pyrl.utils.seeds import carried_over_seed, derive_seed
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.settings import EnvSettings, as_json
 from pyrl.sim.state_replay import fit_states, is_maniskill2, is_maniskill3
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
@@ -209,7 +209,7 @@ def _is_marked_by_hand(entry: EpisodeEntry, last_info: Mapping[str, Any]) -> boo
 
 def _replay_converted(env: Env, source: Source) -> Episode:
     if is_maniskill2(env):
-        from pyrl.sim.controller_conversion import follow, joint_targets
+        from pyrl.sim.maniskill2.controller_conversion import follow, joint_targets
     elif is_maniskill3(env):
         from pyrl.sim.maniskill3.controller_conversion import follow, joint_targets
     else:

@@ -17,8 +17,8 @@ import gymnasium as gym
 from pyrl.config.values import Cfg
 from pyrl.data.demo_files.contents import FORMAT_VERSION, stamp
 from pyrl.registry import WRAPPERS, entries
+from pyrl.sim.gymnasium.old_gym import find_old_task
 from pyrl.sim.make import is_gymnasium_task
-from pyrl.sim.old_gym import find_old_task
 from pyrl.sim.settings import EnvSettings
 from pyrl.version import __version__
 

@@ -17,8 +17,8 @@ from pyrl.data.demo_files.sidecar import read_json
 from pyrl.data.demo_files.writing import Episode, write_demos
 from pyrl.demos.cache import cache_path, is_made, make_once
 from pyrl.errors import InputError
-from pyrl.progress import progress_bar
 from pyrl.sim.gymnasium_spaces import ActionConverter, ObservationConverter
+from pyrl.utils.progress import progress_bar
 from pyrl.version import __version__
 
 logger = logging.getLogger(__name__)

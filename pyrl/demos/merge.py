@@ -19,8 +19,8 @@ from pyrl.data.demo_files.sidecar import read_sidecar, sidecar_path
 from pyrl.data.demo_files.writing import create_hdf5, write_header
 from pyrl.demos.parts import Tally
 from pyrl.errors import InputError, Problems, RunError
-from pyrl.files import H5, atomic_path, guarded_output
 from pyrl.spaces import TASK_ARGUMENTS
+from pyrl.utils.files import H5, atomic_path, guarded_output
 
 MERGED = "merged from"
 _APART = "Training takes several files as they are: list them in buffer_filenames."

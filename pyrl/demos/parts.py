@@ -16,13 +16,13 @@ from pyrl.config.values import format_bytes
 from pyrl.data.demo_files.writing import Episode, create_hdf5, write_episode, write_header
 from pyrl.demos.fingerprint import fingerprint
 from pyrl.errors import InputError, RunError
-from pyrl.files import PARTIAL_PREFIX, move_into_place, write_text
-from pyrl.progress import progress_bar
 from pyrl.sim.env import Env
-from pyrl.sim.jobs import run_jobs
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.jobs import run_jobs
+from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import EnvSpec
+from pyrl.utils.files import PARTIAL_PREFIX, move_into_place, write_text
+from pyrl.utils.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -42,7 +42,7 @@ from pyrl.demos.record import cached_raw_file, record_ready, with_defaults
 from pyrl.errors import InputError, Problems
 from pyrl.sim.demo_starts import StartStates
 from pyrl.sim.experts.base import find_expert
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 
 logger = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ from PIL import Image
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
 from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError
-from pyrl.files import atomic_path
 from pyrl.sim.env import Env
-from pyrl.sim.jobs import run_jobs
 from pyrl.sim.state_replay import fit_states
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.jobs import run_jobs
+from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import Array
-from pyrl.video import VideoWriter
+from pyrl.utils.files import atomic_path
+from pyrl.utils.video import VideoWriter
 
 FRAME_SIZE = 320
 PICTURE_COLUMNS, PICTURE_ROWS = 3, 2

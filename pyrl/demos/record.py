@@ -28,14 +28,14 @@ from pyrl.demos.parts import (
 )
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
-from pyrl.files import atomic_path
-from pyrl.seeds import derive_seed
 from pyrl.sim.env import Env
 from pyrl.sim.experts.base import Expert, find_expert
 from pyrl.sim.experts.planner import CONTROL_MODE, PlanningError, find_planner
 from pyrl.sim.settings import EnvSettings, as_json
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
+from pyrl.utils.files import atomic_path
+from pyrl.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 

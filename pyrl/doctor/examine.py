@@ -7,7 +7,7 @@ from pyrl.doctor.gpus import check_card, check_driver, check_torch, check_vulkan
 from pyrl.doctor.host import check_cores, check_python, check_shared_memory
 from pyrl.doctor.simulator import check_assets, check_maniskill3, check_simulator, maniskill2_version
 from pyrl.launch.devices import installed_cards, visible_cards
-from pyrl.sim.vulkan import has_maniskill3
+from pyrl.sim.vulkan.choice import has_maniskill3
 
 
 def examine() -> Iterator[Finding]:

@@ -9,7 +9,13 @@ from pyrl.config.values import format_bytes
 from pyrl.doctor.findings import Finding, Status
 from pyrl.doctor.probes import ProbeFailure, card_computes, run_probe, torch_build
 from pyrl.launch.devices import Card
-from pyrl.sim.vulkan import INSTALL_LAVAPIPE, SHARED_BUS, choose_camera_backend, has_maniskill3, probe_vulkan
+from pyrl.sim.vulkan.choice import (
+    INSTALL_LAVAPIPE,
+    SHARED_BUS,
+    choose_camera_backend,
+    has_maniskill3,
+    probe_vulkan,
+)
 
 _CUDA_BUILD = "Install a build of torch for this card, and for a CUDA no newer than `nvidia-smi` shows."
 # What torch says, in lower case, and what helps.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pyrl.processes import Child
+from pyrl.utils.processes import Child
 
 # Importing torch from a cold network file system can take a minute.
 PROBE_SECONDS = 180.0
@@ -82,7 +82,7 @@ def maniskill3_steps() -> Facts:
     import numpy as np
 
     from pyrl.sim.make import make_env
-    from pyrl.sim.vulkan import fall_back_to_software, visible_gpu
+    from pyrl.sim.vulkan.choice import fall_back_to_software, visible_gpu
 
     fall_back_to_software(visible_gpu())
     env = make_env({"env_name": "PickCube-v1"})

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyrl.data.batches import Rollout, TensorObs
-from pyrl.data.rollout import RolloutStorage
-from pyrl.pulse import pulse
-from pyrl.sim.batched import BatchedSimulators
-from pyrl.sim.batched_episodes import EndedEpisodes
-from pyrl.sim.episodes import Episode, EpisodeLog
-from pyrl.sim.simulators import Simulators, Stepped
+from pyrl.data.batch import Rollout, TensorObs
+from pyrl.data.rollout_buffer import RolloutStorage
+from pyrl.sim.vec.base import Simulators, Stepped
+from pyrl.sim.vec.batched_episodes import EndedEpisodes
+from pyrl.sim.vec.episodes import Episode, EpisodeLog
+from pyrl.sim.vec.torch_env import BatchedSimulators
+from pyrl.utils.pulse import pulse
 
 Explore = Callable[[TensorObs], tuple[Tensor, dict[str, Tensor]]]
 

@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from pyrl.engine.settings import CurriculumSettings
-from pyrl.processes import memory_file
 from pyrl.sim.demo_starts import SOLVED, DemoStarts, StartStates
-from pyrl.sim.episodes import Episode
+from pyrl.sim.vec.episodes import Episode
+from pyrl.utils.processes import memory_file
 
 
 class ReverseCurriculum:

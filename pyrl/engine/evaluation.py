@@ -18,14 +18,14 @@ from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.scores import Score, statistics_csv, summarize
 from pyrl.engine.sizes import split
 from pyrl.engine.threads import torch_threads
-from pyrl.files import write_bytes, write_text
-from pyrl.networks.policy import Policy
-from pyrl.progress import progress_bar
+from pyrl.policies.actor import Policy
 from pyrl.registry import EVALUATIONS
-from pyrl.seeds import evaluation_seeds
-from pyrl.sim.player import Filming, Played, Player
-from pyrl.sim.worker import WorkerSetup, started_workers
+from pyrl.sim.vec.eval_worker import Filming, Played, Player
+from pyrl.sim.vec.worker import WorkerSetup, started_workers
 from pyrl.spaces import EnvSpec
+from pyrl.utils.files import write_bytes, write_text
+from pyrl.utils.progress import progress_bar
+from pyrl.utils.seeds import evaluation_seeds
 
 logger = logging.getLogger(__name__)
 

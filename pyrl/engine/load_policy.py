@@ -4,16 +4,16 @@ import logging
 import os
 from pathlib import Path
 
+from pyrl.compat.deferred_policy import DeferredPolicy
+from pyrl.compat.weights import without_wrapper
 from pyrl.config.load import ConfigSource, custom_imports, load_config, required_section
 from pyrl.engine.checkpoints import Checkpoint, read_checkpoint
 from pyrl.engine.restoring import changed_settings, restore_policy, warn_of_changes
 from pyrl.errors import InputError, PyrlError
-from pyrl.networks.deferred_policy import DeferredPolicy
-from pyrl.networks.policy import Policy, build_policy
-from pyrl.networks.reference_names import without_wrapper
+from pyrl.policies.actor import Policy, build_policy
 from pyrl.sim.imports import import_user_modules
-from pyrl.sim.jobs import describe_env
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.jobs import describe_env
+from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)

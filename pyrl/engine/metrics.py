@@ -15,7 +15,7 @@ from pyrl.engine.checkpoints import RunProgress
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.settings import LogSettings
 from pyrl.errors import InputError
-from pyrl.files import explain_full_disk, write_bytes, write_text
+from pyrl.utils.files import explain_full_disk, write_bytes, write_text
 
 Row = dict[str, float]
 _WANDB_ID = ".pyrl-wandb-id"

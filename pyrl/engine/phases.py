@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from pyrl.distributed import Group
-from pyrl.sim.simulators import Simulators
+from pyrl.sim.vec.base import Simulators
 
 PHASES = (
     *("physics", "camera", "acting", "slowest_simulator"),

@@ -7,11 +7,11 @@ import torch
 
 from pyrl.cuda_graphs import Graphed
 from pyrl.errors import RunError
-from pyrl.networks.policy import Policy
-from pyrl.seeds import derive_seed
-from pyrl.sim.player import Filming, Played
-from pyrl.sim.worker import Worker, WorkerFailure, wait_for_any
+from pyrl.policies.actor import Policy
+from pyrl.sim.vec.eval_worker import Filming, Played
+from pyrl.sim.vec.worker import Worker, WorkerFailure, wait_for_any
 from pyrl.spaces import Array, Obs
+from pyrl.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pyrl.agents.base import Agent, Experience, Metrics
-from pyrl.data.batches import Rollout, Sampler, TensorObs
-from pyrl.data.replay import ReplayBuffer
-from pyrl.data.rollout import as_transitions
+from pyrl.data.batch import Rollout, Sampler, TensorObs
+from pyrl.data.replay_buffer import ReplayBuffer
+from pyrl.data.rollout_buffer import as_transitions
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import DamagedCheckpointError, read_tensors
 from pyrl.engine.collector import Collector, Explore
@@ -23,10 +23,10 @@ from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.sizes import learner_threads, reaches_multiple
 from pyrl.engine.threads import torch_threads
 from pyrl.errors import InputError
-from pyrl.files import atomic_path
-from pyrl.pulse import pulse
 from pyrl.sim.demo_starts import DemoStarts
-from pyrl.sim.episodes import EpisodeLog
+from pyrl.sim.vec.episodes import EpisodeLog
+from pyrl.utils.files import atomic_path
+from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pyrl.engine.phases import PHASES, PhaseClock
 from pyrl.engine.rows import console_note, mean_metrics
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.sizes import reaches_multiple
-from pyrl.progress import Bar, console
+from pyrl.utils.progress import Bar, console
 
 logger = logging.getLogger(__name__)
 

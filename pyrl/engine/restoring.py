@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from pyrl.agents.base import Agent
+from pyrl.compat.weights import load_reference_policy
 from pyrl.config.text import differences
 from pyrl.config.values import Cfg
 from pyrl.engine.checkpoints import Checkpoint, ReferenceCheckpoint
 from pyrl.engine.job import Start
 from pyrl.errors import InputError
-from pyrl.networks.policy import Policy
-from pyrl.networks.reference_names import load_reference_policy
 from pyrl.networks.weights import load_weights
+from pyrl.policies.actor import Policy
 from pyrl.spaces import EnvSpec, with_unset_changes
 
 logger = logging.getLogger(__name__)

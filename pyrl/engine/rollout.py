@@ -9,14 +9,14 @@ from pyrl.config.arguments import invalid, key_path
 from pyrl.config.values import Count, Positive, PositiveCount, Range, parse_bytes
 from pyrl.registry import ROLLOUTS
 from pyrl.sim.demo_starts import DemoStarts
-from pyrl.sim.episodes import Reduction
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.episodes import Reduction
+from pyrl.sim.vec.worker import WorkerSetup
 
 if TYPE_CHECKING:
     import torch
 
-    from pyrl.sim.simulators import Simulators
+    from pyrl.sim.vec.base import Simulators
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Rollout:
         starts: DemoStarts | None = None,
     ) -> "Simulators":
         # Commands that only need the limits above should not wait for torch.
-        from pyrl.sim.pool import ProcessPool
+        from pyrl.sim.vec.subproc import ProcessPool
 
         return ProcessPool(
             setup, num_procs, self.envs_per_proc, watched if self.with_info or starts else {}, starts
@@ -75,8 +75,8 @@ class Rollout:
     def open_batched(
         self, setup: WorkerSetup, num_envs: int, watched: Mapping[str, Reduction], device: "torch.device"
     ) -> "Simulators":
-        from pyrl.sim.batched import BatchedSimulators
         from pyrl.sim.make import make_batched_env
+        from pyrl.sim.vec.torch_env import BatchedSimulators
 
         settings = EnvSettings.from_cfg(setup.env_cfg)
         env = make_batched_env(settings, num_envs, device)

@@ -9,7 +9,7 @@ import torch
 from pyrl.agents.base import Metrics
 from pyrl.engine.metrics import Row
 from pyrl.engine.settings import TrainSettings
-from pyrl.sim.episodes import EpisodeLog
+from pyrl.sim.vec.episodes import EpisodeLog
 
 
 def mean_metrics(records: Iterable[Metrics]) -> Row:

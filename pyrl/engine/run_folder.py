@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pyrl.errors import InputError
-from pyrl.files import PARTIAL_PREFIX, explain_full_disk, unused_name, write_text
+from pyrl.utils.files import PARTIAL_PREFIX, explain_full_disk, unused_name, write_text
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pyrl.engine.job import Job, RunResult
 from pyrl.engine.restoring import changed_settings, restore_policy
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.scores import describe
-from pyrl.networks.policy import Policy, build_policy
+from pyrl.policies.actor import Policy, build_policy
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pyrl.config.arguments import construct, invalid, key_path
 from pyrl.config.values import Cfg, Count, CountOrAll, Fraction, Positive, PositiveCount, check_value
-from pyrl.sim.episodes import Reduction
+from pyrl.sim.vec.episodes import Reduction
 
 _InfoMode = tuple[bool, Reduction, Literal["mean", "all"]]
 

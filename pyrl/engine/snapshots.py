@@ -12,7 +12,7 @@ from pyrl.distributed import Group
 from pyrl.engine.checkpoints import Checkpoint, RunProgress, encode_checkpoint, frozen_copy
 from pyrl.engine.job import Job
 from pyrl.engine.run_folder import RunFolder
-from pyrl.files import unused_name, write_bytes
+from pyrl.utils.files import unused_name, write_bytes
 
 logger = logging.getLogger(__name__)
 

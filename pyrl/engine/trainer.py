@@ -25,9 +25,9 @@ from pyrl.engine.scores import describe
 from pyrl.engine.sizes import learner_threads, reaches_multiple
 from pyrl.engine.snapshots import Snapshots
 from pyrl.engine.threads import torch_threads
-from pyrl.progress import Bar, progress_bar
-from pyrl.seeds import derive_seed
-from pyrl.sim.episodes import EpisodeLog
+from pyrl.sim.vec.episodes import EpisodeLog
+from pyrl.utils.progress import Bar, progress_bar
+from pyrl.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from multiprocessing.connection import Connection
 import psutil
 import torch.distributed as dist
 
-from pyrl.background import background
 from pyrl.distributed import Group, LostRankError
 from pyrl.errors import RunError
-from pyrl.processes import STOP_SIGNALS, Child, handling, memory_file
-from pyrl.pulse import PULSE_BYTES, Pulse, pulse
+from pyrl.utils.background import background
+from pyrl.utils.processes import STOP_SIGNALS, Child, handling, memory_file
+from pyrl.utils.pulse import PULSE_BYTES, Pulse, pulse
 
 CHECK_SECONDS = 1.0
 _SILENT_CHECKS = 25

@@ -23,7 +23,7 @@ from pyrl.launch.seating import local_cpus, local_rank, local_seats
 from pyrl.launch.signals import StopGuard
 from pyrl.launch.starting import chosen_seed, find_start
 from pyrl.launch.work_dir import check_folder, choose_folder, create_dated, ready_folder
-from pyrl.logs import RunLog
+from pyrl.utils.logs import RunLog
 
 logger = logging.getLogger(__name__)
 

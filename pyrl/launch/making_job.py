@@ -31,7 +31,7 @@ from pyrl.launch.options import RunOptions
 from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.preflight import Checked
 from pyrl.launch.seating import Seat
-from pyrl.networks.policy import build_policy
+from pyrl.policies.actor import build_policy
 from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from pyrl.config.values import Cfg
 from pyrl.errors import InputError, Problems
 from pyrl.launch.devices import Placement
 from pyrl.launch.simulators import changed_setup, worker_setup
-from pyrl.sim.worker import Worker, WorkerSetup
+from pyrl.sim.vec.worker import Worker, WorkerSetup
 from pyrl.spaces import EnvSpec
 
 if TYPE_CHECKING:

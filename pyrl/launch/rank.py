@@ -19,7 +19,7 @@ from pyrl.errors import PyrlError, RunError
 from pyrl.launch.devices import DeviceChoice
 from pyrl.launch.heartbeat import heartbeat
 from pyrl.launch.signals import StopGuard
-from pyrl.pulse import pulse
+from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
 

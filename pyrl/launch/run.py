@@ -22,9 +22,9 @@ from pyrl.launch.seating import (
     with_all_sim_cards,
 )
 from pyrl.launch.signals import StopGuard
-from pyrl.logs import RunLog, logging_to_console
 from pyrl.sim.imports import import_user_modules
-from pyrl.streams import forgiving_output
+from pyrl.utils.logs import RunLog, logging_to_console
+from pyrl.utils.streams import forgiving_output
 
 if TYPE_CHECKING:
     from pyrl.engine.job import RunResult

@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from pyrl.background import background
 from pyrl.errors import PyrlError, Stopped
-from pyrl.processes import STOP_SIGNALS, handling
+from pyrl.utils.background import background
+from pyrl.utils.processes import STOP_SIGNALS, handling
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from pyrl.registry import ROLLOUTS, build
 from pyrl.sim.imports import import_user_modules
 from pyrl.sim.make import is_gymnasium_task
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vulkan import SHARED_BUS, choose_camera_backend, fall_back_to_software, has_maniskill3
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vulkan.choice import SHARED_BUS, choose_camera_backend, fall_back_to_software, has_maniskill3
 
 logger = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pyrl.compat.weights import without_wrapper
 from pyrl.config.text import differences
 from pyrl.config.values import Cfg, Count, check_value
 from pyrl.engine.checkpoints import (
@@ -28,7 +29,6 @@ from pyrl.engine.restoring import PartialCheckpoint
 from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError
 from pyrl.launch.options import RunOptions
-from pyrl.networks.reference_names import without_wrapper
 
 logger = logging.getLogger(__name__)
 

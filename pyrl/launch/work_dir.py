@@ -16,9 +16,9 @@ from pyrl.data.demo_files.search import find_files
 from pyrl.engine.job import Job
 from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError
-from pyrl.files import unused_name
 from pyrl.launch.options import RunOptions
 from pyrl.launch.starting import seed_of
+from pyrl.utils.files import unused_name
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pyrl.config.arguments import invalid, key_path
 from pyrl.config.values import PositiveCount
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs, entry, join, require_width
-from pyrl.networks.products import Linear
+from pyrl.networks.matmul import Linear
 from pyrl.registry import NETWORKS
 
 IMAGE_KEYS = ("rgb", "depth")

@@ -12,7 +12,7 @@ from pyrl.errors import InputError
 from pyrl.networks import layers
 from pyrl.networks.columns import Layout, find_columns, input_layout
 from pyrl.networks.inputs import TensorObs, as_rows, flat_vector, require_width
-from pyrl.networks.products import Linear
+from pyrl.networks.matmul import Linear
 from pyrl.registry import NETWORKS
 from pyrl.spaces import EnvSpec
 

@@ -2,7 +2,7 @@
 
 from pyrl.config.imports import CustomImports
 from pyrl.sim.maniskill2.linking import prepare_sapien_import
-from pyrl.sim.vulkan import offer_bundled_driver
+from pyrl.sim.vulkan.choice import offer_bundled_driver
 
 
 def import_user_modules(imports: CustomImports) -> None:

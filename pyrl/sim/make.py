@@ -10,15 +10,15 @@ import gymnasium as gym
 from pyrl.config.values import Cfg
 from pyrl.errors import InputError, suggest
 from pyrl.sim.env import Env
-from pyrl.sim.gymnasium_env import GymnasiumEnv
-from pyrl.sim.old_gym import is_old_gym_task
+from pyrl.sim.gymnasium.env import GymnasiumEnv
+from pyrl.sim.gymnasium.old_gym import is_old_gym_task
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.wrapped_env import WrappedEnv
+from pyrl.sim.wrappers.wrapped_env import WrappedEnv
 
 if TYPE_CHECKING:
     import torch
 
-    from pyrl.sim.batched_env import BatchedEnv
+    from pyrl.sim.vec.batched_env import BatchedEnv
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def make_env(env_cfg: Cfg) -> Env:
             f"env_cfg.relative_poses is for ManiSkill2 tasks, not {settings.env_name}. Set it to False."
         )
     if settings.is_batched and not (simulator and simulator.batched_class):
-        from pyrl.sim.batched_env import vector_creator
+        from pyrl.sim.vec.batched_env import vector_creator
 
         # Refused here, a task that cannot be batched stops the run before its demonstrations are made.
         vector_creator(settings.env_name)
@@ -88,7 +88,7 @@ def make_env(env_cfg: Cfg) -> Env:
 
 
 def make_batched_env(settings: EnvSettings, num_envs: int, device: "torch.device") -> "BatchedEnv":
-    from pyrl.sim.batched_env import open_registered
+    from pyrl.sim.vec.batched_env import open_registered
 
     simulator = _find_simulator(settings.env_name)
     if simulator is None or simulator.batched_class is None:

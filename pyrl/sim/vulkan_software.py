@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from pyrl.errors import InputError, PyrlError, RunError
-from pyrl.sim.vulkan import (
+from pyrl.sim.vulkan.choice import (
     INSTALL_LAVAPIPE,
     bundled_driver,
     fall_back_to_software,

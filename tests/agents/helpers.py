@@ -8,7 +8,7 @@ import torch
 
 from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.placeholders import resolve_placeholders
-from pyrl.data.batches import Rollout, Transitions
+from pyrl.data.batch import Rollout, Transitions
 from pyrl.distributed import Group
 from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec

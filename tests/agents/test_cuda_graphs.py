@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from pyrl import cuda_graphs
-from pyrl.agents.gradients import GradientStep
-from pyrl.agents.optimizers import Optimizer
+from pyrl.agents.common.gradients import GradientStep
+from pyrl.agents.common.optimizers import Optimizer
 from pyrl.cuda_graphs import Graphed
 from pyrl.distributed import Group
 from pyrl.errors import RunError

@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyrl.agents.base import Experience
+from pyrl.agents.common.schedules import Schedule
 from pyrl.agents.imitation import Cloning
-from pyrl.agents.schedules import Schedule
 from pyrl.config.arguments import config_parameters
 from pyrl.errors import InputError, RunError
-from pyrl.networks import point_gradients
+from pyrl.networks.pointnet import gradients as point_gradients
 from pyrl.registry import AGENTS, entries
 from tests.agents.helpers import (
     CLOUD_SPEC,

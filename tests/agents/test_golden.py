@@ -8,9 +8,9 @@ import torch
 
 from pyrl.agents.base import Experience
 from pyrl.agents.ppo_loss import Minibatch
-from pyrl.data.batches import Rollout, Transitions
+from pyrl.compat.weights import own_name
+from pyrl.data.batch import Rollout, Transitions
 from pyrl.errors import InputError
-from pyrl.networks.reference_names import own_name
 from tests.agents.helpers import (
     Rows,
     as_rollout,

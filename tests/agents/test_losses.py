@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyrl.agents import losses
-from pyrl.agents.advantages import estimate_advantages
-from pyrl.agents.rows import minibatches
-from pyrl.agents.schedules import build_schedule
+from pyrl.agents.common import losses
+from pyrl.agents.common.advantages import estimate_advantages
+from pyrl.agents.common.batches import minibatches
+from pyrl.agents.common.schedules import build_schedule
 from pyrl.errors import InputError
 
 

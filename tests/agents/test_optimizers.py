@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from pyrl.agents.gradients import GradientStep
-from pyrl.agents.optimizers import Optimizer
+from pyrl.agents.common.gradients import GradientStep
+from pyrl.agents.common.optimizers import Optimizer
 from pyrl.distributed import Group
 from pyrl.errors import InputError
 from tests.agents.helpers import assert_same, through_a_file

@@ -17,8 +17,8 @@ from pyrl.cli.main import main
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.writing import Episode, write_demos
 from pyrl.errors import InputError
-from pyrl.files import guarded_output, write_text
 from pyrl.spaces import ArraySpec, EnvSpec
+from pyrl.utils.files import guarded_output, write_text
 from tests.data.demo_samples import write_ours, write_recording
 from tests.demos.toy_task import NAME, write_raw
 from tests.runs import EVALUATION, REPOSITORY, write_config
@@ -205,7 +205,7 @@ def test_a_failed_merge_leaves_the_old_episodes_with_their_own_json(in_tmp_path,
         if path.suffix == ".h5":
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("pyrl.files._sync", fail)
+    monkeypatch.setattr("pyrl.utils.files._sync", fail)
     assert execute("demos merge out.h5 a.h5 --force") == 1 and contents() == before
 
 

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.data.batches import Transitions
-from pyrl.data.replay import ReplayBuffer
+from pyrl.data.batch import Transitions
+from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec
 

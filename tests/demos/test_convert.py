@@ -23,7 +23,7 @@ from pyrl.demos.record import record_ready
 from pyrl.errors import InputError, RunError
 from pyrl.sim.make import make_env
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
 from tests.data.demo_samples import CLONING, TRANSITIONS, edit_sidecar, in_order
 from tests.demos.toy_task import NAME, towards_goal, write_raw
 from tests.runs import REPOSITORY, descendants, survivors, wait_until, write_config

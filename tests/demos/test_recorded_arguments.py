@@ -19,11 +19,11 @@ from pyrl.demos.tape import Tape
 from pyrl.engine.curriculum import ReverseCurriculum
 from pyrl.engine.settings import CurriculumSettings
 from pyrl.errors import InputError
-from pyrl.processes import memory_file
 from pyrl.sim.make import make_env
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.stepper import Stepper
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.stepper import Stepper
+from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.utils.processes import memory_file
 from tests.data.demo_samples import CLONING, edit_sidecar
 
 pytestmark = pytest.mark.maniskill2

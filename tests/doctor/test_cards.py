@@ -9,8 +9,8 @@ import pytest
 from pyrl.cli.main import main
 from pyrl.doctor import examine, gpus, host, probes, simulator
 from pyrl.launch.devices import Card
-from pyrl.sim import vulkan
-from pyrl.sim.vulkan import VulkanReport
+from pyrl.sim.vulkan import choice as vulkan
+from pyrl.sim.vulkan.choice import VulkanReport
 
 CARDS = [Card(f"GPU-{letter * 4}", "Made-up card", 80 * 10**9) for letter in "abcd"]
 NO_DRIVER = VulkanReport(False, problem="no Vulkan driver is installed", remedy="Install one.")

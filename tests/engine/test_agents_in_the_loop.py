@@ -8,7 +8,7 @@ import torch
 
 import pyrl
 from pyrl.agents.base import Agent
-from pyrl.networks.policy import build_policy
+from pyrl.policies.actor import build_policy
 from pyrl.registry import AGENTS
 from tests.agents.helpers import mlp
 from tests.runs import EVALUATION, checkpoint, rows, toy_config

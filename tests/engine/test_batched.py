@@ -10,7 +10,7 @@ import torch
 import pyrl
 from pyrl.agents.ppo_data import TargetMaker
 from pyrl.config.load import custom_imports, load_config
-from pyrl.data.rollout import as_transitions
+from pyrl.data.rollout_buffer import as_transitions
 from pyrl.distributed import Group
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import check_for_training, read_recipe
@@ -20,7 +20,7 @@ from pyrl.errors import InputError, RunError
 from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat
 from pyrl.sim.make import make_env
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
 from tests.batched_toys import HORIZON, NAME, BatchedSlide
 from tests.runs import EVALUATION, assert_ranks_ended_equal, assert_same_agent, rows, toy_config
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from pyrl.config.load import custom_imports
-from pyrl.data.rollout import as_transitions
+from pyrl.data.rollout_buffer import as_transitions
 from pyrl.engine.collector import Collector
 from pyrl.errors import RunError
-from pyrl.sim.jobs import run_jobs
-from pyrl.sim.pool import ProcessPool
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.jobs import run_jobs
+from pyrl.sim.vec.subproc import ProcessPool
+from pyrl.sim.vec.worker import WorkerSetup
 from tests import toys
 from tests.runs import toy_config
 

@@ -10,10 +10,10 @@ from pyrl.config.load import load_config
 from pyrl.engine.curriculum import ReverseCurriculum
 from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.engine.settings import CurriculumSettings
-from pyrl.processes import memory_file
-from pyrl.sim.episodes import Episode
 from pyrl.sim.make import make_env
-from pyrl.sim.stepper import Stepper
+from pyrl.sim.vec.episodes import Episode
+from pyrl.sim.vec.stepper import Stepper
+from pyrl.utils.processes import memory_file
 from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, rows
 
 

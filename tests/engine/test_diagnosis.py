@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import pyrl
-from pyrl.agents.gradients import GradientStep
+from pyrl.agents.common.gradients import GradientStep
 from pyrl.engine import load_meter
 from pyrl.engine.diagnosis import diagnose
 from pyrl.engine.load_meter import LoadMeter

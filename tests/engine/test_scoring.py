@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pyrl
 from pyrl.report.runs import read_runs
-from pyrl.seeds import evaluation_seeds
+from pyrl.utils.seeds import evaluation_seeds
 from tests.runs import EVALUATION, run_command, toy_config, write_config
 
 TRAINED = {"train_cfg.total_steps": 40, "seed": 0, "eval_cfg": {**EVALUATION, "env_cfg": dict(horizon=9)}}

@@ -16,7 +16,7 @@ from pyrl.engine.metrics import MetricsLog
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.settings import LogSettings
 from pyrl.engine.trainer import Trainer
-from pyrl.files import atomic_path, write_bytes
+from pyrl.utils.files import atomic_path, write_bytes
 from tests.runs import (
     EVALUATION,
     REPOSITORY,

@@ -17,9 +17,10 @@ from pyrl.launch.options import RunOptions
 from pyrl.launch.plan import make_plan
 from pyrl.launch.preflight import Checked
 from pyrl.launch.simulators import worker_setup
-from pyrl.logs import RunLog
-from pyrl.sim import jobs, vulkan, worker
-from pyrl.sim.vulkan import VulkanReport
+from pyrl.sim.vec import jobs, worker
+from pyrl.sim.vulkan import choice as vulkan
+from pyrl.sim.vulkan.choice import VulkanReport
+from pyrl.utils.logs import RunLog
 
 
 @pytest.fixture

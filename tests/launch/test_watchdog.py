@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 import pyrl
-from pyrl.agents.gradients import GradientStep
+from pyrl.agents.common.gradients import GradientStep
 from pyrl.agents.ppo import PPO
 from pyrl.engine.settings import TrainSettings
 from pyrl.errors import RunError
 from pyrl.launch import heartbeat
 from pyrl.launch.heartbeat import RankMonitor, check_ranks, pulse_file
-from pyrl.pulse import pulse
+from pyrl.utils.pulse import pulse
 from tests import runs
 from tests.data.demo_samples import open_stream, write_ours
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pyrl.compat.weights import load_reference_policy, load_reference_weights
 from pyrl.networks.actor_critic import build_critic
-from pyrl.networks.policy import Policy, build_policy
-from pyrl.networks.reference_names import load_reference_policy, load_reference_weights
+from pyrl.policies.actor import Policy, build_policy
 from pyrl.spaces import ArraySpec, EnvSpec
 
 GOLDEN_NAMES = [

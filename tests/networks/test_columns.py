@@ -9,7 +9,7 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import build_critic
-from pyrl.networks.policy import build_policy
+from pyrl.policies.actor import build_policy
 from pyrl.registry import WRAPPERS
 from pyrl.sim.make import make_env
 from pyrl.spaces import ArraySpec, EnvSpec

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from pyrl.errors import InputError, RunError
-from pyrl.networks.export import export_policy
-from pyrl.networks.policy import build_policy
+from pyrl.policies.actor import build_policy
+from pyrl.policies.export import export_policy
 from pyrl.sim.make import make_env
 from tests.networks.helpers import (
     CLOUD,

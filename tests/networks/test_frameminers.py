@@ -3,8 +3,8 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import build_critic
-from pyrl.networks.policy import build_policy
 from pyrl.networks.poses import matrix_to_quaternion, move_poses, quaternion_to_matrix
+from pyrl.policies.actor import build_policy
 from tests.networks.helpers import CLOUD, agent_cfg, as_tensors, make_spec, pointnet, random_obs
 
 HALF = 0.5**0.5

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyrl.networks.reference_names import own_name
+from pyrl.compat.weights import own_name
 from tests.networks.helpers import GOLDEN_NAMES, GoldenAgent, as_tensors
 
 

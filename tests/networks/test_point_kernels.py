@@ -9,11 +9,11 @@ import sys
 import pytest
 import torch
 
-from pyrl.networks import point_pooling
-from pyrl.networks.point_gradients import backpropagate
-from pyrl.networks.point_pooling import Passes, checked_kernels, kernels, pool_with
-from pyrl.networks.point_search import Peaks, find_peaks
-from pyrl.networks.pointnet import PointLayers, _unpack
+from pyrl.networks.pointnet import pooling as point_pooling
+from pyrl.networks.pointnet.gradients import backpropagate
+from pyrl.networks.pointnet.model import PointLayers, _unpack
+from pyrl.networks.pointnet.pooling import Passes, checked_kernels, kernels, pool_with
+from pyrl.networks.pointnet.search import Peaks, find_peaks
 from tests.conftest import REPOSITORY
 
 # Widths from the input on; clouds; points. They cover padding, hidden layers too wide for the kernels, none
@@ -60,7 +60,7 @@ def in_a_child(*arguments, **variables):
 def test_under_the_interpreter_values_and_gradients_are_the_plain_ones():
     # Triton chooses the interpreter as it is imported.
     script = (
-        f"import json, {__name__} as t, pyrl.networks.point_kernels as k; k.POINTS_AT_ONCE = 260;"
+        f"import json, {__name__} as t, pyrl.networks.pointnet.kernels as k; k.POINTS_AT_ONCE = 260;"
         "print(json.dumps([t.errors(*shape) for shape in t.SHAPES] + [t.errors(*t.SHAPES[0], exact=False)]))"
     )
     *exact, rough = in_a_child("-c", script, TRITON_INTERPRET="1")

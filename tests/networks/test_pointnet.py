@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyrl.networks import point_gradients, point_search, products
-from pyrl.networks.pointnet import PointLayers, PointNet
+from pyrl.networks import matmul as products
+from pyrl.networks.pointnet import gradients as point_gradients
+from pyrl.networks.pointnet import search as point_search
+from pyrl.networks.pointnet.model import PointLayers, PointNet
 
 
 def trained_looking(widths, feature_transform=(), dtype=torch.float64, seed=0, **options):

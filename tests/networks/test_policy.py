@@ -5,7 +5,7 @@ import torch
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import build_critic
 from pyrl.networks.inputs import point_features
-from pyrl.networks.policy import build_policy
+from pyrl.policies.actor import build_policy
 from pyrl.registry import NETWORKS
 from tests.networks.helpers import (
     CLOUD,

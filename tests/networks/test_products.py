@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from pyrl.networks import products
+from pyrl.networks import matmul as products
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from pyrl.compat.weights import load_reference_policy, load_reference_weights
 from pyrl.errors import InputError
-from pyrl.networks.policy import build_policy
-from pyrl.networks.reference_names import load_reference_policy, load_reference_weights
 from pyrl.networks.running_stats import RunningStats
 from pyrl.networks.weights import load_weights
+from pyrl.policies.actor import build_policy
 from tests.networks.helpers import GoldenAgent
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyrl.config.text import config_source
 from pyrl.engine.scores import Score, statistics_csv, summarize
-from pyrl.video import VideoWriter
+from pyrl.utils.video import VideoWriter
 
 RUN_V1 = Path(__file__).resolve().parent.parent / "fixtures" / "run_v1"
 MARKUP = "<img src=x onerror=document.title='ran'>\"'&amp; $x^{2$ {{7*7}}"

@@ -6,7 +6,6 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.sim import observations
-from pyrl.sim.batched_env import take_rows
 from pyrl.sim.batched_observations import (
     Clouds,
     Images,
@@ -15,6 +14,7 @@ from pyrl.sim.batched_observations import (
     sample_clouds,
 )
 from pyrl.sim.settings import EnvSettings
+from pyrl.sim.vec.batched_env import take_rows
 
 ENVS = 3
 EXTRAS = [("tcp_pose", "goal_pos"), ("tcp_pose", "goal_pose", "bin_pos"), ("tcp_pose",), ("goal_pos",), ()]

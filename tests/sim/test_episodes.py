@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from pyrl.errors import InputError
-from pyrl.sim.batched_episodes import BatchTally
-from pyrl.sim.episodes import EpisodeTally
+from pyrl.sim.vec.batched_episodes import BatchTally
+from pyrl.sim.vec.episodes import EpisodeTally
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from pyrl.errors import InputError
-from pyrl.sim import vulkan
-from pyrl.sim.vulkan import choose_camera_backend, probe_vulkan, renderer_options
+from pyrl.sim.vulkan import choice as vulkan
+from pyrl.sim.vulkan.choice import choose_camera_backend, probe_vulkan, renderer_options
 
 pytestmark = pytest.mark.maniskill2
 

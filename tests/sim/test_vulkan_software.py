@@ -8,9 +8,10 @@ from functools import cache
 import pytest
 
 from pyrl.errors import InputError, RunError
-from pyrl.sim import vulkan, vulkan_software
+from pyrl.sim import vulkan_software
 from pyrl.sim.make import make_env
-from pyrl.sim.vulkan import VulkanReport, bundled_driver, draws_on_card, offer_bundled_driver
+from pyrl.sim.vulkan import choice as vulkan
+from pyrl.sim.vulkan.choice import VulkanReport, bundled_driver, draws_on_card, offer_bundled_driver
 from pyrl.sim.vulkan_software import ensure_vulkan
 
 DRIVER = "share/vulkan/icd.d/lvp_icd.x86_64.json"

@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 
 from pyrl.data.demo_files.contents import FORMAT_NAME, FORMAT_VERSION
-from pyrl.files import atomic_path, explain_full_disk
 from pyrl.spaces import STATE, Array, EnvSpec, Obs
+from pyrl.utils.files import atomic_path, explain_full_disk
 from pyrl.version import __version__
 
 # Below this, the index of a compressed array takes more room than compression saves.

@@ -19,7 +19,7 @@ from pyrl.sim.maniskill2.visuals import undrawable
 from pyrl.sim.observations_math import flatten
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.task_arguments import blaming_input
-from pyrl.sim.vulkan import choose_camera_backend, renderer_options, visible_gpu
+from pyrl.sim.vulkan.choice import choose_camera_backend, renderer_options, visible_gpu
 from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs, name_columns
 
 __all__ = ["ManiSkill2Env", "task_names"]

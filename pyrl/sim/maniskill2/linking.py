@@ -11,7 +11,7 @@ import struct
 from functools import cache
 from pathlib import Path
 
-from pyrl.processes import memory_file
+from pyrl.utils.processes import memory_file
 
 _GRAPHICS_LIBRARIES = ("libvulkan.so.1", "libGL.so.1", "libX11.so.6")
 

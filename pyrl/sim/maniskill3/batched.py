@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from pyrl.errors import InputError
-from pyrl.sim.batched_env import BatchedEnv
 from pyrl.sim.maniskill3.building import build_task, load_gpu_physics, own_renderer
 from pyrl.sim.maniskill3.observing import Observer
 from pyrl.sim.maniskill3.options import TaskPlan, plan_task
 from pyrl.sim.maniskill3.simulator import vector
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vulkan import draws_on_card, is_off_gpu, visible_gpu
+from pyrl.sim.vec.batched_env import BatchedEnv
+from pyrl.sim.vulkan.choice import draws_on_card, is_off_gpu, visible_gpu
 
 
 class ManiSkill3Batch(BatchedEnv):

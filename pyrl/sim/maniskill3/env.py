@@ -12,7 +12,7 @@ from pyrl.sim.maniskill3.filming import film
 from pyrl.sim.maniskill3.observing import Observer
 from pyrl.sim.maniskill3.options import plan_task, task_names
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vulkan import visible_gpu
+from pyrl.sim.vulkan.choice import visible_gpu
 from pyrl.spaces import Array, EnvSpec, Obs
 
 __all__ = ["ManiSkill3Env", "task_names"]

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from pyrl.errors import InputError
 from pyrl.sim import batched_observations, observations
-from pyrl.sim.batched_env import describe_rows, take_rows
 from pyrl.sim.batched_observations import Clouds, Images
 from pyrl.sim.maniskill3.options import TaskPlan
 from pyrl.sim.maniskill3.simulator import camera
 from pyrl.sim.settings import EnvSettings
+from pyrl.sim.vec.batched_env import describe_rows, take_rows
 from pyrl.spaces import STATE, EnvSpec, Obs, name_columns
 
 # Positions come in whole millimetres, so a height cannot tell the table from what lies on it.

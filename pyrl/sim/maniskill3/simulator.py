@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from pyrl.errors import InputError
-from pyrl.sim.vulkan import offer_bundled_driver
+from pyrl.sim.vulkan.choice import offer_bundled_driver
 
 offer_bundled_driver()
 try:

@@ -12,7 +12,7 @@ from pyrl.sim.experts.base import find_expert
 from pyrl.sim.maniskill2.cameras import EmbreeCameras
 from pyrl.sim.maniskill2.simulator import sapien
 from pyrl.sim.observations import GROUND_HEIGHT
-from pyrl.sim.vulkan import probe_vulkan
+from pyrl.sim.vulkan.choice import probe_vulkan
 from tests.sim.maniskill2.helpers import OPTIONS, make, marker_pixels, with_goal_in_view
 
 pytestmark = [pytest.mark.vulkan, pytest.mark.slow]

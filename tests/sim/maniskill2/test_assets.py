@@ -13,11 +13,11 @@ from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.writing import write_episode, write_raw_episode
 from pyrl.demos.tape import Tape
 from pyrl.registry import WRAPPERS
-from pyrl.sim import worker
-from pyrl.sim.controller_conversion import follow, joint_targets
-from pyrl.sim.jobs import run_jobs
 from pyrl.sim.maniskill2.cameras import EmbreeCameras
-from pyrl.sim.player import Player
+from pyrl.sim.maniskill2.controller_conversion import follow, joint_targets
+from pyrl.sim.vec import worker
+from pyrl.sim.vec.eval_worker import Player
+from pyrl.sim.vec.jobs import run_jobs
 from tests.sim.maniskill2.helpers import OPTIONS, look_around, make
 from tests.sim.maniskill2.stand_ins import write_stand_ins
 

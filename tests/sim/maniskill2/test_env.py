@@ -8,11 +8,11 @@ from scipy.spatial import KDTree
 from benchmarks.bare import random_actions, stock_env
 from pyrl.camera.points import PointSampler
 from pyrl.registry import WRAPPERS
-from pyrl.sim import vulkan
-from pyrl.sim.jobs import run_jobs
 from pyrl.sim.maniskill2 import env as adapter
 from pyrl.sim.maniskill2.simulator import sapien, sapien_env
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.jobs import run_jobs
+from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vulkan import choice as vulkan
 from tests.sim.maniskill2.helpers import OPTIONS, look_around, make, marker_pixels, with_goal_in_view
 
 STILL = np.zeros(7, np.float32)

@@ -5,7 +5,7 @@ from pyrl.engine.evaluation import _score
 from pyrl.engine.rows import evaluation_metrics
 from pyrl.engine.scores import describe, summarize
 from pyrl.sim.make import make_env
-from pyrl.sim.player import Player
+from pyrl.sim.vec.eval_worker import Player
 
 pytestmark = pytest.mark.maniskill2
 

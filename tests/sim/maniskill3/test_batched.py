@@ -11,19 +11,19 @@ from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
 from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.load import load_config
-from pyrl.data.rollout import as_transitions
+from pyrl.data.rollout_buffer import as_transitions
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import read_recipe
 from pyrl.engine.rollout import Rollout
 from pyrl.errors import InputError
-from pyrl.seeds import training_seed
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
 from pyrl.sim.maniskill3 import batched
 from pyrl.sim.maniskill3.building import build_task, own_renderer
 from pyrl.sim.maniskill3.options import plan_task
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.worker import WorkerSetup
+from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.utils.seeds import training_seed
 
 pytestmark = pytest.mark.maniskill3
 

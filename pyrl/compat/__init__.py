@@ -1,0 +1,1 @@
+"""All that knows ManiSkill2-Learn's names."""

@@ -1,0 +1,1 @@
+"""PointNet, its fused CPU path and its Triton kernels."""

@@ -1,0 +1,1 @@
+"""Policies: all that is needed to act."""

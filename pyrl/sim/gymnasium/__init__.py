@@ -1,0 +1,1 @@
+"""Any Gymnasium or old gym env."""

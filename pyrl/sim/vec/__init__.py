@@ -1,0 +1,1 @@
+"""Vector envs, and the supervised processes behind them."""

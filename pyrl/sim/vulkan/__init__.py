@@ -1,0 +1,1 @@
+"""Finding a Vulkan driver that SAPIEN can use."""

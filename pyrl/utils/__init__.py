@@ -1,0 +1,1 @@
+"""Files, processes, logs, progress, seeds and video: what any layer may use."""

@@ -1,0 +1,68 @@
+"""The console log and a run's text log."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pyrl.utils.progress import console
+
+_STYLES = {logging.WARNING: "bold yellow", logging.ERROR: "bold red"}
+_logger = logging.getLogger("pyrl")
+
+
+class RunLog(logging.Handler):
+    """The file gets every level, including what was logged before the run had a folder."""
+
+    def __init__(self, console_level: int, rank: int) -> None:
+        super().__init__()
+        self.console_level = console_level
+        self._rank = rank
+        self._path: Path | None = None
+        self._held: list[str] = []
+        self._said: set[str] = set()
+
+    def write_to(self, path: Path) -> None:
+        self._path = path
+        self._write("")
+
+    def skip(self, said: set[str]) -> None:
+        """Leave out what the launcher has already said while it checked the same config."""
+        self._said |= said
+
+    @property
+    def said(self) -> set[str]:
+        return set(self._said)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if text in self._said or (self._rank > 0 and record.levelno < logging.WARNING):
+            return
+        # Sections are built several times while a run is checked, and say the same each time.
+        if self._path is None:
+            self._said.add(text)
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        text = f"{f'[rank {self._rank}] ' if self._rank else ''}{prefix}{text}"
+        if record.levelno >= self.console_level and getattr(record, "console", True):
+            console().print(text, style=_STYLES.get(record.levelno), soft_wrap=True)
+        self._write(f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def _write(self, line: str) -> None:
+        self._held.append(line)
+        if self._path is not None:
+            lines, self._held = self._held, []
+            # A full disk is reported by the writes that matter, and must not hide their message.
+            with suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
+                file.write("".join(lines))
+
+
+@contextmanager
+def logging_to_console(level: int = logging.INFO, rank: int = 0) -> Iterator[RunLog]:
+    handler, before = RunLog(level, rank), (_logger.handlers, _logger.level, _logger.propagate)
+    _logger.handlers, _logger.propagate = [handler], False
+    _logger.setLevel(logging.DEBUG)
+    try:
+        yield handler
+    finally:
+        _logger.handlers, _, _logger.propagate = before
+        _logger.setLevel(before[1])
