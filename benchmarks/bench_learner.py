@@ -11,7 +11,7 @@ from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.load import load_config
 from pyrl.config.placeholders import resolve_placeholders
-from pyrl.data.batch import Rollout, TensorObs, Transitions
+from pyrl.data.batch import Batch, Rollout, TensorObs
 from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
 
@@ -80,7 +80,7 @@ def _update(device: torch.device, rows: int, batch_size: int, tuned: bool) -> Ca
         AGENTS, resolve_placeholders(cfg, SPEC, ""), "agent_cfg", context=AgentContext(SPEC, device)
     )
     obs = _observations(rows + 1, device)
-    demos = _Demos(Transitions(_observations(batch_size, device), torch.zeros(batch_size, 7, device=device)))
+    demos = _Demos(Batch(_observations(batch_size, device), torch.zeros(batch_size, 7, device=device)))
     steps = torch.arange(1, rows + 1, device=device)
 
     def measure() -> float:
@@ -100,13 +100,13 @@ def _update(device: torch.device, rows: int, batch_size: int, tuned: bool) -> Ca
 
 
 class _Demos:
-    def __init__(self, batch: Transitions) -> None:
+    def __init__(self, batch: Batch) -> None:
         self.batch = batch
 
     def __len__(self) -> int:
         return len(self.batch.actions)
 
-    def sample(self, count: int) -> Transitions:
+    def sample(self, count: int) -> Batch:
         assert count == len(self)
         return self.batch
 

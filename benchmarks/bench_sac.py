@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
 from pyrl.agents.base import AgentContext, Experience
-from pyrl.data.batch import Transitions
+from pyrl.data.batch import Batch
 from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
@@ -69,7 +69,7 @@ def _full_buffer(device: torch.device) -> ReplayBuffer:
         states = torch.randn(episodes, EPISODE_STEPS + 1, OBS)
         obs, next_obs = ({"state": part.flatten(0, 1)} for part in (states[:, :-1], states[:, 1:]))
         actions, dones = torch.rand(rows, ACTIONS) * 2 - 1, torch.zeros(rows, dtype=torch.bool)
-        buffer.add(Transitions(obs, actions, torch.rand(rows), next_obs, dones))
+        buffer.add(Batch(obs, actions, torch.rand(rows), next_obs, dones))
     return buffer
 
 

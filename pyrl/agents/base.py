@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from pyrl.data.batch import Rollout, Sampler, TensorObs, Transitions
+from pyrl.data.batch import Batch, Rollout, Sampler, TensorObs
 from pyrl.distributed import Group
 from pyrl.policies.actor import Policy
 from pyrl.spaces import EnvSpec
@@ -41,7 +41,7 @@ class Agent(ABC):
     """Learns a policy. Draws from torch's global random streams, which the engine seeds each iteration."""
 
     regime: ClassVar[Literal["on_policy", "off_policy", "offline"]]
-    # The fields of `Transitions` that it reads from demonstrations.
+    # The fields of `Batch` that it reads from demonstrations.
     demo_fields: tuple[str, ...] = ("obs", "actions")
     # It cannot run without them.
     needs_demos: bool = False
@@ -55,10 +55,10 @@ class Agent(ABC):
         raise NotImplementedError
 
     def explore(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
-        """Actions to collect with, and by-products that come back as `Rollout.acted`."""
+        """Actions to collect with, and by-products that come back as `Rollout.extras`."""
         raise NotImplementedError
 
-    def observe(self, transitions: Transitions, episodes_ended: int) -> None:  # noqa: B027
+    def observe(self, transitions: Batch, episodes_ended: int) -> None:  # noqa: B027
         """See fresh off-policy data, once per collection; `episodes_ended` counts this rank's."""
 
     def begin_new_run(self) -> None:  # noqa: B027

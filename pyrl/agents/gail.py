@@ -14,7 +14,7 @@ from pyrl.agents.learner import Precision, qualified
 from pyrl.agents.sac import SAC
 from pyrl.config.arguments import invalid, no_effect
 from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount, Range
-from pyrl.data.batch import Sampler, Transitions
+from pyrl.data.batch import Batch, Sampler
 from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.networks.actor_critic import build_critic
 from pyrl.registry import AGENTS
@@ -120,7 +120,7 @@ class GAIL(SAC):
         self._discriminator_step = self.gradient_step(parts, [optimizer])
         self._prepared_discriminator_loss = self.prepared(self._discriminator_loss)
 
-    def observe(self, transitions: Transitions, episodes_ended: int) -> None:
+    def observe(self, transitions: Batch, episodes_ended: int) -> None:
         super().observe(transitions, episodes_ended)
         self.recent.add(transitions)
         ranks = self.group.gather((episodes_ended if self.counts_episodes else 1, len(self.recent)))
@@ -147,17 +147,17 @@ class GAIL(SAC):
         ]
         return self._discriminator_step.take(self._prepared_discriminator_loss, parts)
 
-    def _discriminator_loss(self, recent_then_expert: Transitions) -> tuple[Tensor, Terms]:
+    def _discriminator_loss(self, recent_then_expert: Batch) -> tuple[Tensor, Terms]:
         recent, expert = self._logits(recent_then_expert).chunk(2)
         loss = losses.discriminator_loss(expert, recent)
         accuracy = torch.cat([expert < 0, recent > 0]).mean(dtype=loss.dtype)
         return loss, {"gail/discriminator_loss": loss, "gail/discriminator_accuracy": accuracy}
 
-    def _logits(self, batch: Transitions) -> Tensor:
+    def _logits(self, batch: Batch) -> Tensor:
         logits = self.discriminator(self.policy.normalize(batch.obs), batch.actions)
         return logits[:, 0].to(batch.actions.dtype)
 
-    def _rewards(self, batch: Transitions) -> tuple[Tensor, Terms]:
+    def _rewards(self, batch: Batch) -> tuple[Tensor, Terms]:
         env_rewards, _ = super()._rewards(batch)
         learned = losses.discriminator_reward(self._logits(batch))
         rewards = self._env_share * env_rewards + (1 - self._env_share) * learned

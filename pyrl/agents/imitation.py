@@ -15,7 +15,7 @@ from pyrl.agents.common.schedules import build_schedule
 from pyrl.agents.learner import Learner, qualified
 from pyrl.config.arguments import invalid
 from pyrl.config.values import Cfg, Count, NonNegative, Positive, PositiveCount
-from pyrl.data.batch import Sampler, Transitions
+from pyrl.data.batch import Batch, Sampler
 from pyrl.networks.distributions import Gaussian
 
 LossType = Literal["mse_loss", "l1_loss", "smooth_l1_loss", "nll"]
@@ -77,7 +77,7 @@ class Imitation:
             f"{self._prefix}/lr": self._optimizer.lr
         }
 
-    def _loss(self, batch: Transitions) -> tuple[Tensor, Terms]:
+    def _loss(self, batch: Batch) -> tuple[Tensor, Terms]:
         policy = self._agent.policy
         distribution = policy.actor.distribution(policy.normalize(batch.obs))
         # Clipping the mean would stop the gradient of an action that has left the bounds.

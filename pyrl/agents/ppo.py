@@ -200,7 +200,7 @@ class PPO(Learner):
         self.follow_lr_schedule(experience.progress)
         demo_weight = self.dapg_lambda * self._dapg_schedule(experience.progress)
         demos = experience.demos if demo_weight > 0 else None
-        acted = rollout.acted if self._acted_with_these_weights else {}
+        acted = rollout.extras if self._acted_with_these_weights else {}
         # With train_cfg.n_updates above 1, the policy has moved since it acted.
         again = self._last is not None and self._last[0]() is rollout
         if self._last is not None and again:

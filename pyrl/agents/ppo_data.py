@@ -49,7 +49,7 @@ class TargetMaker:
             rollout.rewards,
             values,
             next_values,
-            rollout.cuts.bool(),
+            rollout.episode_ends.bool(),
             rollout.num_envs,
             self.gamma,
             self.lmbda,

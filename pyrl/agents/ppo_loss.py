@@ -9,7 +9,7 @@ from torch.nn import functional
 from pyrl.agents.common import losses
 from pyrl.agents.common.batches import join_obs
 from pyrl.agents.common.gradients import Terms
-from pyrl.data.batch import TensorObs, Transitions
+from pyrl.data.batch import Batch, TensorObs
 from pyrl.networks.actor_critic import ContinuousCritic
 from pyrl.policies.actor import Policy
 from pyrl.spaces import STATE
@@ -45,14 +45,12 @@ class PPOLoss:
     visual_state_mlp: nn.Module | None
     visual_state_coeff: float
 
-    def joint(self, batch: Minibatch, demos: Transitions | None, demo_weight: Tensor) -> tuple[Tensor, Terms]:
+    def joint(self, batch: Minibatch, demos: Batch | None, demo_weight: Tensor) -> tuple[Tensor, Terms]:
         loss, terms, obs, features = self._actor(batch, demos, demo_weight)
         error = self._value_error(batch, obs, features)
         return loss + self.critic_coeff * error, terms | {"ppo/critic_err": error}
 
-    def actor_only(
-        self, batch: Minibatch, demos: Transitions | None, demo_weight: Tensor
-    ) -> tuple[Tensor, Terms]:
+    def actor_only(self, batch: Minibatch, demos: Batch | None, demo_weight: Tensor) -> tuple[Tensor, Terms]:
         return self._actor(batch, demos, demo_weight)[:2]
 
     def critic_only(self, batch: Minibatch, *_: object) -> tuple[Tensor, Terms]:
@@ -66,7 +64,7 @@ class PPOLoss:
         return losses.value_loss(values, batch.returns, batch.old_values, self.critic_clip)
 
     def _actor(
-        self, batch: Minibatch, demos: Transitions | None, demo_weight: Tensor
+        self, batch: Minibatch, demos: Batch | None, demo_weight: Tensor
     ) -> tuple[Tensor, Terms, TensorObs, Tensor]:
         """One pass over rollout and demonstration rows. Also gives the former's inputs, for the critic."""
         actor, count = self.policy.actor, len(batch.actions)

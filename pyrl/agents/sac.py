@@ -19,7 +19,7 @@ from pyrl.agents.common.schedules import build_schedule
 from pyrl.agents.learner import Learner, Precision, qualified
 from pyrl.config.arguments import invalid, key_path, no_effect
 from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount
-from pyrl.data.batch import Transitions
+from pyrl.data.batch import Batch
 from pyrl.networks.actor_critic import build_critic
 from pyrl.registry import AGENTS
 
@@ -142,7 +142,7 @@ class SAC(Learner):
         self._actor_step = self.gradient_step(parts, [self.optimizers[name] for name in parts], max_norm)
         self._prepared = self.prepared(self._critic_loss), self.prepared(self._actor_loss)
 
-    def observe(self, transitions: Transitions, episodes_ended: int) -> None:
+    def observe(self, transitions: Batch, episodes_ended: int) -> None:
         self._update_normalizer(transitions.obs, slice(None))
 
     def begin_new_run(self) -> None:
@@ -175,7 +175,7 @@ class SAC(Learner):
         report[f"{self.prefix}/target_entropy"] = self._target_entropy
         return {name: value for name, value in report.items() if "/" in name}
 
-    def _draw(self, experience: Experience, shown: int) -> Transitions:
+    def _draw(self, experience: Experience, shown: int) -> Batch:
         """A batch whose last `shown` rows are from demonstrations."""
         assert experience.replay is not None
         if shown == 0:
@@ -188,16 +188,16 @@ class SAC(Learner):
         )
 
     def _descend(
-        self, step: GradientStep, loss: Loss, parts: list[Transitions], *for_each_part: list[Tensor]
+        self, step: GradientStep, loss: Loss, parts: list[Batch], *for_each_part: list[Tensor]
     ) -> Report:
         shares = [len(part.actions) / self._total_rows for part in parts]
         return step.take(loss, zip(zip(parts, *for_each_part, strict=True), shares, strict=True))
 
-    def _rewards(self, batch: Transitions) -> tuple[Tensor, Terms]:
+    def _rewards(self, batch: Batch) -> tuple[Tensor, Terms]:
         assert batch.rewards is not None
         return batch.rewards, {}
 
-    def _critic_loss(self, batch: Transitions) -> tuple[Tensor, Terms]:
+    def _critic_loss(self, batch: Batch) -> tuple[Tensor, Terms]:
         assert batch.next_obs is not None and batch.dones is not None
         actor = self.policy.actor
         with torch.no_grad():
@@ -219,7 +219,7 @@ class SAC(Learner):
                 f"{self.prefix}/max_critic_abs_err": (q - target[:, None]).abs().max(),
             }
 
-    def _actor_loss(self, batch: Transitions, is_demo: Tensor) -> tuple[Tensor, Terms]:
+    def _actor_loss(self, batch: Batch, is_demo: Tensor) -> tuple[Tensor, Terms]:
         """The losses of the actor and of the temperature, which share no parameter, as one sum."""
         actor, log_alpha = self.policy.actor, self.temperature.log_alpha
         obs = self.policy.normalize(batch.obs)

@@ -1,16 +1,49 @@
-"""The forms in which agents receive data."""
+"""The forms in which algorithms receive data."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from torch import Tensor
+from pyrl.errors import InputError
 
-TensorObs = dict[str, Tensor]
+# Commands that only handle demonstration files use `SampleSpec`, and load no torch.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TensorObs = dict[str, "Tensor"]
+
+TRANSITION_FIELDS = ("obs", "actions", "rewards", "next_obs", "dones")
 
 
 @dataclass(frozen=True)
-class Transitions:
-    """Independent rows. Rewards and dones have shape (N,); fields that nobody asked for are None."""
+class SampleSpec:
+    """What an algorithm wants in each sample of the demonstrations. A sample never spans two episodes."""
+
+    fields: tuple[str, ...] = ("obs", "actions")
+    # The current observation and those before it. An episode's first one is repeated as padding.
+    obs_steps: int = 1
+    # The current action and those after it. An episode's last one is repeated as padding.
+    action_steps: int = 1
+
+    def __post_init__(self) -> None:
+        if not {"obs", "actions"} <= set(self.fields) <= set(TRANSITION_FIELDS):
+            raise InputError(
+                f"SampleSpec.fields is {self.fields!r}. It must hold 'obs' and 'actions', "
+                "and may hold 'rewards', 'next_obs' and 'dones'."
+            )
+        for name in ("obs_steps", "action_steps"):
+            if not isinstance(steps := getattr(self, name), int) or steps < 1:
+                raise InputError(f"SampleSpec.{name} is {steps!r}. Give a whole number of at least 1.")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """N samples. Rewards and dones have shape (N,). A field that was not asked for is None.
+
+    With `SampleSpec.obs_steps` above 1, each entry of `obs` and `next_obs` is (N, obs_steps, ...), oldest
+    first. With `action_steps` above 1, `actions` is (N, action_steps, ...), from the current step on.
+    """
 
     obs: TensorObs
     actions: Tensor
@@ -18,23 +51,20 @@ class Transitions:
     next_obs: TensorObs | None = None
     # The episode terminated here; a time limit does not count.
     dones: Tensor | None = None
-
-
-class Sampler(Protocol):
-    """A replay buffer or a stream of demonstrations."""
-
-    def __len__(self) -> int: ...
-
-    def sample(self, count: int) -> Transitions:
-        """Exactly `count` rows on the learner's device, even if fewer are stored."""
+    # (N, action_steps), False where an action chunk is padded past its episode's end.
+    action_mask: Tensor | None = None
+    # (N,), the importance weights of a prioritised replay buffer.
+    weights: Tensor | None = None
+    # (N,), where the samples lie in a replay buffer that wants `update_priorities` to be called.
+    indices: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """One rank's N on-policy transitions, with each observation stored once.
+    """One rank's N latest transitions, with each observation stored once.
 
     Row `t * num_envs + e` is step t of env e; the last time step may have fewer than `num_envs` rows.
-    `obs` has N rows in that order, followed by the observations that ended a piece of an episode.
+    `obs` has N rows in that order, followed by the final observation of each of `episode_ends`.
     It is on the learner's device if it fits there, and otherwise on the CPU. The rest is on the device.
     """
 
@@ -44,11 +74,39 @@ class Rollout:
     next_rows: Tensor
     actions: Tensor
     rewards: Tensor
+    # The episode terminated here; a time limit does not count.
     dones: Tensor
-    # The last row of a piece: termination, a time limit, a lost simulator or the end of collection.
-    cuts: Tensor
-    # What `Agent.explore` computed beside the actions, N rows each.
-    acted: dict[str, Tensor]
+    # True at a termination, a time limit, a lost simulator, and each env's last step in this rollout.
+    episode_ends: Tensor
+    # What the policy computed beside the actions, such as log-probabilities, N rows each.
+    extras: dict[str, Tensor]
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    def transitions(self) -> Batch:
+        """The same steps as independent samples, each with a copy of its next observation."""
+        obs = {key: value[: len(self)] for key, value in self.obs.items()}
+        next_obs = {key: value[self.next_rows.to(value.device)] for key, value in self.obs.items()}
+        return Batch(obs, self.actions, self.rewards, next_obs, self.dones)
+
+
+class Stats(NamedTuple):
+    """Of each column of a vector, over a whole data set, as float32 on the learner's device."""
+
+    min: Tensor
+    max: Tensor
+    mean: Tensor
+    std: Tensor
+
+
+class Sampler(Protocol):
+    """A replay buffer or a stream of demonstrations."""
+
+    def __len__(self) -> int: ...
+
+    def sample(self, count: int) -> Batch:
+        """Exactly `count` samples on the learner's device, even if fewer are stored."""
+
+    def statistics(self) -> dict[str, Stats]:
+        """Of "actions", and of each observation entry that is a vector, under its key."""

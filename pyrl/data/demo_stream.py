@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyrl.data.batch import Transitions
+from pyrl.data.batch import Batch
 from pyrl.data.demo_order import DemoOrder
 from pyrl.data.demo_set import Block, DemoSet
 from pyrl.data.upload import Rows, Uploader
@@ -49,14 +49,14 @@ class DemoStream:
         """How long `sample` has waited for files so far."""
         return self._window.wait_seconds
 
-    def sample(self, count: int) -> Transitions:
+    def sample(self, count: int) -> Batch:
         pulse.beat()
         rows = self._uploader.take(count) if self._uploader else self._gather(count)
         self._served += count
         obs = {key: values for (field, key), values in rows.items() if field == "obs"}
         next_obs = {key: values for (field, key), values in rows.items() if field == "next_obs"}
         rewards, dones = rows.get(("rewards", "")), rows.get(("dones", ""))
-        return Transitions(obs, rows["actions", ""], rewards, next_obs or None, dones)
+        return Batch(obs, rows["actions", ""], rewards, next_obs or None, dones)
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._setting, "seed": self._order.seed, "served": self._served}

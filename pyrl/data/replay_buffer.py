@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrl.config.values import format_bytes
-from pyrl.data.batch import TensorObs, Transitions
+from pyrl.data.batch import Batch, TensorObs
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec
 
@@ -45,7 +45,7 @@ class ReplayBuffer:
         self._gatherer = (
             ThreadPoolExecutor(1, "replay") if (self._pinned if ahead is None else ahead) else None
         )
-        self._coming: Future[Transitions] | None = None
+        self._coming: Future[Batch] | None = None
         self.clear()
 
     def __len__(self) -> int:
@@ -62,7 +62,7 @@ class ReplayBuffer:
         self._free_slots: list[int] = []
         self._open_ends: dict[bytes, int] = {}
 
-    def add(self, transitions: Transitions) -> None:
+    def add(self, transitions: Batch) -> None:
         """Append rows, oldest first. Every field is needed."""
         if transitions.next_obs is None or transitions.rewards is None or transitions.dones is None:
             raise ValueError("A replay buffer needs rewards, dones and next observations.")
@@ -85,7 +85,7 @@ class ReplayBuffer:
         for name in ("actions", "rewards", "dones"):
             self._rows[name][rows] = getattr(transitions, name)[kept].to("cpu", self._rows[name].dtype)
 
-    def sample(self, count: int) -> Transitions:
+    def sample(self, count: int) -> Batch:
         if not len(self):
             raise ValueError("The replay buffer is empty.")
         batch = self._collect_coming()
@@ -159,11 +159,11 @@ class ReplayBuffer:
                 self._obs[key] = store.new_empty((size, *store.shape[1:]))
                 self._obs[key][: len(store)] = store
 
-    def _collect_coming(self) -> Transitions | None:
+    def _collect_coming(self) -> Batch | None:
         coming, self._coming = self._coming, None
         return None if coming is None else coming.result()
 
-    def _gather(self, rows: Tensor) -> Transitions:
+    def _gather(self, rows: Tensor) -> Batch:
         return _read(self._obs, self._rows, rows, self._select_to_device if self._pinned else _select)
 
     def _select_to_device(self, store: Tensor, rows: Tensor) -> Tensor:
@@ -179,9 +179,9 @@ def _select(store: Tensor, rows: Tensor) -> Tensor:
 
 def _read(
     obs: TensorObs, columns: Mapping[str, Tensor], rows: Tensor, select: Callable[[Tensor, Tensor], Tensor]
-) -> Transitions:
+) -> Batch:
     slots, next_slots = _select(columns["slot"], rows), _select(columns["next_slot"], rows)
-    return Transitions(
+    return Batch(
         obs={key: select(store, slots) for key, store in obs.items()},
         actions=select(columns["actions"], rows),
         rewards=select(columns["rewards"], rows),

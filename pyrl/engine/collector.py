@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyrl.data.batch import Rollout, TensorObs
-from pyrl.data.rollout_buffer import RolloutStorage
+from pyrl.data.rollout_buffer import RolloutBuffer
 from pyrl.sim.vec.base import Simulators, Stepped
 from pyrl.sim.vec.batched_episodes import EndedEpisodes
 from pyrl.sim.vec.episodes import Episode, EpisodeLog
@@ -20,7 +20,7 @@ class Collector:
     def __init__(self, simulators: Simulators, device: torch.device) -> None:
         self.simulators = simulators
         self._device = device
-        self._storage = RolloutStorage(simulators.spec, simulators.num_envs, device)
+        self._storage = RolloutBuffer(simulators.spec, simulators.num_envs, device)
         self._in_lockstep = isinstance(simulators, BatchedSimulators)
         self._size = 0
 
@@ -56,15 +56,15 @@ class Collector:
             key: value.to(self._device, non_blocking=True)
             for key, value in self.simulators.observe(envs).items()
         }
-        actions, acted = explore(obs)
+        actions, extras = explore(obs)
         kept = len(self._stored(envs, first_row))
         rows = slice(first_row + envs.start, first_row + envs.start + kept)
         # Stored first: once the action is sent, the simulator overwrites the observation.
-        self._storage.write_choice(rows, _first(obs, kept), actions[:kept], _first(acted, kept))
+        self._storage.write_actions(rows, _first(obs, kept), actions[:kept], _first(extras, kept))
         if kept < len(envs) and first_row > 0:
             # The others step too, unrecorded, so their pieces end where they stand now.
             last_rows = torch.arange(rows.stop - len(envs), first_row)
-            self._storage.cut(last_rows, {key: value[kept:] for key, value in obs.items()})
+            self._storage.end_episodes(last_rows, {key: value[kept:] for key, value in obs.items()})
         self.simulators.send(envs, actions)
 
     def _finish_step(self, envs: range, first_row: int, explore: Explore) -> list[Episode | EndedEpisodes]:
@@ -75,14 +75,14 @@ class Collector:
             stepped = self.simulators.receive(envs)
             kept = len(self._stored(envs, first_row))
             rows = slice(first_row + envs.start, first_row + envs.start + kept)
-            self._storage.write_outcome(rows, stepped.rewards[:kept], stepped.terminated[:kept])
+            self._storage.write_rewards(rows, stepped.rewards[:kept], stepped.terminated[:kept])
             if stepped.episodes:
                 episodes += stepped.episodes if isinstance(stepped.episodes, list) else [stepped.episodes]
                 ended, final_obs = _endings(stepped, kept)
-                self._storage.cut_open(ended + rows.start, final_obs)
+                self._storage.end_running_episodes(ended + rows.start, final_obs)
             # A failed simulator made no transition. Its row is taken again, from a new episode.
             for env in stepped.lost:
-                self._storage.cut_before(first_row + env)
+                self._storage.end_episode_before(first_row + env)
                 waiting.append(range(env, env + 1))
                 self._begin_step(waiting[-1], first_row, explore)
         return episodes

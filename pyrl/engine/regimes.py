@@ -13,7 +13,6 @@ from torch import Tensor
 from pyrl.agents.base import Agent, Experience, Metrics
 from pyrl.data.batch import Rollout, Sampler, TensorObs
 from pyrl.data.replay_buffer import ReplayBuffer
-from pyrl.data.rollout_buffer import as_transitions
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import DamagedCheckpointError, read_tensors
 from pyrl.engine.collector import Collector, Explore
@@ -183,7 +182,7 @@ class OffPolicy(_Online):
             rollout, episodes_ended = self._collect(iteration, last_step - now, explore)
             now = step + iteration.steps
             with rank.clock.learning():
-                transitions = as_transitions(rollout)
+                transitions = rollout.transitions()
                 self._replay.add(transitions)
                 rank.agent.observe(transitions, episodes_ended)
             if now > self._learn_from:

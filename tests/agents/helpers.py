@@ -8,7 +8,7 @@ import torch
 
 from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.placeholders import resolve_placeholders
-from pyrl.data.batch import Rollout, Transitions
+from pyrl.data.batch import Batch, Rollout
 from pyrl.distributed import Group
 from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
@@ -82,7 +82,7 @@ def random_transitions(spec, rows, seed=0):
     else:
         actions = 0.5 * obs["state"][:, :1].tanh().expand(-1, len(spec.action_low)).contiguous()
     rewards = torch.randn(rows, generator=generator)
-    return Transitions(obs, actions, rewards, next_obs, torch.rand(rows, generator=generator) < 0.2)
+    return Batch(obs, actions, rewards, next_obs, torch.rand(rows, generator=generator) < 0.2)
 
 
 def pick(batch, rows, device="cpu"):
@@ -91,7 +91,7 @@ def pick(batch, rows, device="cpu"):
             return {key: select(entry) for key, entry in value.items()}
         return None if value is None else value[rows].to(device)
 
-    return Transitions(*map(select, vars(batch).values()))
+    return Batch(*map(select, vars(batch).values()))
 
 
 class Rows:
@@ -124,7 +124,7 @@ def collect(agent, rows=24, seed=0, reward=None):
     actions, acted = agent.explore(batch.obs)
     rewards = batch.rewards if reward is None else reward(batch.obs, actions)
     cuts = (torch.arange(rows, device=agent.device) % 4 == 3) | batch.dones
-    return as_rollout(Transitions(batch.obs, actions, rewards, batch.next_obs, batch.dones), cuts, acted)
+    return as_rollout(Batch(batch.obs, actions, rewards, batch.next_obs, batch.dones), cuts, acted)
 
 
 def weights(agent):

@@ -9,7 +9,7 @@ import torch
 from pyrl.agents.base import Experience
 from pyrl.agents.ppo_loss import Minibatch
 from pyrl.compat.weights import own_name
-from pyrl.data.batch import Rollout, Transitions
+from pyrl.data.batch import Batch, Rollout
 from pyrl.errors import InputError
 from tests.agents.helpers import (
     Rows,
@@ -60,7 +60,7 @@ def reduce_golden_minibatch(agent, math):
     given = section(math, "minibatch/")
     columns = [given[name].flatten() for name in ("old_log_p", "advantages", "returns", "old_values")]
     batch = Minibatch(section(math, "minibatch/obs/"), None, given["actions"], *columns)
-    demos = Transitions(section(math, "minibatch/demo/obs/"), given["demo/actions"])
+    demos = Batch(section(math, "minibatch/demo/obs/"), given["demo/actions"])
     phase = agent.phases["joint"]
     phase.step.begin()
     phase.step.accumulate(*phase.loss(batch, demos, torch.tensor(agent.dapg_lambda)), 1)
@@ -99,11 +99,11 @@ def test_one_step_continues_from_the_stored_moments(golden, math):
 def test_two_whole_updates(golden, options):
     arrays = np.load(golden / "ppo_update.npz")
     agent = golden_agent(golden, "tiny_dapg", **options)
-    demos = Rows(Transitions(section(arrays, "demo/obs/"), torch.from_numpy(arrays["demo/actions"])))
+    demos = Rows(Batch(section(arrays, "demo/obs/"), torch.from_numpy(arrays["demo/actions"])))
     for update in ("update0", "update1"):
         given = section(arrays, f"{update}/rollout/")
         obs, next_obs = (section(arrays, f"{update}/rollout/{name}/") for name in ("obs", "next_obs"))
-        batch = Transitions(obs, given["actions"], given["rewards"][:, 0], next_obs, given["dones"][:, 0])
+        batch = Batch(obs, given["actions"], given["rewards"][:, 0], next_obs, given["dones"][:, 0])
         cuts = (given["episode_dones"].bool() | given["is_truncated"].bool())[:, 0]
         metrics = agent.update(Experience(as_rollout(batch, cuts), demos=demos))
         after = section(arrays, f"{update}/after/")

@@ -67,10 +67,10 @@ def test_reusing_what_acting_computed_changes_nothing_and_saves_a_pass():
     for reuse in (True, False):
         agent = make_agent("PPO", CLOUD_SPEC)
         rollout = collect(agent, 24)
-        assert set(rollout.acted) == {"log_p", "values"}
+        assert set(rollout.extras) == {"log_p", "values"}
         assert (rollout.actions.abs() == 1).any(), "some actions are clipped"
         counts = encoded_rows(agent)
-        rollout = rollout if reuse else dataclasses.replace(rollout, acted={})
+        rollout = rollout if reuse else dataclasses.replace(rollout, extras={})
         agent.update(Experience(rollout, demos=Rows(random_transitions(CLOUD_SPEC, 5))))
         results.append((weights(agent), counts))
     assert_same(results[0][0], results[1][0], 1e-5)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.data.batch import Transitions
+from pyrl.data.batch import Batch
 from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec
@@ -25,7 +25,7 @@ def observations(labels):
 
 def transitions(numbers, starts, ends):
     numbers = torch.as_tensor(numbers)
-    return Transitions(
+    return Batch(
         observations(starts), numbers.float()[:, None], -numbers.float(), observations(ends), numbers % 2 == 1
     )
 
@@ -87,7 +87,7 @@ def test_memory_is_touched_only_as_it_fills():
     before = psutil.Process().memory_info().rss
     buffer = ReplayBuffer(100_000, spec, CPU)
     obs = {"state": torch.rand(8, 1000)}
-    buffer.add(Transitions(obs, torch.zeros(8, 1), torch.zeros(8), obs, torch.zeros(8, dtype=torch.bool)))
+    buffer.add(Batch(obs, torch.zeros(8, 1), torch.zeros(8), obs, torch.zeros(8, dtype=torch.bool)))
     assert psutil.Process().memory_info().rss - before < 40e6
     file = io.BytesIO()
     torch.save(buffer.state_dict(), file)

@@ -10,7 +10,6 @@ import torch
 import pyrl
 from pyrl.agents.ppo_data import TargetMaker
 from pyrl.config.load import custom_imports, load_config
-from pyrl.data.rollout_buffer import as_transitions
 from pyrl.distributed import Group
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import check_for_training, read_recipe
@@ -63,16 +62,16 @@ def test_thousands_of_instances_give_real_transitions_with_true_final_observatio
     # Whole steps, a ragged last one, and less than one.
     for size in (12 * 4096, 3 * 4096 + 1000, 77, 2 * 4096):
         rollout, episodes = collector.collect(size, towards_the_origin)
-        data = as_transitions(rollout)
+        data = rollout.transitions()
         before, after = data.obs["state"], data.next_obs["state"]
         assert len(rollout) == size and str(before.device) == str(rollout.rewards.device) == device
         torch.testing.assert_close(after[:, :2], before[:, :2] + 0.25 * data.actions)
-        assert torch.equal(after[:, 2], before[:, 2] + 1) and torch.equal(rollout.acted["x"], before[:, 0])
+        assert torch.equal(after[:, 2], before[:, 2] + 1) and torch.equal(rollout.extras["x"], before[:, 0])
         torch.testing.assert_close(data.rewards, -after[:, :2].abs().sum(1))
         assert torch.equal(data.dones, data.rewards > -0.2)
         ended = data.dones | (after[:, 2] == HORIZON)
         is_last = torch.arange(size, device=device) >= size - 4096
-        assert torch.equal(rollout.cuts, ended | is_last)
+        assert torch.equal(rollout.episode_ends, ended | is_last)
         if size % 4096 == 0:
             assert sorted(episode.length for episode in episodes) == sorted(after[ended, 2].tolist())
             assert {episode.info["success"] for episode in episodes} == {0, 1}
@@ -88,8 +87,8 @@ def test_the_pool_and_the_batch_give_the_same_advantages_on_the_same_transitions
             (ours, our_episodes), (theirs, their_episodes) = (
                 collector.collect(size, towards_the_origin) for collector in (batch, pool)
             )
-            torch.testing.assert_close(vars(as_transitions(ours)), vars(as_transitions(theirs)))
-            assert torch.equal(ours.cuts, theirs.cuts) and ours.cuts.sum() > 6
+            torch.testing.assert_close(vars(ours.transitions()), vars(theirs.transitions()))
+            assert torch.equal(ours.episode_ends, theirs.episode_ends) and ours.episode_ends.sum() > 6
             assert ours.dones.any() != bool(rules)
             torch.testing.assert_close(advantages_of(ours), advantages_of(theirs))
             assert len(our_episodes) >= len(their_episodes) > 6

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from pyrl.config.load import custom_imports
-from pyrl.data.rollout_buffer import as_transitions
 from pyrl.engine.collector import Collector
 from pyrl.errors import RunError
 from pyrl.sim.vec.jobs import run_jobs
@@ -42,15 +41,15 @@ def half_way_to_the_goal(obs):
 
 
 def assert_every_transition_is_real(rollout):
-    data = as_transitions(rollout)
+    data = rollout.transitions()
     before, after = data.obs["state"], data.next_obs["state"]
     torch.testing.assert_close(after[:, :2], before[:, :2] + 0.25 * data.actions)
     torch.testing.assert_close(after[:, 2:], before[:, 2:] + torch.tensor([0, 0, 0.1]))
     torch.testing.assert_close(data.rewards, -(after[:, :2] - after[:, 2:4]).norm(dim=1))
     assert torch.equal(data.dones, data.rewards > -0.15)
-    assert torch.equal(rollout.acted["x"], before[:, 0])
-    assert torch.equal(rollout.cuts, rollout.next_rows >= len(rollout))
-    assert len(rollout.obs["state"]) == len(rollout) + rollout.cuts.sum()
+    assert torch.equal(rollout.extras["x"], before[:, 0])
+    assert torch.equal(rollout.episode_ends, rollout.next_rows >= len(rollout))
+    assert len(rollout.obs["state"]) == len(rollout) + rollout.episode_ends.sum()
 
 
 def test_exact_counts_true_final_observations_and_distinct_seeds():

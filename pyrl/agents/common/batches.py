@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrl.data.batch import TensorObs, Transitions
+from pyrl.data.batch import Batch, TensorObs
 from pyrl.utils.pulse import pulse
 
 
@@ -38,15 +38,15 @@ def join_obs(first: TensorObs, second: TensorObs) -> TensorObs:
     return {key: torch.cat([value, second[key]]) for key, value in first.items()}
 
 
-def join(first: Transitions, second: Transitions) -> Transitions:
+def join(first: Batch, second: Batch) -> Batch:
     return _combine(lambda *tensors: torch.cat(tensors), [first, second])
 
 
-def cut(batch: Transitions, rows: slice) -> Transitions:
+def cut(batch: Batch, rows: slice) -> Batch:
     return _combine(lambda tensor: tensor[rows], [batch])
 
 
-def _combine(function: Callable[..., Tensor], batches: Sequence[Transitions]) -> Transitions:
+def _combine(function: Callable[..., Tensor], batches: Sequence[Batch]) -> Batch:
     def apply(values: list[Any]) -> Any:
         if any(value is None for value in values):
             return None
@@ -54,7 +54,7 @@ def _combine(function: Callable[..., Tensor], batches: Sequence[Transitions]) ->
             return {key: function(*(value[key] for value in values)) for key in values[0]}
         return function(*values)
 
-    return Transitions(*(apply([getattr(b, entry.name) for b in batches]) for entry in fields(Transitions)))
+    return Batch(*(apply([getattr(b, entry.name) for b in batches]) for entry in fields(Batch)))
 
 
 def spans(count: int, size: int | None) -> list[slice]:
@@ -63,7 +63,7 @@ def spans(count: int, size: int | None) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def pieces(batch: Transitions, size: int | None) -> list[Transitions]:
+def pieces(batch: Batch, size: int | None) -> list[Batch]:
     """The batch in parts of at most `size` rows, for gradient accumulation."""
     count = len(batch.actions)
     return [batch] if size is None or size >= count else [cut(batch, rows) for rows in spans(count, size)]

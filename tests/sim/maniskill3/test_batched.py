@@ -11,7 +11,6 @@ from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
 from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.load import load_config
-from pyrl.data.rollout_buffer import as_transitions
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import read_recipe
 from pyrl.engine.rollout import Rollout
@@ -61,7 +60,7 @@ def test_transitions_are_those_of_the_wrapper_that_resets_itself(success, ignore
     ]
     collector = collector_for(ignore_dones=ignore_dones)
     rollout, episodes = collector.collect(len(actions) + 1, replaying([*actions, actions[0]]))
-    ours = as_transitions(rollout)
+    ours = rollout.transitions()
 
     renderer = own_renderer(plan_task(EnvSettings("PickCube-v1")))
     stock = gym.make("PickCube-v1", control_mode=PICK["control_mode"], render_backend=renderer)
@@ -72,7 +71,7 @@ def test_transitions_are_those_of_the_wrapper_that_resets_itself(success, ignore
         obs, reward, terminated, truncated, info = wrapper.step(torch.from_numpy(action)[None])
         torch.testing.assert_close(ours.next_obs["state"][row], info.get("final_observation", obs)[0])
         torch.testing.assert_close(ours.rewards[row], reward[0])
-        assert (ours.dones[row], rollout.cuts[row]) == (terminated, terminated | truncated)
+        assert (ours.dones[row], rollout.episode_ends[row]) == (terminated, terminated | truncated)
     assert "final_observation" in info and bool(terminated) != ignore_dones
     assert not torch.allclose(ours.next_obs["state"][row], ours.obs["state"][row + 1], atol=0.01)
     (episode,), theirs = episodes, info["final_info"]["episode"]
@@ -86,7 +85,7 @@ def test_a_batch_observes_as_the_single_env_that_evaluates_it(success, obs_mode)
     collector, single = collector_for(**keys), make_env({**PICK, **keys})
     assert collector.simulators.spec == single.spec
     rollout, episodes = collector.collect(5, replaying(success))
-    ours = as_transitions(rollout)
+    ours = rollout.transitions()
     single.reset(training_seed(0))
     for row in range(3):
         for key, value in single.step(success[row]).obs.items():
