@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.bare import bare_step_measure
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.convert import read_sources, replay

@@ -23,7 +23,7 @@ def run(config: "ConfigSource", **flags: Any) -> "RunResult":
 
     Flags are keyword arguments, as in `run("quickstart", seed=1, cfg_options={"eval_cfg.num": 20})`.
     """
-    from pyrl.config.arguments import construct
+    from pyrl.config.schema import construct
     from pyrl.launch.options import RunOptions
     from pyrl.launch.run import run
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from mmengine.registry import Registry
 
-from pyrl.config.arguments import config_parameters, construct, key_path
-from pyrl.config.values import check_value
+from pyrl.config.schema import check_value, config_parameters, construct, key_path
 from pyrl.errors import InputError, suggest
 
 # An explicit scope keeps mmengine from inspecting the call stack.

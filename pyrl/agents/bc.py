@@ -6,8 +6,7 @@ from typing import Any
 from pyrl.agents.base import AgentContext, Experience, Metrics
 from pyrl.agents.imitation import Imitation, LossType
 from pyrl.agents.learner import Learner, Precision
-from pyrl.config.arguments import invalid
-from pyrl.config.values import Cfg, Positive, PositiveCount
+from pyrl.config.schema import Cfg, Positive, PositiveCount, invalid
 from pyrl.registry import AGENTS
 
 

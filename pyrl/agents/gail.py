@@ -4,6 +4,7 @@ import math
 from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from pyrl.agents.base import AgentContext, Experience, Metrics
@@ -12,8 +13,7 @@ from pyrl.agents.common.batches import join, pieces
 from pyrl.agents.common.gradients import Report, Terms
 from pyrl.agents.learner import Precision, qualified
 from pyrl.agents.sac import SAC
-from pyrl.config.arguments import invalid, no_effect
-from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount, Range
+from pyrl.config.schema import Cfg, Fraction, NonNegative, Positive, PositiveCount, invalid, no_effect
 from pyrl.data.batch import Batch, Sampler
 from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.networks.actor_critic import build_critic
@@ -35,7 +35,7 @@ class GAIL(SAC):
         actor_cfg: Cfg,
         critic_cfg: Cfg,
         discriminator_cfg: Cfg,
-        discriminator_batch_size: Annotated[int, Range(at_least=2)] = 512,
+        discriminator_batch_size: Annotated[int, Field(ge=2)] = 512,
         discriminator_update_freq: Positive = 0.125,
         discriminator_update_n: PositiveCount = 5,
         episode_based_discriminator_update: bool = True,

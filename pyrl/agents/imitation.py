@@ -13,8 +13,7 @@ from pyrl.agents.common.gradients import Terms
 from pyrl.agents.common.optimizers import Optimizer
 from pyrl.agents.common.schedules import build_schedule
 from pyrl.agents.learner import Learner, qualified
-from pyrl.config.arguments import invalid
-from pyrl.config.values import Cfg, Count, NonNegative, Positive, PositiveCount
+from pyrl.config.schema import Cfg, Count, NonNegative, Positive, PositiveCount, invalid
 from pyrl.data.batch import Batch, Sampler
 from pyrl.networks.distributions import Gaussian
 

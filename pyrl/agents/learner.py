@@ -16,8 +16,7 @@ from pyrl.agents.common.optimizers import Optimizer
 from pyrl.agents.common.schedules import build_schedule
 from pyrl.compat.optimizers import load_reference_moments
 from pyrl.compat.weights import load_reference_policy, load_reference_weights, without_wrapper
-from pyrl.config.arguments import invalid, key_path, no_effect
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg, invalid, key_path, no_effect
 from pyrl.cuda_graphs import Graphed
 from pyrl.data.batch import Sampler, TensorObs
 from pyrl.errors import InputError

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from pyrl.agents.base import AgentContext, Experience, Metrics
@@ -19,8 +20,18 @@ from pyrl.agents.ppo_data import TargetMaker, UpdateData
 from pyrl.agents.ppo_epochs import Epochs, EpochSettings, Phase
 from pyrl.agents.ppo_loss import PPOLoss
 from pyrl.agents.visual_state import build_visual_state_mlp
-from pyrl.config.arguments import construct, invalid, no_effect
-from pyrl.config.values import Cfg, Count, CountOrAll, Fraction, NonNegative, Positive, PositiveCount, Range
+from pyrl.config.schema import (
+    Cfg,
+    Count,
+    CountOrAll,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    construct,
+    invalid,
+    no_effect,
+)
 from pyrl.data.batch import Rollout, Sampler, TensorObs
 from pyrl.networks.actor_critic import build_critic
 from pyrl.networks.running_stats import RunningStats
@@ -49,7 +60,7 @@ class PPO(Learner):
         num_mini_batch: CountOrAll = -1,
         max_kl: Positive | None = None,
         eps_clip: Positive = 0.2,
-        dual_clip: Annotated[float, Range(above=1)] | None = None,
+        dual_clip: Annotated[float, Field(gt=1)] | None = None,
         critic_clip: bool | Positive = False,
         critic_coeff: NonNegative = 0.5,
         entropy_coeff: float = 0.0,

@@ -17,8 +17,16 @@ from pyrl.agents.common.gradients import GradientStep, Loss, Report, Terms
 from pyrl.agents.common.optimizers import Optimizer
 from pyrl.agents.common.schedules import build_schedule
 from pyrl.agents.learner import Learner, Precision, qualified
-from pyrl.config.arguments import invalid, key_path, no_effect
-from pyrl.config.values import Cfg, Fraction, NonNegative, Positive, PositiveCount
+from pyrl.config.schema import (
+    Cfg,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    invalid,
+    key_path,
+    no_effect,
+)
 from pyrl.data.batch import Batch
 from pyrl.networks.actor_critic import build_critic
 from pyrl.registry import AGENTS

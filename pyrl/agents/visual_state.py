@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from pyrl.agents.ppo_loss import VISUAL_STATE, visual_part
-from pyrl.config.arguments import invalid
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg, invalid
 from pyrl.networks.inputs import blank_obs
 from pyrl.networks.visuomotor import Visuomotor
 from pyrl.policies.actor import Policy

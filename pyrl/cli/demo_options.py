@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyrl.config.values import CountOrAll, PositiveCount, check_value, format_bytes
+from pyrl.config.schema import CountOrAll, PositiveCount, check_value, format_bytes
 from pyrl.errors import InputError
 from pyrl.utils.files import H5, guarded_output
 

@@ -19,7 +19,7 @@ from pyrl.cli.demo_options import (
 )
 from pyrl.cli.demo_tools import add_tools
 from pyrl.cli.options import add_cfg_options
-from pyrl.config.values import check_value, format_bytes
+from pyrl.config.schema import check_value, format_bytes
 from pyrl.errors import InputError
 from pyrl.utils.files import H5, guarded_output
 
@@ -101,7 +101,7 @@ def _add_simulator_options(parser: argparse.ArgumentParser) -> None:
 
 def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
     """A config section whose keys are given as flags."""
-    from pyrl.config.arguments import config_parameters
+    from pyrl.config.schema import config_parameters
 
     return kind(
         **{

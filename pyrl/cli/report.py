@@ -3,7 +3,7 @@
 import argparse
 
 from pyrl.cli.demo_options import add_force, user_path
-from pyrl.config.values import format_bytes, parse_bytes
+from pyrl.config.schema import format_bytes, parse_bytes
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

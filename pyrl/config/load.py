@@ -8,11 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pyrl.config.arguments import construct
 from pyrl.config.imports import CustomImports
 from pyrl.config.inheritance import MergedFiles, find_config, merge_files, shipped_folder
 from pyrl.config.limits import to_plain
 from pyrl.config.overrides import apply_override, parse_overrides, without_delete_marks
+from pyrl.config.schema import construct
 from pyrl.errors import InputError, Problems, suggest
 
 logger = logging.getLogger(__name__)

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import psutil
+from pydantic import Field
 
-from pyrl.config.arguments import construct, invalid, key_path
-from pyrl.config.values import (
+from pyrl.config.schema import (
     Cfg,
     Count,
     CountOrAll,
     Fraction,
     PositiveCount,
-    Range,
+    construct,
     format_bytes,
+    invalid,
+    key_path,
     parse_bytes,
 )
 from pyrl.data.demo_files.contents import DemoFile
@@ -46,9 +48,9 @@ _WINDOW_SHARE = 0.85
 class Recording:
     """The keys of `record`. Where one is None, the task's expert decides."""
 
-    num: Annotated[int, Range(at_least=1, at_most=10**6)]
+    num: Annotated[int, Field(ge=1, le=10**6)]
     # Training seeds begin at 2**30.
-    seed: Annotated[int, Range(at_least=0, at_most=10**9)] = 0
+    seed: Annotated[int, Field(ge=0, le=10**9)] = 0
     noise: Fraction | None = None
     hold_steps: Count | None = None
     push: Fraction = 0.0
@@ -61,8 +63,8 @@ class Augmentation:
     """The keys of `augment`."""
 
     # Tries for each source episode. Without it, there are as many as make `tries` in all, or else one.
-    copies: Annotated[int, Range(at_least=1, at_most=10**5)] | None = None
-    tries: Annotated[int, Range(at_least=1, at_most=10**6)] | None = None
+    copies: Annotated[int, Field(ge=1, le=10**5)] | None = None
+    tries: Annotated[int, Field(ge=1, le=10**6)] | None = None
     noise: Fraction = 0.2
     seed: Count = 0
 

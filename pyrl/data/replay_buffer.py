@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.batch import Batch, TensorObs
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec

@@ -14,7 +14,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.data.demo_files.contents import FORMAT_VERSION, stamp
 from pyrl.registry import WRAPPERS, entries
 from pyrl.sim.gymnasium.old_gym import find_old_task

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.demo_files.agreement import MUST_AGREE, SHOULD_AGREE, differences, known_identity, warn_of
 from pyrl.data.demo_files.contents import DemoFile, Layout
 from pyrl.data.demo_files.reading import open_scanned

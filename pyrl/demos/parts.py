@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import h5py
 from filelock import FileLock, Timeout
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.demo_files.writing import Episode, create_hdf5, write_episode, write_header
 from pyrl.demos.fingerprint import fingerprint
 from pyrl.errors import InputError, RunError

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 import pynvml
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.doctor.findings import Finding, Status
 from pyrl.doctor.probes import ProbeFailure, card_computes, run_probe, torch_build
 from pyrl.launch.devices import Card

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.doctor.findings import Finding
 from pyrl.launch.cores import usable_cores
 from pyrl.version import __version__

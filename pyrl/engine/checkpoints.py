@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.errors import InputError
 from pyrl.spaces import EnvSpec
 from pyrl.version import __version__

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
-from pyrl.config.values import Cfg, CountOrAll, Positive, PositiveCount, Range
+from pyrl.config.schema import Cfg, CountOrAll, Positive, PositiveCount
 from pyrl.data.demo_files.writing import Episode, write_demos
 from pyrl.distributed import Group
 from pyrl.engine.playing import Actor, Assignment, play
@@ -59,12 +60,12 @@ class Evaluation:
         "eval_levels": "it is a leftover of ManiSkill 1; --seed chooses the episodes"
     }
 
-    num: Annotated[int, Range(at_least=1, at_most=10**6)] = 1
+    num: Annotated[int, Field(ge=1, le=10**6)] = 1
     num_procs: PositiveCount | Literal["auto"] = 1
     sample_mode: Literal["eval", "mean", "sample", "explore"] = "eval"
     save_video: bool = True
     num_videos: CountOrAll = 5
-    video_size: Annotated[int, Range(at_least=16, at_most=4096)] = 256
+    video_size: Annotated[int, Field(ge=16, le=4096)] = 256
     fps: Positive = 20.0
     video_format: Literal["mp4"] = "mp4"
     save_traj: bool = True

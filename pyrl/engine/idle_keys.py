@@ -13,8 +13,7 @@ from pyrl.agents.base import Agent
 from pyrl.agents.gail import GAIL
 from pyrl.agents.ppo import PPO
 from pyrl.agents.sac import SAC
-from pyrl.config.arguments import no_effect
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg, no_effect
 from pyrl.data.memory import ReplayMemory
 from pyrl.networks.actor_critic import ContinuousCritic
 from pyrl.spaces import EnvSpec

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.engine.checkpoints import RunProgress
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.settings import LogSettings

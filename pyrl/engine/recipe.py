@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pyrl.agents.base import Agent, AgentContext
-from pyrl.config.arguments import check_arguments, config_parameters, construct
 from pyrl.config.load import required_section
 from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
-from pyrl.config.values import Cfg, PositiveCount, check_value
+from pyrl.config.schema import Cfg, PositiveCount, check_arguments, check_value, config_parameters, construct
 from pyrl.data.memory import ReplayMemory
 from pyrl.engine.evaluation import Evaluation
 from pyrl.engine.idle_keys import report_idle_keys, report_unused_demos

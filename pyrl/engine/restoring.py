@@ -7,8 +7,8 @@ from typing import Any
 
 from pyrl.agents.base import Agent
 from pyrl.compat.weights import load_reference_policy
+from pyrl.config.schema import Cfg
 from pyrl.config.text import differences
-from pyrl.config.values import Cfg
 from pyrl.engine.checkpoints import Checkpoint, ReferenceCheckpoint
 from pyrl.engine.job import Start
 from pyrl.errors import InputError

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pyrl.config.arguments import invalid, key_path
-from pyrl.config.values import Count, Positive, PositiveCount, Range, parse_bytes
+from pydantic import Field
+
+from pyrl.config.schema import Count, Positive, PositiveCount, invalid, key_path, parse_bytes
 from pyrl.registry import ROLLOUTS
 from pyrl.sim.demo_starts import DemoStarts
 from pyrl.sim.settings import EnvSettings
@@ -27,7 +28,7 @@ class Rollout:
     num_procs: PositiveCount | Literal["auto"] = 20
     envs_per_proc: PositiveCount = 1
     # In place of those two, with env_cfg.sim_backend="gpu".
-    num_envs: Annotated[int, Range(at_least=1, at_most=10**6)] = 1024
+    num_envs: Annotated[int, Field(ge=1, le=10**6)] = 1024
     reset_each_iteration: bool | Literal["auto"] = "auto"
     # False leaves the statistics of ep_stats_cfg out of the log.
     with_info: bool = True

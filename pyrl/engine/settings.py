@@ -3,8 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pyrl.config.arguments import construct, invalid, key_path
-from pyrl.config.values import Cfg, Count, CountOrAll, Fraction, Positive, PositiveCount, check_value
+from pyrl.config.schema import (
+    Cfg,
+    Count,
+    CountOrAll,
+    Fraction,
+    Positive,
+    PositiveCount,
+    check_value,
+    construct,
+    invalid,
+    key_path,
+)
 from pyrl.sim.vec.episodes import Reduction
 
 _InfoMode = tuple[bool, Reduction, Literal["mean", "all"]]

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from pyrl.agents.base import AgentContext
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.demo_files.contents import stamp
 from pyrl.data.memory import ReplayMemory
 from pyrl.demos.prepare import prepare_demos, read_start_states

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.errors import InputError, Problems
 from pyrl.launch.devices import Placement
 from pyrl.launch.simulators import changed_setup, worker_setup

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from pyrl.config.load import ConfigSource, config_name, custom_imports, load_config_and_files
-from pyrl.config.values import check_value
+from pyrl.config.schema import check_value
 from pyrl.errors import PyrlError, Stopped
 from pyrl.launch.devices import Placement
 from pyrl.launch.options import RunOptions

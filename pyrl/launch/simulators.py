@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pyrl.config.load import custom_imports, required_section
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.launch.devices import Card, installed_cards, visible_cards
 from pyrl.registry import ROLLOUTS, build
 from pyrl.sim.imports import import_user_modules

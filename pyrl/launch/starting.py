@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from pyrl.compat.weights import without_wrapper
+from pyrl.config.schema import Cfg, Count, check_value
 from pyrl.config.text import differences
-from pyrl.config.values import Cfg, Count, check_value
 from pyrl.engine.checkpoints import (
     FORMAT,
     Checkpoint,

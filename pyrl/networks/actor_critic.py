@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path
 from pyrl.config.placeholders import resolve_placeholders
-from pyrl.config.values import Cfg, PositiveCount
+from pyrl.config.schema import Cfg, PositiveCount, invalid, key_path
 from pyrl.errors import InputError
 from pyrl.networks.columns import describe_columns
 from pyrl.networks.distributions import Distribution

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pyrl.config.arguments import invalid, key_path
-from pyrl.config.values import PositiveCount
+from pyrl.config.schema import PositiveCount, invalid, key_path
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs, entry, join, require_width
 from pyrl.networks.matmul import Linear

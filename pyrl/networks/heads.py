@@ -5,8 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path, no_effect
-from pyrl.config.values import NonNegative, Positive, PositiveCount
+from pyrl.config.schema import NonNegative, Positive, PositiveCount, invalid, key_path, no_effect
 from pyrl.errors import InputError
 from pyrl.networks.distributions import Categorical, Distribution, Gaussian, SquashedGaussian
 from pyrl.registry import NETWORKS

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import key_path
-from pyrl.config.values import Positive, PositiveCount
+from pyrl.config.schema import Positive, PositiveCount, key_path
 from pyrl.networks.inputs import POINT_KEYS, TensorObs, point_features, require_width
 from pyrl.networks.mlp import LinearMLP
 from pyrl.registry import NETWORKS

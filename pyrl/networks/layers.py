@@ -7,8 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import construct, invalid
-from pyrl.config.values import Cfg, Fraction, Positive
+from pyrl.config.schema import Cfg, Fraction, Positive, construct, invalid
 from pyrl.errors import suggest
 
 RELU: Cfg = {"type": "ReLU"}

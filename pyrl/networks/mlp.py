@@ -6,8 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path, no_effect
-from pyrl.config.values import Cfg, Count, PositiveCount
+from pyrl.config.schema import Cfg, Count, PositiveCount, invalid, key_path, no_effect
 from pyrl.errors import InputError
 from pyrl.networks import layers
 from pyrl.networks.columns import Layout, find_columns, input_layout

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg, invalid
 from pyrl.networks.columns import FEATURES
 from pyrl.networks.inputs import TensorObs, as_rows, join, keys_read
 from pyrl.networks.mlp import LinearMLP

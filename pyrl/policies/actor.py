@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import pyrl.networks.builtin  # noqa: F401
-from pyrl.config.arguments import invalid, key_path
-from pyrl.config.values import Cfg, check_value
+from pyrl.config.schema import Cfg, check_value, invalid, key_path
 from pyrl.networks.actor_critic import ContinuousActor, build_actor
 from pyrl.networks.inputs import TensorObs, keys_read
 from pyrl.networks.running_stats import ObsNormalizer

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pyrl.config.values import Count, Fraction, check_value
+from pyrl.config.schema import Count, Fraction, check_value
 from pyrl.errors import InputError
 
 _DURING_TRAINING = re.compile(r"eval_[0-9]+")

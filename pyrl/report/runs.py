@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pyrl.config.values import PositiveCount, check_value
+from pyrl.config.schema import PositiveCount, check_value
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.sizes import RankPlan
 from pyrl.errors import InputError

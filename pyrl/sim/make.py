@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import gymnasium as gym
 
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.errors import InputError, suggest
 from pyrl.sim.env import Env
 from pyrl.sim.gymnasium.env import GymnasiumEnv

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
-from pyrl.config.arguments import construct
-from pyrl.config.values import Cfg, Count, CountOrAll, Positive, PositiveCount, check_value
+from pyrl.config.schema import Cfg, Count, CountOrAll, Positive, PositiveCount, check_value, construct
 from pyrl.errors import InputError
 from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pyrl.config.values import Count, NonNegative, Positive, check_value
+from pyrl.config.schema import Count, NonNegative, Positive, check_value
 from pyrl.errors import InputError
 
 _SCALARS = (bool, int, float, str)

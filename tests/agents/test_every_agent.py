@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pyrl.agents.base import Experience
 from pyrl.agents.common.schedules import Schedule
 from pyrl.agents.imitation import Cloning
-from pyrl.config.arguments import config_parameters
+from pyrl.config.schema import config_parameters
 from pyrl.errors import InputError, RunError
 from pyrl.networks.pointnet import gradients as point_gradients
 from pyrl.registry import AGENTS, entries

@@ -7,7 +7,7 @@ import torch
 from pyrl.agents.base import Experience
 from pyrl.agents.gail import GAIL
 from pyrl.agents.sac import SAC
-from pyrl.config.arguments import config_parameters
+from pyrl.config.schema import config_parameters
 from pyrl.errors import InputError
 from pyrl.spaces import EnvSpec
 from tests.agents.helpers import (

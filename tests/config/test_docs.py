@@ -8,10 +8,10 @@ import pytest
 
 from pyrl.cli import run
 from pyrl.config import limits
-from pyrl.config.arguments import config_parameters
 from pyrl.config.imports import CustomImports
 from pyrl.config.load import SECTIONS
 from pyrl.config.placeholders import NAMES
+from pyrl.config.schema import config_parameters
 from pyrl.data.memory import Recording, ReplayMemory, Sampling
 from pyrl.engine.evaluation import Evaluation
 from pyrl.engine.rollout import Rollout

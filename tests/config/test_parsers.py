@@ -1,18 +1,16 @@
-"""Overrides, placeholders, sizes and typed values: known answers, and fuzzing."""
+"""Overrides, placeholders and sizes: known answers, and fuzzing."""
 
 import contextlib
 import warnings
-from typing import Literal
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.config.arguments import construct
 from pyrl.config.load import load_config
 from pyrl.config.overrides import parse_value
 from pyrl.config.placeholders import evaluate, placeholder_values, resolve_placeholders
-from pyrl.config.values import Fraction, PositiveCount, check_value, parse_bytes
+from pyrl.config.schema import parse_bytes
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec
 
@@ -218,35 +216,3 @@ def test_bad_placeholders_name_their_key(text):
 )
 def test_sizes(text, size):
     assert parse_bytes(text, "key") == size
-
-
-@pytest.mark.parametrize(
-    ("value", "kind"),
-    [
-        (2.5, int),
-        (True, int),
-        ("3", int),
-        (0, PositiveCount),
-        (1.1, Fraction),
-        (float("nan"), float),
-        (2, bool),
-        (1e30, int),
-    ],
-)
-def test_wrong_values(value, kind):
-    with pytest.raises(InputError, match="key is .*, but must be"):
-        check_value(value, kind, "key")
-
-
-def test_whole_floats_and_yaml_exponents_are_counts():
-    assert [check_value(value, PositiveCount, "key") for value in (2e4, "2e4")] == [20000, 20000]
-
-
-def test_every_mistake_of_a_section_is_reported_at_once():
-    def factory(needed: int, gamma: Fraction = 0.9, mode: Literal["a", "b"] = "a"):
-        raise AssertionError("must not be built")
-
-    with pytest.raises(InputError) as caught:
-        construct(factory, {"gama": 0.5, "mode": "c"}, "agent_cfg")
-    for part in ("3 problems", "Did you mean 'gamma'", "'a' or 'b'", "agent_cfg.needed is missing"):
-        assert part in str(caught.value)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from pyrl.agents.common.fused_adam import FusedAdam
-from pyrl.config.arguments import check_arguments, invalid, key_path
-from pyrl.config.values import Cfg, Fraction, NonNegative, check_value
+from pyrl.config.schema import Cfg, Fraction, NonNegative, check_arguments, check_value, invalid, key_path
 from pyrl.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from pyrl.config.arguments import construct, invalid
-from pyrl.config.values import Cfg, Fraction, NonNegative
+from pyrl.config.schema import Cfg, Fraction, NonNegative, construct, invalid
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout, stamp
 from pyrl.data.demo_files.hdf5 import Stored, list_arrays, open_hdf5
 from pyrl.data.demo_files.layouts import Columns, group_columns, outline

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.demo_files.contents import is_cached
 from pyrl.data.demo_files.hdf5 import other_format
 from pyrl.data.demo_files.minari_sets import METADATA, main_file

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pyrl.config.values import format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.data.demo_files.hdf5 import LFS_POINTER, LFS_REMEDY
 from pyrl.errors import InputError
 from pyrl.spaces import task_arguments

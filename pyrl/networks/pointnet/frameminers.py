@@ -6,8 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path, no_effect
-from pyrl.config.values import Cfg, PositiveCount
+from pyrl.config.schema import Cfg, PositiveCount, invalid, key_path, no_effect
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs, entry, keys_read, require_width
 from pyrl.networks.mlp import LinearMLP

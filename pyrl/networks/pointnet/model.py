@@ -7,8 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pyrl.config.arguments import invalid, key_path
-from pyrl.config.values import Cfg, Positive, PositiveCount
+from pyrl.config.schema import Cfg, Positive, PositiveCount, invalid, key_path
 from pyrl.networks.inputs import POINT_KEYS, TensorObs, point_features, require_width
 from pyrl.networks.layers import RELU, make_activation, make_norm, needs_bias
 from pyrl.networks.mlp import LinearMLP

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
-from pyrl.config.arguments import check_arguments, config_parameters, construct
+from pyrl.config.schema import check_arguments, config_parameters, construct
 from pyrl.errors import InputError, suggest
 from pyrl.registry import WRAPPERS, entries, look_up
 from pyrl.sim.env import Env, Step

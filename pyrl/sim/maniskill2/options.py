@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pyrl.config.values import Positive, PositiveCount, check_value
+from pyrl.config.schema import Positive, PositiveCount, check_value
 from pyrl.errors import InputError, Problems, suggest
 from pyrl.sim.maniskill2.simulator import (
     SOFT_BODY_TASKS,

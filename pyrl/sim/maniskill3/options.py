@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pyrl.config.values import Count
+from pyrl.config.schema import Count
 from pyrl.errors import InputError, Problems, suggest
 from pyrl.sim.maniskill3.simulator import assets, registration, sapien_env
 from pyrl.sim.settings import EnvSettings

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from pyrl.config.imports import CustomImports
-from pyrl.config.values import Cfg, format_bytes
+from pyrl.config.schema import Cfg, format_bytes
 from pyrl.errors import InputError, RunError
 from pyrl.sim.vec.worker_main import Outcome, serve
 from pyrl.sim.vulkan.choice import renders_on_gpu

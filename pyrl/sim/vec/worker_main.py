@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from pyrl.config.imports import CustomImports
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.errors import InputError
 from pyrl.sim.imports import import_user_modules
 from pyrl.utils.processes import STOP_SIGNALS, handling

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from pyrl.config.values import Cfg
+from pyrl.config.schema import Cfg
 from pyrl.errors import InputError
 
 Backend = Literal["vulkan", "embree"]

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
+from pydantic import Field
 
-from pyrl.config.values import Positive, PositiveCount, Range
+from pyrl.config.schema import Positive, PositiveCount
 from pyrl.errors import InputError
 from pyrl.registry import WRAPPERS
 from pyrl.sim.observations_math import invert
@@ -16,7 +17,7 @@ from pyrl.spaces import Array, Obs
 
 logger = logging.getLogger(__name__)
 
-Channel = Annotated[int, Range(at_least=0, at_most=255)]
+Channel = Annotated[int, Field(ge=0, le=255)]
 MAX_POINTS = 100_000
 # How far a channel's share of a colour may stray. Shading alone changes no share.
 _SHARE_TOLERANCE = 0.025
@@ -35,7 +36,7 @@ class RememberPoints(gym.ObservationWrapper[Any, Any, Any]):
         self,
         env: gym.Env[Any, Any],
         colour: Sequence[Channel],
-        n_points: Annotated[PositiveCount, Range(at_most=MAX_POINTS)],
+        n_points: Annotated[PositiveCount, Field(le=MAX_POINTS)],
         cell: Positive = 0.003,
     ) -> None:
         super().__init__(env)

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
+from pydantic import Field
 
-from pyrl.config.values import Positive, PositiveCount, Range
+from pyrl.config.schema import Positive, PositiveCount
 from pyrl.errors import InputError
 from pyrl.registry import WRAPPERS
 from pyrl.sim.wrappers import clouds
@@ -24,7 +25,7 @@ class ThinCloud(gym.ObservationWrapper[Any, Any, Any]):
         env: gym.Env[Any, Any],
         n_points: PositiveCount,
         cell: Positive = 0.01,
-        min_chroma: Annotated[int, Range(at_least=0, at_most=255)] = 0,
+        min_chroma: Annotated[int, Field(ge=0, le=255)] = 0,
         even_colours: bool = False,
     ) -> None:
         super().__init__(env)
