@@ -62,9 +62,10 @@ class Section(pydantic.BaseModel):
     def _check_keys(cls, cfg: Any) -> dict[str, Any]:
         return check_arguments(cls, cfg, "")
 
-    @pydantic.field_validator("*", mode="plain")
+    @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _keep_checked_value(cls, value: Any) -> Any:
+    def _keep_checked_value(cls, value: Any, _: Any) -> Any:
+        """`_check_keys` has had pydantic convert each value already."""
         return value
 
 
