@@ -34,7 +34,7 @@ class Stopped(BaseException):
 
 
 class Problems:
-    """Gathers input errors, so that the user can mend them all in one go."""
+    """Gathers input errors, so that the user can fix them all in one go."""
 
     def __init__(self) -> None:
         self._messages: list[str] = []

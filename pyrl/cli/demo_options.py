@@ -1,12 +1,9 @@
 """Flags and messages that the demonstration commands share."""
 
 import argparse
-import os.path
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyrl.config.schema import CountOrAll, PositiveCount, check_value, format_bytes
 from pyrl.errors import InputError
 from pyrl.utils.files import H5, guarded_output
 
@@ -17,36 +14,16 @@ if TYPE_CHECKING:
     from pyrl.sim.vec.worker import WorkerSetup
 
 
-def add_command(
-    commands: Any, name: str, handler: Callable[[argparse.Namespace], None], summary: str, prog: str = ""
-) -> argparse.ArgumentParser:
-    """A command with its own `prog` is reached through a script, and is left out of the list in --help."""
-    shown = {"prog": prog} if prog else {"help": summary}
-    parser = commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.", **shown)
-    parser.set_defaults(handler=handler)
-    # With no default, it cannot overwrite a --debug given before the command.
-    parser.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
-    return parser
-
-
-def add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--force", action="store_true", help="replace an output that was not made from the same inputs"
-    )
-
-
-def user_path(text: str) -> Path:
-    # Path.expanduser raises for an unknown user.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
-
-
 def episode_limit(value: int, flag: str) -> int:
+    from pyrl.config.schema import CountOrAll, check_value
+
     if value == 0:
         raise InputError(f"{flag} is 0. Give a positive number, or -1 for all episodes.")
     return check_value(value, CountOrAll, flag)
 
 
 def process_count(requested: int | None) -> int:
+    from pyrl.config.schema import PositiveCount, check_value
     from pyrl.launch.cores import usable_cores
 
     return usable_cores() if requested is None else check_value(requested, PositiveCount, "--num-procs")
@@ -83,5 +60,7 @@ def convert_file(
 
 
 def report(output: Path, tally: "Tally") -> None:
+    from pyrl.config.schema import format_bytes
+
     size = format_bytes(output.stat().st_size)
     print(f"{output}: {tally.kept:,} episodes kept, {tally.dropped:,} dropped; {tally.steps:,} steps, {size}")

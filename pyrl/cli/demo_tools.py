@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pyrl.cli.demo_options import (
-    add_command,
-    add_force,
     convert_file,
     episode_limit,
     report,
     simulator_setup,
-    user_path,
 )
+from pyrl.cli.options import add_command, add_force, user_path
 from pyrl.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -7,19 +7,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pyrl.cli.demo_options import (
-    add_command,
-    add_force,
     convert_file,
     episode_limit,
     one_file,
     process_count,
     report,
     simulator_setup,
-    user_path,
 )
 from pyrl.cli.demo_tools import add_tools
-from pyrl.cli.options import add_cfg_options
-from pyrl.config.schema import check_value, format_bytes
+from pyrl.cli.options import add_cfg_options, add_command, add_force, user_path
 from pyrl.errors import InputError
 from pyrl.utils.files import H5, guarded_output
 
@@ -101,7 +97,7 @@ def _add_simulator_options(parser: argparse.ArgumentParser) -> None:
 
 def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
     """A config section whose keys are given as flags."""
-    from pyrl.config.schema import config_parameters
+    from pyrl.config.schema import check_value, config_parameters
 
     return kind(
         **{
@@ -228,6 +224,8 @@ def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
 
 
 def _as_text(summary: dict[str, Any]) -> str:
+    from pyrl.config.schema import format_bytes
+
     def shape(entry: dict[str, Any]) -> str:
         return f"{tuple(entry['shape'])} {entry['dtype']}"
 

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from pyrl.cli import demos, doctor, export, report, run
+from pyrl.cli import demos, run, tools
 from pyrl.errors import PyrlError, Stopped
 from pyrl.utils.streams import forgiving_output
 from pyrl.version import __version__
@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"pyrl {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, demos, doctor, report, export):
+    for command in (run, demos, tools):
         command.add_parser(subparsers)
     return parser
 

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyrl.cli.demo_options import add_force
 from pyrl.cli.main import run_handler
+from pyrl.cli.options import add_force
 from pyrl.utils.files import atomic_path, guarded_output
 
 

@@ -23,11 +23,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument("--cudnn_benchmark", action="store_true", help="has no effect")
 
     devices = parser.add_argument_group("devices")
-    devices.add_argument(
-        "--gpu-ids", type=int, nargs="+", metavar="I", help="one rank on each of these cards"
-    )
-    devices.add_argument("--num-gpus", type=int, metavar="N", help="the first N visible cards")
-    devices.add_argument("--sim-gpu-ids", type=int, nargs="+", metavar="I", help="cards to render on")
+    devices.add_argument("--gpu-ids", type=int, nargs="+", metavar="I", help="one rank on each of these GPUs")
+    devices.add_argument("--num-gpus", type=int, metavar="N", help="the first N visible GPUs")
+    devices.add_argument("--sim-gpu-ids", type=int, nargs="+", metavar="I", help="GPUs to render on")
     devices.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
 
     folder = parser.add_argument_group("folder")

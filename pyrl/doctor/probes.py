@@ -19,7 +19,7 @@ class ProbeFailure(Exception):
 
 
 def run_probe(probe: Callable[[], Facts], gpu: str | None, time_limit: float = PROBE_SECONDS) -> Facts:
-    """What `probe` returns in a process that sees only the card `gpu`, or no card."""
+    """What `probe` returns in a process that sees only the GPU `gpu`, or no GPU."""
     environment = {"CUDA_VISIBLE_DEVICES": gpu or "", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "DISPLAY": None}
     child = Child(_answer, [probe], environment, quiet=True)
     try:
@@ -58,7 +58,7 @@ def torch_build() -> Facts:
     }
 
 
-def card_computes() -> Facts:
+def gpu_computes() -> Facts:
     import torch
 
     ones = torch.ones(64, 64, device="cuda:0")

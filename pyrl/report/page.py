@@ -1,6 +1,8 @@
-"""Fills the page's template."""
+"""The page of a report: where the time went, which videos it shows, and the filling of its template."""
 
 import base64
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,16 +11,94 @@ import jinja2
 from markupsafe import Markup
 
 from pyrl.config.text import ABSENT, SECTION, config_source, differences
-from pyrl.report.charts import chart_svg
-from pyrl.report.evaluations import Evaluation
+from pyrl.engine.diagnosis import diagnose
+from pyrl.report.charts import chart_svg, printable
 from pyrl.report.groups import Group, group_by_config, settings_of
-from pyrl.report.metrics import METRICS
-from pyrl.report.runs import Run
+from pyrl.report.runs import METRICS, Evaluation, Run, Video
 from pyrl.report.template import PAGE
-from pyrl.report.text import duration, printable
-from pyrl.report.timing import PHASES, bottleneck, time_shares
-from pyrl.report.videos import choose_videos
 from pyrl.version import __version__
+
+
+class Phase(NamedTuple):
+    title: str
+    colour: str
+
+
+# Collecting is blue, learning is orange, and the rest is grey.
+PHASES = {
+    "physics": Phase("Physics", "#08519c"),
+    "camera": Phase("Camera", "#3f8fc9"),
+    "slowest_simulator": Phase("Slowest simulator", "#86bedd"),
+    "acting": Phase("Acting", "#c6dbef"),
+    "cloning": Phase("Cloning", "#8c2d04"),
+    "update": Phase("Update", "#e6600d"),
+    "demo_wait": Phase("Waiting for demonstrations", "#fd9f56"),
+    "all_reduce": Phase("All-reduce", "#fdd0a2"),
+    "evaluation": Phase("Evaluation", "#555555"),
+    "checkpoint": Phase("Checkpoints", "#999999"),
+    "other": Phase("Other", "#d4d4d4"),
+}
+
+
+def time_shares(run: Run) -> dict[str, float]:
+    """Fractions that add up to one, for each of PHASES; none for a run that has logged no time."""
+    history = run.history
+    logged = {**history.phase_seconds, "cloning": history.cloning_seconds}
+    seconds = {name: max(0.0, logged.get(name, 0.0)) for name in PHASES}
+    seconds["other"] += max(0.0, history.seconds - sum(seconds.values()))
+    total = sum(seconds.values())
+    return {name: value / total for name, value in seconds.items()} if total else {}
+
+
+def bottleneck(run: Run) -> str:
+    if run.plan is None or not run.history.step or not run.history.phase_seconds:
+        return ""
+    verdict = diagnose(run.history.phase_seconds, run.plan.ranks[0])
+    return f"{verdict} This leaves out cloning." if run.history.cloning_seconds else verdict
+
+
+PER_OUTCOME = 2
+
+
+class EmbeddedVideo(NamedTuple):
+    video: Video
+    evaluation: Evaluation
+    content: bytes
+
+
+def choose_videos(runs: Sequence[Run], budget: int) -> tuple[list[list[EmbeddedVideo]], int]:
+    """Each run's videos, and how many did not fit. Runs take turns, so that the first cannot use up all."""
+    chosen: list[list[EmbeddedVideo]] = [[] for _ in runs]
+    left_out = 0
+    for turn in itertools.zip_longest(*map(_candidates, runs)):
+        for videos, candidate in zip(chosen, turn, strict=True):
+            if candidate is None:
+                continue
+            video, evaluation = candidate
+            try:
+                content = video.path.read_bytes() if video.path.stat().st_size <= budget else None
+            except OSError:
+                # A live run replaces the files of an evaluation that it makes again.
+                continue
+            if content is None:
+                left_out += 1
+            # Pages are passed around, so a link named like a video must not bring another file along.
+            elif content[4:8] == b"ftyp":
+                videos.append(EmbeddedVideo(video, evaluation, content))
+                budget -= len(content)
+    return [sorted(videos, key=lambda shown: not shown.video.succeeded) for videos in chosen], left_out
+
+
+def _candidates(run: Run) -> Iterator[tuple[Video, Evaluation]]:
+    """The newest of each outcome, a success and a failure before the second of either."""
+    counts: Counter[bool | None] = Counter()
+    ranked = []
+    for evaluation in sorted(run.evaluations, key=lambda e: (-e.step, e.during_training)):
+        for video in evaluation.videos():
+            counts[video.succeeded] += 1
+            if counts[video.succeeded] <= PER_OUTCOME and video.path.is_file():
+                ranked.append((counts[video.succeeded], video, evaluation))
+    return ((video, evaluation) for _, video, evaluation in sorted(ranked, key=lambda entry: entry[0]))
 
 
 class _Charts(NamedTuple):
@@ -70,6 +150,14 @@ def _template() -> jinja2.Template:
     return environment.from_string(PAGE)
 
 
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    if round(seconds) < 3600:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    return "{:,} h {} min".format(*divmod(round(seconds / 60), 60))
+
+
 def _shown(value: Any) -> Any:
     if value is None:
         return "–"
@@ -78,14 +166,14 @@ def _shown(value: Any) -> Any:
 
 def _charts(groups: Sequence[Group]) -> Iterator[_Charts]:
     for name, metric in METRICS.items():
-        drawn = []
+        plotted = []
         for group in groups:
             runs = [r for r in group.runs if name in r.history.points]
             if runs and not any(metric.stands_in_for in run.history.points for run in runs):
-                drawn.append(replace(group, runs=runs))
-        if drawn:
-            by_step, by_time = chart_svg(drawn, name, ["step"]), chart_svg(drawn, name, ["time"])
-            yield _Charts(metric.title, drawn, by_step.encode(), by_time.encode())
+                plotted.append(replace(group, runs=runs))
+        if plotted:
+            by_step, by_time = chart_svg(plotted, name, ["step"]), chart_svg(plotted, name, ["time"])
+            yield _Charts(metric.title, plotted, by_step.encode(), by_time.encode())
 
 
 def _headline(run: Run) -> list[Evaluation]:

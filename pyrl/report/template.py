@@ -174,24 +174,24 @@ Success is the share of episodes that succeeded at any step.</p>
 <section id="videos">
 <h2>Videos</h2>
 {% if videos %}
-<p class="hint">The newest filmed successes and failures of each run. They are examples, not a sample.</p>
+<p class="hint">The newest recorded successes and failures of each run. They are examples, not a sample.</p>
 {% elif not videos_left_out %}
-<p class="hint">No episode was filmed.</p>
+<p class="hint">No video was recorded.</p>
 {% endif %}
 {% for run, own in videos %}
 <h3>{{ run.name }}</h3>
 <div class="videos">
-{% for film, evaluation, content in own %}
+{% for video, evaluation, content in own %}
 <figure><video controls loop muted playsinline src="data:video/mp4;base64,{{ content | base64 }}"></video>
 <figcaption>
-{% if film.succeeded is not none %}
-{% set outcome = "success" if film.succeeded else "failure" %}
+{% if video.succeeded is not none %}
+{% set outcome = "success" if video.succeeded else "failure" %}
 <b class="{{ outcome }}">{{ outcome | capitalize }}</b>
 {% else %}
 Played
 {% endif %}
 at training step {{ evaluation.step | count }}<br>
-{{ evaluation.folder.name }}, episode {{ film.episode }}, reward {{ "%.1f" % film.reward }}
+{{ evaluation.folder.name }}, episode {{ video.episode }}, reward {{ "%.1f" % video.reward }}
 </figcaption></figure>
 {% endfor %}
 </div>

@@ -9,16 +9,15 @@ from importlib.metadata import version
 import psutil
 import pytest
 
-from pyrl.doctor import host
-from pyrl.doctor.gpus import check_vulkan
+from pyrl.doctor import checks as doctor
+from pyrl.doctor.checks import check_assets, check_simulator, check_vulkan, maniskill2_version
 from pyrl.doctor.probes import ProbeFailure, run_probe
-from pyrl.doctor.simulator import check_assets, check_simulator, maniskill2_version
 from pyrl.launch.devices import installed_cards
 from tests.doctor.probes import crash, fail, hang, surroundings
 
 
 @pytest.mark.parametrize(("gpu", "mask"), [("GPU-made-up", "GPU-made-up"), (None, "")])
-def test_a_probe_sees_only_its_card(monkeypatch, capfd, gpu, mask):
+def test_a_probe_sees_only_its_gpu(monkeypatch, capfd, gpu, mask):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     monkeypatch.setenv("DISPLAY", ":99")
     assert run_probe(surroundings, gpu) == {"CUDA_VISIBLE_DEVICES": mask, "DISPLAY": None}
@@ -39,27 +38,27 @@ def test_a_failed_probe_says_why_and_leaves_no_process(probe, limit, said):
 @pytest.mark.parametrize(
     ("free", "cards", "status"), [(64e6, 0, "ok"), (64e6, 1, "ok"), (64e6, 2, "warning"), (8e9, 8, "ok")]
 )
-def test_small_shared_memory_matters_only_on_several_cards(monkeypatch, free, cards, status):
-    monkeypatch.setattr(host.shutil, "disk_usage", lambda _: (free, 0, free))
-    assert host.check_shared_memory(cards).status == status
+def test_small_shared_memory_matters_only_on_several_gpus(monkeypatch, free, cards, status):
+    monkeypatch.setattr(doctor.shutil, "disk_usage", lambda _: (free, 0, free))
+    assert doctor.check_shared_memory(cards).status == status
 
 
 def test_absent_shared_memory_is_reported(tmp_path):
-    finding = host.check_shared_memory(2, tmp_path / "shm")
+    finding = doctor.check_shared_memory(2, tmp_path / "shm")
     assert finding.status == "warning" and "--shm-size" in finding.remedy
 
 
 def test_cores_follow_the_jobs_allocation(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
-    assert host.check_cores(0).status == "ok"
-    finding = host.check_cores(4)
+    assert doctor.check_cores(0).status == "ok"
+    finding = doctor.check_cores(4)
     assert finding.status == "warning" and finding.detail.startswith("1 usable")
 
 
 def test_a_python_too_new_is_a_warning(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "version_info", (3, 14, 0))
-        finding = host.check_python()
+        finding = doctor.check_python()
     assert finding.status == "warning" and "3.12" in finding.remedy
 
 
@@ -95,15 +94,15 @@ def test_the_command_passes_on_a_machine_that_runs_the_tests(tmp_path):
 @pytest.mark.slow
 @pytest.mark.vulkan
 @pytest.mark.maniskill2
-def test_a_real_driver_draws_a_lit_frame():
+def test_a_real_driver_renders_a_lit_frame():
     if installed_cards():
-        pytest.skip("the probe is given no card here")
+        pytest.skip("the probe is given no GPU here")
     (finding,) = check_vulkan([], [])
-    assert finding.status == "ok" and "drew a lit frame" in finding.detail
+    assert finding.status == "ok" and "rendered a lit frame" in finding.detail
 
 
 @pytest.mark.gpu
-def test_a_real_card_computes():
+def test_a_real_gpu_computes():
     done = subprocess.run([sys.executable, "-m", "pyrl", "doctor", "--json"], capture_output=True, text=True)
     checks = {check["check"]: check for check in json.loads(done.stdout)["checks"]}
     assert "computes" in checks["GPU 0"]["detail"]

@@ -9,13 +9,11 @@ from hypothesis import strategies as st
 
 from pyrl.config.text import config_source
 from pyrl.errors import InputError
-from pyrl.report.curves import MAX_POINTS, Curve, band_over, curves_of
+from pyrl.report.charts import MAX_POINTS, Curve, band_over, curves_of
 from pyrl.report.groups import group_by_config
+from pyrl.report.page import PHASES, bottleneck, choose_videos, duration, time_shares
 from pyrl.report.runs import MAX_RUNS, read_runs
 from pyrl.report.saved_config import MAX_BYTES, read_saved_config
-from pyrl.report.text import duration
-from pyrl.report.timing import PHASES, bottleneck, time_shares
-from pyrl.report.videos import choose_videos
 from tests.report.folders import RUN_V1, write_evaluation, write_run
 
 VIDEO = b"\0\0\0\x20ftyp".ljust(100, b"\0")
@@ -151,7 +149,7 @@ def test_videos_are_the_newest_of_each_outcome_and_runs_share_the_budget(tmp_pat
     def chosen(budget):
         videos, left_out = choose_videos(read_runs([tmp_path]), budget)
         return [
-            [(v.evaluation.step, v.film.episode, v.film.succeeded) for v in own] for own in videos
+            [(v.evaluation.step, v.video.episode, v.video.succeeded) for v in own] for own in videos
         ], left_out
 
     assert chosen(800) == ([[(300, 0, True), (300, 1, True), (100, 0, False), (100, 2, False)]] * 2, 0)

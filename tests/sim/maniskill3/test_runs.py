@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pyrl
-from pyrl.doctor.simulator import check_maniskill3
+from pyrl.doctor.checks import check_maniskill3
 from tests.runs import rows, run_command
 
 pytestmark = pytest.mark.maniskill3

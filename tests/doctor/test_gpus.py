@@ -1,4 +1,4 @@
-"""The doctor on machines that are made up: their cards, torch and Vulkan answer as each test says."""
+"""The doctor on machines that are made up: their GPUs, torch and Vulkan answer as each test says."""
 
 import json
 from types import SimpleNamespace
@@ -7,12 +7,13 @@ import pynvml
 import pytest
 
 from pyrl.cli.main import main
-from pyrl.doctor import examine, gpus, host, probes, simulator
+from pyrl.doctor import checks as doctor
+from pyrl.doctor import probes
 from pyrl.launch.devices import Card
 from pyrl.sim.vulkan import choice as vulkan
 from pyrl.sim.vulkan.choice import VulkanReport
 
-CARDS = [Card(f"GPU-{letter * 4}", "Made-up card", 80 * 10**9) for letter in "abcd"]
+CARDS = [Card(f"GPU-{letter * 4}", "Made-up GPU", 80 * 10**9) for letter in "abcd"]
 NO_DRIVER = VulkanReport(False, problem="no Vulkan driver is installed", remedy="Install one.")
 
 
@@ -21,9 +22,9 @@ def machine(monkeypatch, capsys):
     machine = SimpleNamespace(
         cards=CARDS,
         torch_build=dict(version="2.9.0", cuda="12.8", nccl=True, numpy="2.0.0"),
-        card_computes=dict(free=79e9, total=80e9),
+        gpu_computes=dict(free=79e9, total=80e9),
         simulator_steps=dict(points=1200),
-        vulkan=VulkanReport(True, hardware=True, lit=True, device="Made-up card"),
+        vulkan=VulkanReport(True, hardware=True, lit=True, device="Made-up GPU"),
         broken={},
         touched=[],
     )
@@ -48,13 +49,12 @@ def machine(monkeypatch, capsys):
 
     machine.examined = examined
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(examine, "installed_cards", lambda: machine.cards)
-    monkeypatch.setattr(examine, "maniskill2_version", lambda: "0.5.3")
-    monkeypatch.setattr(host, "usable_cores", lambda: 16)
-    monkeypatch.setattr(gpus, "_driver_version", lambda: "570.1")
-    for module in (gpus, simulator):
-        monkeypatch.setattr(module, "run_probe", run_probe)
-    for module in (gpus, vulkan):
+    monkeypatch.setattr(doctor, "installed_cards", lambda: machine.cards)
+    monkeypatch.setattr(doctor, "maniskill2_version", lambda: "0.5.3")
+    monkeypatch.setattr(doctor, "usable_cores", lambda: 16)
+    monkeypatch.setattr(doctor, "_driver_version", lambda: "570.1")
+    monkeypatch.setattr(doctor, "run_probe", run_probe)
+    for module in (doctor, vulkan):
         monkeypatch.setattr(module, "probe_vulkan", probe_vulkan)
     for name in ("_may_have_hardware", "_has_nvidia_card"):
         monkeypatch.setattr(vulkan, name, lambda: bool(machine.cards))
@@ -65,7 +65,7 @@ def faults(checks):
     return [name for name, check in checks.items() if check.status == "fault"]
 
 
-def test_every_card_of_a_healthy_machine_computes_and_draws(machine):
+def test_every_gpu_of_a_healthy_machine_computes_and_renders(machine):
     checks = machine.examined()
     assert faults(checks) == []
     for gpu_id, card in enumerate(CARDS):
@@ -85,7 +85,7 @@ def test_every_card_of_a_healthy_machine_computes_and_draws(machine):
         ("-1", [], "note"),
     ],
 )
-def test_only_visible_cards_are_touched(machine, monkeypatch, mask, visible, status):
+def test_only_visible_gpus_are_touched(machine, monkeypatch, mask, visible, status):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     checks = machine.examined()
     assert checks["GPUs"].status == status
@@ -93,7 +93,7 @@ def test_only_visible_cards_are_touched(machine, monkeypatch, mask, visible, sta
     assert set(machine.touched) == {
         ("torch_build", None),
         ("simulator_steps", None),
-        *((probe, token) for probe in ("card_computes", "vulkan") for token in tokens),
+        *((probe, token) for probe in ("gpu_computes", "vulkan") for token in tokens),
     }
     assert all(token in checks[f"GPU {gpu_id}"].detail for gpu_id, token in enumerate(tokens))
 
@@ -114,7 +114,7 @@ def test_no_gpu_and_no_vulkan_is_no_fault(machine):
         VulkanReport(True, lit=True, device="llvmpipe"),
     ],
 )
-def test_a_card_without_good_vulkan_is_a_warning(machine, report):
+def test_a_gpu_without_good_vulkan_is_a_warning(machine, report):
     machine.vulkan = report
     checks = machine.examined()
     assert faults(checks) == []
@@ -128,7 +128,7 @@ def test_gpus_that_share_a_bus_number_are_a_warning(machine):
 
 
 @pytest.mark.parametrize(("lacks", "said"), [("cuda", "without CUDA"), ("nccl", "NCCL")])
-def test_a_torch_that_cannot_use_the_cards_is_a_fault(machine, lacks, said):
+def test_a_torch_that_cannot_use_the_gpus_is_a_fault(machine, lacks, said):
     machine.torch_build[lacks] = None
     checks = machine.examined()
     assert faults(checks) == ["torch"] and said in checks["torch"].detail
@@ -138,24 +138,24 @@ def test_a_torch_that_cannot_use_the_cards_is_a_fault(machine, lacks, said):
     ("said", "remedy"),
     [
         ("RuntimeError: The NVIDIA driver on your system is too old", "Update the NVIDIA driver"),
-        ("CUDA error: no kernel image is available", "no code for this card"),
+        ("CUDA error: no kernel image is available", "no code for this GPU"),
         ("CUDA error: out of memory", "Other processes"),
         ("its process was killed by SIGSEGV", "nvidia-smi"),
     ],
 )
-def test_one_broken_card_gets_its_own_remedy(machine, said, remedy):
-    machine.broken["card_computes", CARDS[2].token] = said
+def test_one_broken_gpu_gets_its_own_remedy(machine, said, remedy):
+    machine.broken["gpu_computes", CARDS[2].token] = said
     checks = machine.examined()
     assert faults(checks) == ["GPU 2"]
     assert said in checks["GPU 2"].detail and remedy in checks["GPU 2"].remedy
 
 
-def test_a_card_in_use_and_a_broken_nvml_are_warnings(machine, monkeypatch):
+def test_a_gpu_in_use_and_a_broken_nvml_are_warnings(machine, monkeypatch):
     def fail():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 
-    monkeypatch.setattr(gpus, "_driver_version", fail)
-    machine.card_computes["free"] = 3e9
+    monkeypatch.setattr(doctor, "_driver_version", fail)
+    machine.gpu_computes["free"] = 3e9
     checks = machine.examined()
     assert checks["Driver"].status == checks["GPU 0"].status == "warning"
     assert "3 GB of 80 GB" in checks["GPU 0"].detail
