@@ -50,4 +50,4 @@ def _explain(module: str, error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
     cause = f"{type(error).__name__}: {error}{place}"
-    return f"custom_imports: importing {module!r} raised {cause}. Mend that module."
+    return f"custom_imports: importing {module!r} raised {cause}. Fix that module."

@@ -1,4 +1,7 @@
-"""`--cfg-options KEY=VALUE`: parsed as data, never evaluated."""
+"""`--cfg-options KEY=VALUE`: parsed as data, never evaluated, and merged into a config.
+
+`ast.literal_eval` cannot read these values, since text needs no quotes, as in `[a.h5, 512 + agent_shape]`.
+"""
 
 import glob
 import os
@@ -6,10 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pyrl.config.limits import MAX_NESTING, MAX_OVERRIDE_LENGTH
 from pyrl.errors import InputError
 
-DELETE_KEY = "_delete_"
+MAX_NESTING = 32
+MAX_OVERRIDE_LENGTH = 100_000
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # Numbers as Python spells them. A leading zero, as in 007, leaves text.
@@ -61,7 +64,7 @@ def parse_value(text: str, key: str, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise InputError(f"--cfg-options {key} is nested more than {MAX_NESTING} levels deep. Flatten it.")
     text = text.strip()
-    parts = _split(text, ",")
+    parts = _split(text)
     if parts is None or (any(mark in text for mark in ",([{") and _names_files(text)):
         return text
     if len(parts) > 1:
@@ -69,7 +72,7 @@ def parse_value(text: str, key: str, depth: int = 0) -> Any:
     if len(text) > 1 and text[0] in "'\"" and text.find(text[0], 1) == len(text) - 1:
         return text[1:-1]
     enclosed = _ENCLOSED.fullmatch(text)
-    if enclosed and (inner := _split(enclosed[3], ",")) is not None:
+    if enclosed and (inner := _split(enclosed[3])) is not None:
         items = [item for item in inner if item.strip()]
         return _parse_enclosed(text, (enclosed[1] or "") + enclosed[2], items, key, depth + 1)
     if _INTEGER.fullmatch(text):
@@ -93,8 +96,8 @@ def _parse_enclosed(text: str, opening: str, items: list[str], key: str, depth: 
     return text
 
 
-def _split(text: str, separator: str) -> list[str] | None:
-    """Split outside brackets and quotes; None if they do not pair up."""
+def _split(text: str) -> list[str] | None:
+    """Split at commas outside brackets and quotes; None if they do not pair up."""
     parts, start, quote = [], 0, ""
     expected: list[str] = []
     for index, character in enumerate(text):
@@ -107,7 +110,7 @@ def _split(text: str, separator: str) -> list[str] | None:
         elif character in _CLOSERS.values():
             if not expected or expected.pop() != character:
                 return None
-        elif character == separator and not expected:
+        elif character == "," and not expected:
             parts.append(text[start:index])
             start = index + 1
     return None if quote or expected else [*parts, text[start:]]
@@ -120,7 +123,7 @@ def apply_override(cfg: dict[str, Any], key: str, value: Any) -> None:
 
 def _assign(section: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
-        return _merge(section, value)
+        return merge(section, value)
     head, rest = path[0], path[1:]
     if isinstance(section, (list, tuple)):
         if not (_INTEGER.fullmatch(head) and -len(section) <= int(head) < len(section)):
@@ -134,13 +137,9 @@ def _assign(section: Any, path: list[str], value: Any, key: str) -> Any:
     return {**section, head: _assign(section.get(head), rest, value, key)}
 
 
-def _merge(old: Any, new: Any) -> Any:
+def merge(old: Any, new: Any) -> Any:
+    """Dicts merge key by key, unless the new one has `_delete_=True`. Any other value replaces the old."""
     if not isinstance(new, Mapping):
         return new
-    kept = old if isinstance(old, Mapping) and not new.get(DELETE_KEY) else {}
-    return {**kept, **{key: _merge(kept.get(key), value) for key, value in new.items() if key != DELETE_KEY}}
-
-
-def without_delete_marks(value: Any) -> Any:
-    """mmengine leaves `_delete_` in place where the base had nothing to delete."""
-    return _merge(None, value)
+    kept = old if isinstance(old, Mapping) and not new.get("_delete_") else {}
+    return {**kept, **{key: merge(kept.get(key), value) for key, value in new.items() if key != "_delete_"}}

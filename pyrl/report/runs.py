@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pyrl.config.schema import Count, Fraction, PositiveCount, check_value
+from pyrl.config.text import read_saved_config
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.sizes import RankPlan
 from pyrl.errors import InputError
-from pyrl.report.saved_config import read_saved_config
 
 
 class Metric(NamedTuple):

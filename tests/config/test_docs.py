@@ -7,7 +7,7 @@ import re
 import pytest
 
 from pyrl.cli import run
-from pyrl.config import limits
+from pyrl.config import load, overrides, placeholders
 from pyrl.config.imports import CustomImports
 from pyrl.config.load import SECTIONS
 from pyrl.config.placeholders import NAMES
@@ -107,5 +107,6 @@ def test_sections_placeholders_flags_and_limits_are_on_the_configuration_page():
     run.add_parser(subparsers)
     flags = set(re.findall(r"--[\w-]+", subparsers.choices["run"].format_help())) - {"--help"}
     assert (flags | NAMES | set(SECTIONS)) - quoted_words(CONFIGURATION) == set()
-    for name in filter(str.isupper, vars(limits)):
-        assert f"{getattr(limits, name):,}" in CONFIGURATION.partition("## Limits")[2], name
+    limits = {**vars(load), **vars(overrides), **vars(placeholders)}
+    for name in (name for name in limits if name.startswith("MAX_")):
+        assert f"{limits[name]:,}" in CONFIGURATION.partition("## Limits")[2], name

@@ -2,13 +2,11 @@ import contextlib
 import json
 import logging
 import math
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.config.data_files import parse_data_config
 from pyrl.config.load import load_config
 from pyrl.config.text import config_source, differences
 from pyrl.errors import InputError
@@ -43,6 +41,35 @@ def test_file_variables_and_base_values_refer_to_the_real_files(tmp_path):
     assert load_config(write(tmp_path, "c.py", text))["agent_cfg"] == {"path": f"{tmp_path}/x.h5", "a": 7}
 
 
+def test_a_python_file_reads_and_changes_what_it_inherits(tmp_path):
+    write(tmp_path, "base.yaml", "_width: 4\nenv_cfg: {keys: [a], b: {c: 1}, gone: 0}")
+    text = "_base_ = 'base.yaml'\n_base_.env_cfg.b.c = 2\n_base_.env_cfg.pop('gone')\n"
+    text += "agent_cfg = dict(keys={{_base_.env_cfg.keys}}, width=2 * _base_._width)"
+    assert load_config(write(tmp_path, "c.py", text)) == {
+        "env_cfg": {"keys": ["a"], "b": {"c": 2}},
+        "agent_cfg": {"keys": ["a"], "width": 8},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.py", "env_cfg = dict(path='{{$PYRL_ROOT:/a}}/x', n={{'$PYRL_UNSET:3'}})"),
+        ("c.yaml", "env_cfg: {path: '{{$PYRL_ROOT:/a}}/x', n: 3}"),
+    ],
+)
+def test_environment_variables(tmp_path, monkeypatch, name, text):
+    monkeypatch.setenv("PYRL_ROOT", "/b")
+    assert load_config(write(tmp_path, name, text)) == {"env_cfg": {"path": "/b/x", "n": 3}}
+
+
+def test_a_long_chain_of_bases_is_refused(tmp_path):
+    for index in range(65):
+        write(tmp_path, f"{index}.py", f"_base_ = '{index + 1}.py'")
+    with pytest.raises(InputError, match=r"0\.py inherits from more than 64 files"):
+        load_config(tmp_path / "0.py")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "text"),
@@ -75,17 +102,23 @@ YAML_BOMB = "_a0: &a0 [x, x, x]\n" + "".join(
         ("c.py", "trian_cfg = dict(a=1)", "Did you mean 'train_cfg'"),
         ("c.py", "env_cfg = dict(type=dict)", "env_cfg.type is a type"),
         ("c.py", "#" * 1_000_001, "larger than"),
+        ("c.py", "_base_ = ['quickstart', 'ppo_state']", "two of its bases set agent_cfg, env_cfg"),
+        ("c.py", "_base_ = 'quickstart'\nseed = {{_base_.absent}}", r"c\.py, line 2: KeyError: 'absent'"),
+        ("c.py", "seed = {{'$PYRL_UNSET:'}}", "needs the environment variable PYRL_UNSET"),
+        ("c.py", "env_cfg = dict()\nenv_cfg['a'] = env_cfg", "nested"),
+        ("c.py", "raise SystemExit(3)", r"c\.py, line 1: SystemExit"),
+        ("c.json", '{"seed": 1,\n}', r"c\.json, line [12]"),
         ("c.txt", "", "must end in"),
         ("c.json", '{"seed": 1, "seed": 2}', "given twice"),
         ("c.json", "[" * 100_000, "nested"),
         ("c.json", '{"env_cfg": ' + "[" * 40 + "]" * 40 + "}", "nested"),
         ("c.yaml", "seed: 1\nseed: 2", "given twice"),
-        ("c.yaml", "seed: 010", "decimal"),
+        ("c.yaml", "\nseed: 010", "line 2: .* base 8"),
         ("c.yaml", "seed: 1:30.5", "base 60"),
         ("c.yaml", "env_cfg:\n  on: 1", "key env_cfg.True is not text"),
         ("c.yaml", "env_cfg:\n  2020-01-01: 1", "is not text"),
         ("c.yaml", "env_cfg:\n  a: 1\n\tb: 2", r"c\.yaml, line 3"),
-        ("c.yaml", "seed: !!python/object/apply:os.getpid []", "cannot be read"),
+        ("c.yaml", "seed: !!python/object/apply:os.getpid []", "line 1: could not determine a constructor"),
         ("c.yaml", "- 1", "mapping of sections"),
         ("c.yaml", YAML_BOMB, "more than 100,000 values"),
     ],
@@ -178,7 +211,7 @@ _YAML_PIECES += [f"!!{tag} " for tag in ("int", "float", "bool", "set", "binary"
 
 @settings(max_examples=500)
 @given(st.lists(st.sampled_from(_YAML_PIECES), max_size=8).map("".join), st.sampled_from([".yaml", ".json"]))
-def test_any_data_file_gives_plain_data_or_an_input_error(text, suffix):
+def test_any_data_file_gives_plain_data_or_an_input_error(tmp_path, text, suffix):
     whole = f"env_cfg: {text}" if suffix == ".yaml" else f'{{"env_cfg": {text}}}'
     with contextlib.suppress(InputError):
-        assert json.dumps(parse_data_config(whole, Path(f"c{suffix}")))
+        assert json.dumps(load_config(write(tmp_path, f"c{suffix}", whole)))

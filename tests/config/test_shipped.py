@@ -5,8 +5,7 @@ import logging
 import pytest
 
 from pyrl.agents.base import AgentContext
-from pyrl.config.inheritance import shipped_folder
-from pyrl.config.load import load_config
+from pyrl.config.load import load_config, shipped_folder
 from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat

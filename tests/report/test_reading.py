@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.config.text import config_source
+from pyrl.config.text import MAX_SAVED_BYTES, config_source, read_saved_config
 from pyrl.errors import InputError
 from pyrl.report.charts import MAX_POINTS, Curve, band_over, curves_of
 from pyrl.report.groups import group_by_config
 from pyrl.report.page import PHASES, bottleneck, choose_videos, duration, time_shares
 from pyrl.report.runs import MAX_RUNS, read_runs
-from pyrl.report.saved_config import MAX_BYTES, read_saved_config
 from tests.report.folders import RUN_V1, write_evaluation, write_run
 
 VIDEO = b"\0\0\0\x20ftyp".ljust(100, b"\0")
@@ -52,7 +51,7 @@ def test_every_saved_config_is_read_back(tmp_path, value):
         "a = (",
         "a = '\0'",
         pytest.param("a = " + "[" * 5000, id="deep"),
-        pytest.param("#" * (MAX_BYTES + 1), id="large"),
+        pytest.param("#" * (MAX_SAVED_BYTES + 1), id="large"),
     ],
 )
 def test_a_config_that_is_not_plain_values_is_left_out_and_never_run(tmp_path, monkeypatch, source):
