@@ -238,14 +238,14 @@ def _naming_the_line(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except RecursionError:
-        raise InputError(f"{path} is nested more than {MAX_NESTING} levels deep. Flatten it.") from None
     except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
         ]
         line, cause = lines[-1] if lines else None, f"{type(error).__name__}: {error}"
-        if not lines and isinstance(error, (SyntaxError, json.JSONDecodeError)):
+        if not lines and isinstance(error, RecursionError):
+            cause = f"it is nested more than {MAX_NESTING} levels deep"
+        elif not lines and isinstance(error, (SyntaxError, json.JSONDecodeError)):
             line, cause = error.lineno, error.msg
         elif not lines and isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             line, cause = error.problem_mark.line + 1, str(error.problem)
