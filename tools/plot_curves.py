@@ -8,8 +8,8 @@ from pathlib import Path
 # The checkout's own code, whether or not pyrl is installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from pyrl.cli.options import add_force, user_path
 from pyrl.cli.main import run_handler
+from pyrl.cli.options import add_force, user_path
 from pyrl.errors import InputError, suggest
 from pyrl.report.groups import Group
 from pyrl.report.runs import read_runs

@@ -298,7 +298,9 @@ class _YamlLoader(yaml.SafeLoader):
 _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][+-]?[0-9]+$|[+-]\.[0-9]+$")
 _YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, None)
 _YamlLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), None)
-_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_yaml_seq)
+_YamlLoader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
+)
 
 
 def _unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
