@@ -293,14 +293,15 @@ class _YamlLoader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return text
 
+    def construct_tuple(self, node: yaml.SequenceNode) -> list[Any]:
+        return self.construct_sequence(node)
+
 
 # To PyYAML, 3e-4 and None are text. Here they mean what they do in a Python config or an override.
 _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][+-]?[0-9]+$|[+-]\.[0-9]+$")
 _YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, None)
 _YamlLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), None)
-_YamlLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
-)
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_tuple)
 
 
 def _unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
