@@ -19,8 +19,9 @@ import numpy as np
 from benchmarks.bare import bare_step_measure
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from pyrl.config.schema import format_bytes
+from pyrl.data.batch import SampleSpec
+from pyrl.data.buffer_config import BufferConfig, Recording
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.convert import read_sources, replay
 from pyrl.demos.merge import merge
 from pyrl.demos.parts import demo_setup, parts_for
@@ -45,7 +46,7 @@ RECORDED_EPISODES, TIMED_EPISODES = 2, 12
 BUDGET_EPISODES = 16
 # Each round of a conversion starts simulator processes, which takes seconds.
 MAX_CONVERSION_ROUNDS = 3
-FIELDS = ("obs", "actions")
+SAMPLES = SampleSpec()
 BATCH = 64
 # What counts as no growth.
 FLAT = 1.15
@@ -59,7 +60,7 @@ def run(options: Options) -> Iterable[Row]:
         ours = folder / "ours.h5"
         converted = folder / "converted.h5"
         merge(ours, [converted] * round(BUDGET_EPISODES / len(scan(converted).episodes)))
-        budget = ReplayMemory().window_bytes([ours], spec_from_demos([ours]), FIELDS)
+        budget = BufferConfig().window_bytes([ours], spec_from_demos([ours]), SAMPLES)
         sets = {times: _copies(ours, times) for times in (10, 100)}
         yield from _memory_rows(sets, budget)
         yield from (_waiting_row(files, budget) for files in sets.values())
@@ -83,7 +84,7 @@ def _conversion_rows(folder: Path, rounds: int) -> Iterable[Row]:
 
 def _record(folder: Path, control_mode: str) -> Path:
     path = folder / f"{control_mode}.h5"
-    recording = Recording(RECORDED_EPISODES, hold_steps=HOLD_STEPS)
+    recording = Recording(num=RECORDED_EPISODES, hold_steps=HOLD_STEPS)
     record_raw(path, WorkerSetup({**ENV_CFG, "control_mode": control_mode}), recording, num_procs=2)
     return path
 
@@ -144,11 +145,11 @@ def _peak_growth(files: list[Path], budget: int) -> int:
 
     spec = spec_from_demos(files[:1])
     # A tiny stream first, so that the libraries' code is resident before the count begins.
-    with closing(ReplayMemory(capacity=4).open_stream(files[:1], spec, FIELDS)) as stream:
+    with closing(BufferConfig(capacity=4).open_stream(files[:1], spec, SAMPLES)) as stream:
         stream.sample(4)
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
-    with closing(ReplayMemory(max_memory=budget).open_stream(files, spec, FIELDS)) as stream:
+    with closing(BufferConfig(max_memory=budget).open_stream(files, spec, SAMPLES)) as stream:
         for _ in range(len(stream) // len(files) * 4 // BATCH):
             stream.sample(BATCH)
     return status("VmHWM") - before
@@ -163,7 +164,7 @@ def _learn(files: list[Path], budget: int) -> tuple[float, float, float]:
     network = PointNet(6, (64, 128, 512), feature_transform=[])
     optimizer = torch.optim.Adam(network.parameters())
     with closing(
-        ReplayMemory(max_memory=budget).open_stream(files, spec_from_demos(files), FIELDS)
+        BufferConfig(max_memory=budget).open_stream(files, spec_from_demos(files), SAMPLES)
     ) as stream:
         stream.sample(1)
         first_fill, started = stream.wait_seconds, time.perf_counter()
@@ -212,8 +213,8 @@ def _sampling_rows(
 
 def _streamed_rows(stack: ExitStack, files: list[Path], budget: int) -> Callable[[], float]:
     """Seconds a row over two refills. Nothing is read ahead, so no read escapes the clock."""
-    memory = ReplayMemory(max_memory=budget, synchronized=True)
-    stream = stack.enter_context(closing(memory.open_stream(files, spec_from_demos(files), FIELDS)))
+    memory = BufferConfig(max_memory=budget, synchronized=True)
+    stream = stack.enter_context(closing(memory.open_stream(files, spec_from_demos(files), SAMPLES)))
 
     def sample_until_refill() -> int:
         rows, waited = 0, stream.wait_seconds

@@ -1,8 +1,10 @@
-"""SAC's updates against Stable-Baselines3's at equal sizes, and what sampling a full replay buffer costs."""
+"""SAC's updates against Stable-Baselines3's at equal sizes, and what a full replay buffer costs."""
 
 import importlib.util
+import itertools
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
 from pyrl.agents.base import AgentContext, Experience
-from pyrl.data.batch import Batch
+from pyrl.data.batch import Batch, Rollout
 from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
@@ -22,6 +24,7 @@ OBS, ACTIONS, HIDDEN, BATCH = 51, 7, [256, 256], 256
 STORED, EPISODE_STEPS = 1_000_000, 200
 UPDATES = 50
 SPEC = EnvSpec({"state": ArraySpec((OBS,), "float32")}, (-1.0,) * ACTIONS, (1.0,) * ACTIONS)
+IMAGES = {"rgb": ArraySpec((6, 128, 128), "uint8"), "depth": ArraySpec((2, 128, 128), "float32")}
 
 
 def run(options: Options) -> Iterable[Row]:
@@ -29,6 +32,8 @@ def run(options: Options) -> Iterable[Row]:
     torch.set_num_threads(1)
     try:
         yield from _rows(torch.device(options.device), options.rounds)
+        yield _adding_row("4,096 state", SPEC, 4096, 64, options.rounds, at_most=3)
+        yield _adding_row("64 RGB-D", replace(SPEC, obs=SPEC.obs | IMAGES), 64, 8, options.rounds)
     finally:
         torch.set_num_threads(threads)
 
@@ -62,14 +67,58 @@ def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
         )
 
 
+def _adding_row(
+    label: str, spec: EnvSpec, num_envs: int, steps: int, rounds: int, at_most: float | None = None
+) -> Row:
+    """Into a full buffer of `steps` time steps. The plain copy writes the five fields into a ring as long."""
+    rollouts = _rollouts(spec, num_envs)
+    buffer, for_buffer = ReplayBuffer(steps * num_envs, spec, "cpu"), itertools.cycle(rollouts)
+    batches = [rollout.transitions() for rollout in rollouts]
+    fields = [[*b.obs.values(), *b.next_obs.values(), b.actions, b.rewards, b.dones] for b in batches]
+    rings = [field.new_empty(steps, *field.shape) for field in fields[0]]
+
+    def add() -> None:
+        for _ in range(steps):
+            buffer.add(next(for_buffer))
+
+    def copy() -> None:
+        for step in range(steps):
+            for ring, field in zip(rings, fields[step % len(fields)], strict=True):
+                ring[step] = field
+
+    add()
+    totals = interleave({"add": timed(add), "copy": timed(copy)}, rounds)
+    adding, copying = ([seconds / steps for seconds in totals[name]] for name in ("add", "copy"))
+    name, detail = (
+        f"Adding {label} samples / a plain copy",
+        f"{milliseconds(adding)} / {milliseconds(copying)}",
+    )
+    return Row(name, ratios(adding, copying), at_most=at_most, detail=detail)
+
+
+def _rollouts(spec: EnvSpec, num_envs: int, count: int = 4) -> list[Rollout]:
+    """A cycle of single time steps, the costliest case: each observation must be found in the buffer."""
+
+    def observe() -> dict[str, torch.Tensor]:
+        return {
+            key: (255 * torch.rand(num_envs, *entry.shape)).to(getattr(torch, entry.dtype))
+            for key, entry in spec.obs.items()
+        }
+
+    starts, rollouts = [observe() for _ in range(count)], []
+    for step, start in enumerate(starts):
+        dones, final = torch.rand(num_envs) < 1 / EPISODE_STEPS, observe()
+        for key, values in final.items():
+            values[~dones] = starts[(step + 1) % count][key][~dones]
+        batch = Batch(start, torch.rand(num_envs, ACTIONS) * 2 - 1, torch.rand(num_envs), final, dones)
+        rollouts.append(Rollout.from_transitions(batch))
+    return rollouts
+
+
 def _full_buffer(device: torch.device) -> ReplayBuffer:
-    buffer, episodes = ReplayBuffer(STORED, SPEC, device), 100
-    rows = episodes * EPISODE_STEPS
+    buffer, rollouts = ReplayBuffer(STORED, SPEC, device), itertools.cycle(_rollouts(SPEC, 4096))
     while len(buffer) < STORED:
-        states = torch.randn(episodes, EPISODE_STEPS + 1, OBS)
-        obs, next_obs = ({"state": part.flatten(0, 1)} for part in (states[:, :-1], states[:, 1:]))
-        actions, dones = torch.rand(rows, ACTIONS) * 2 - 1, torch.zeros(rows, dtype=torch.bool)
-        buffer.add(Batch(obs, actions, torch.rand(rows), next_obs, dones))
+        buffer.add(next(rollouts))
     return buffer
 
 

@@ -3,6 +3,7 @@
 Importing this package loads neither torch nor a simulator, since simulator processes import it too.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from pyrl.errors import InputError, PyrlError, RunError, Stopped
@@ -12,10 +13,27 @@ if TYPE_CHECKING:
     import os
 
     from pyrl.config.load import ConfigSource
+    from pyrl.data.batch import Batch, Rollout, Sampler, SampleSpec  # noqa: F401
+    from pyrl.data.replay_buffer import ReplayBuffer  # noqa: F401
     from pyrl.engine.job import RunResult
     from pyrl.policies.actor import Policy
 
-__all__ = ["InputError", "PyrlError", "RunError", "Stopped", "__version__", "load_policy", "run"]
+# The public names that are imported on first use, and their modules.
+_LAZY = {
+    "Batch": "pyrl.data.batch",
+    "ReplayBuffer": "pyrl.data.replay_buffer",
+    "Rollout": "pyrl.data.batch",
+    "SampleSpec": "pyrl.data.batch",
+    "Sampler": "pyrl.data.batch",
+}
+
+__all__ = ["InputError", "PyrlError", "RunError", "Stopped", "__version__", "load_policy", "run", *_LAZY]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'pyrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def run(config: "ConfigSource", **flags: Any) -> "RunResult":

@@ -24,7 +24,7 @@ PLANNERS = Registry("planner", scope="pyrl")
 _BUILT_INS = {
     "agent": "pyrl.agents.builtin",
     "network": "pyrl.networks.builtin",
-    "buffer": "pyrl.data.memory",
+    "buffer": "pyrl.data.replay_buffer",
     "rollout": "pyrl.engine.rollout",
     "evaluation": "pyrl.engine.evaluation",
     "expert": "pyrl.sim.experts.builtin",

@@ -14,7 +14,7 @@ from pyrl.agents.common.gradients import Report, Terms
 from pyrl.agents.learner import Precision, qualified
 from pyrl.agents.sac import SAC
 from pyrl.config.schema import Cfg, Fraction, NonNegative, Positive, PositiveCount, invalid, no_effect
-from pyrl.data.batch import Batch, Sampler
+from pyrl.data.batch import Batch, Rollout, Sampler
 from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.networks.actor_critic import build_critic
 from pyrl.registry import AGENTS
@@ -102,7 +102,7 @@ class GAIL(SAC):
             math.ceil(1 / discriminator_update_freq) * self.group.size,
         )
         self._due = False
-        self.recent = ReplayBuffer(recent_capacity, self.spec, self.device, ahead=False)
+        self.recent = ReplayBuffer(recent_capacity, self.spec, self.device, prefetch=False)
         self._build_discriminator(discriminator_cfg)
         self._start()
         if demo_ratio > 0:
@@ -122,7 +122,7 @@ class GAIL(SAC):
 
     def observe(self, transitions: Batch, episodes_ended: int) -> None:
         super().observe(transitions, episodes_ended)
-        self.recent.add(transitions)
+        self.recent.add(Rollout.from_transitions(transitions))
         ranks = self.group.gather((episodes_ended if self.counts_episodes else 1, len(self.recent)))
         self._waited += sum(count for count, _ in ranks)
         self._due = self._waited >= self.discriminator_interval and all(rows for _, rows in ranks)

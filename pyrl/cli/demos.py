@@ -108,8 +108,8 @@ def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
 
 
 def _record(args: argparse.Namespace) -> None:
+    from pyrl.data.buffer_config import Recording
     from pyrl.data.demo_files.sidecar import sidecar_path
-    from pyrl.data.memory import Recording
     from pyrl.demos.fingerprint import source_of
     from pyrl.demos.parts import settings_hash
     from pyrl.demos.record import find_maker, record_raw, record_ready
@@ -146,9 +146,9 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _augment(args: argparse.Namespace) -> None:
+    from pyrl.data.buffer_config import Augmentation
     from pyrl.data.demo_files.agreement import warn_of
     from pyrl.data.demo_files.scanning import scan
-    from pyrl.data.memory import Augmentation
     from pyrl.demos.augment import augment, check_retraceable
     from pyrl.demos.convert import replay_doubts
     from pyrl.demos.parts import settings_hash

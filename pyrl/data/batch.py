@@ -1,17 +1,17 @@
-"""The forms in which algorithms receive data."""
+"""The forms in which algorithms receive data, and how it reaches their device."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from pyrl.errors import InputError
+from pyrl.spaces import Array
 
-# Commands that only handle demonstration files use `SampleSpec`, and load no torch.
-if TYPE_CHECKING:
-    from torch import Tensor
-
-TensorObs = dict[str, "Tensor"]
+TensorObs = dict[str, Tensor]
 
 TRANSITION_FIELDS = ("obs", "actions", "rewards", "next_obs", "dones")
 
@@ -90,6 +90,17 @@ class Rollout:
         next_obs = {key: value[self.next_rows.to(value.device)] for key, value in self.obs.items()}
         return Batch(obs, self.actions, self.rewards, next_obs, self.dones)
 
+    @classmethod
+    def from_transitions(cls, batch: Batch) -> "Rollout":
+        """Independent samples as one time step of as many envs, which is how a replay buffer takes them."""
+        if batch.rewards is None or batch.next_obs is None or batch.dones is None:
+            raise ValueError("A rollout needs rewards, dones and next observations.")
+        count = len(batch.actions)
+        obs = {key: torch.cat([value, batch.next_obs[key]]) for key, value in batch.obs.items()}
+        next_rows = torch.arange(count, 2 * count, device=batch.actions.device)
+        ends = torch.ones_like(next_rows, dtype=torch.bool)
+        return cls(obs, count, next_rows, batch.actions, batch.rewards, batch.dones, ends, {})
+
 
 class Stats(NamedTuple):
     """Of each column of a vector, over a whole data set, as float32 on the learner's device."""
@@ -110,3 +121,43 @@ class Sampler(Protocol):
 
     def statistics(self) -> dict[str, Stats]:
         """Of "actions", and of each observation entry that is a vector, under its key."""
+
+
+def compute_statistics(chunks: Iterable[Mapping[str, Array]], device: torch.device) -> dict[str, Stats]:
+    """Over the first axis of each named array, holding one chunk at a time."""
+    running: dict[str, tuple[int, Array, Array, Array, Array]] = {}
+    for chunk in chunks:
+        for name, values in chunk.items():
+            first = values[0].astype(np.float64)
+            count, low, high, mean, squares = running.get(name, (0, first, first, first, 0 * first))
+            # Sums about the mean so far lose nothing to cancellation.
+            offsets = values - mean
+            count += len(values)
+            shift = offsets.sum(0) / count
+            squares = squares + np.einsum("i...,i...->...", offsets, offsets) - count * shift**2
+            low, high = np.minimum(low, values.min(0)), np.maximum(high, values.max(0))
+            running[name] = count, low, high, mean + shift, squares
+    return {
+        name: Stats(*torch.tensor(np.stack([*rest, np.sqrt(squares.clip(0) / count)])).float().to(device))
+        for name, (count, *rest, squares) in running.items()
+    }
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to `device`. From the CPU to a GPU it goes through pinned memory, so the host does not wait."""
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device)
+    # The current device is set per thread, and pinning on the wrong one would open a context there.
+    with torch.cuda.device(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def select(tensor: Tensor, indices: Tensor, device: torch.device) -> Tensor:
+    """`to_device(tensor[indices], device)` with one copy less. `indices` must be on the tensor's device."""
+    if tensor.device == device:
+        return tensor.index_select(0, indices)
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.index_select(0, indices).to(device)
+    with torch.cuda.device(device):
+        pinned = torch.empty((len(indices), *tensor.shape[1:]), dtype=tensor.dtype, pin_memory=True)
+        return torch.index_select(tensor, 0, indices, out=pinned).to(device, non_blocking=True)

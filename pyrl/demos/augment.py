@@ -4,17 +4,17 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyrl.data.buffer_config import Augmentation
 from pyrl.data.demo_files.agreement import check_success
 from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
 from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.data.demo_files.writing import Episode
-from pyrl.data.memory import Augmentation
 from pyrl.demos.convert import (
     Conversion,
     Source,
@@ -111,7 +111,7 @@ def check_retraceable(file: DemoFile, env_cfg: Mapping[str, Any], limit: int = -
 def augmentation_hash(
     file: DemoFile, setup: WorkerSetup, augmentation: Augmentation, limit: int, *more: Any
 ) -> str:
-    return conversion_hash(file, setup, Conversion(limit), asdict(augmentation), *more)
+    return conversion_hash(file, setup, Conversion(limit), dict(augmentation), *more)
 
 
 def augment(

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pyrl.data.buffer_config import BufferConfig, Recording
 from pyrl.data.demo_files.agreement import (
     Doubts,
     check_agreement,
@@ -23,7 +25,6 @@ from pyrl.data.demo_files.layouts import column_name
 from pyrl.data.demo_files.reading import EpisodeReader, open_scanned, require_unchanged
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.search import find_files
-from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.augment import (
     RETRACED,
     augment,
@@ -45,6 +46,9 @@ from pyrl.sim.experts.base import find_expert
 from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 
+if TYPE_CHECKING:
+    from pyrl.data.batch import SampleSpec
+
 logger = logging.getLogger(__name__)
 
 # A set with more observations than this is checked only as it is streamed.
@@ -53,10 +57,10 @@ _MAX_GUESSED_CHOICES = 100_000
 
 
 def prepare_demos(
-    memory: ReplayMemory,
+    section: BufferConfig,
     setup: WorkerSetup | None,
     spec: EnvSpec | None,
-    fields: tuple[str, ...],
+    sample_spec: "SampleSpec",
     *,
     key: str,
     num_procs: int,
@@ -67,31 +71,31 @@ def prepare_demos(
     Without a simulator (`setup` is None), files must be usable as they are. A dry run leaves out
     of its result the files that it would have had to make.
     """
-    _check_keys(memory, fields, key)
-    recording = memory.recording
-    if memory.augmentation is not None:
+    fields, recording = sample_spec.fields, section.record
+    _check_keys(section, fields, key)
+    if section.augment is not None:
         if setup is None:
             raise InputError(
                 f"{key}.augment needs a simulator. Give the config an env_cfg, or set it to None."
             )
         require_maniskill(setup.env_cfg["env_name"])
-    if memory.buffer_filenames is not None:
-        named = find_files(memory.buffer_filenames, f"{key}.buffer_filenames")
-        paths = _from_files(named, memory, setup, spec, fields, key, num_procs, dry_run)
+    if section.buffer_filenames is not None:
+        named = find_files(section.buffer_filenames, f"{key}.buffer_filenames")
+        paths = _from_files(named, section, setup, spec, fields, key, num_procs, dry_run)
     elif recording is not None and setup is not None and spec is not None:
-        if recording.expert == "planner" or memory.augmentation is not None:
+        if recording.expert == "planner" or section.augment is not None:
             raw = cached_raw_file(setup, recording, num_procs, dry_run)
-            paths = _from_files([raw] if raw else [], memory, setup, spec, fields, key, num_procs, dry_run)
+            paths = _from_files([raw] if raw else [], section, setup, spec, fields, key, num_procs, dry_run)
         else:
             paths = _from_expert(recording, setup, spec, fields, num_procs, dry_run)
     else:
         remedy = ", or have a scripted expert make them with record=dict(num=100)" if setup else ""
         raise InputError(f"{key}.buffer_filenames is missing. Name the demonstration files{remedy}.")
     if paths:
-        files = [memory.scan(path) for path in paths]
+        files = [section.scan(path) for path in paths]
         warn_of_repeats(files)
         # Raises if the sizes do not go together.
-        memory.window_bytes(paths, spec or _spec_of(files), fields)
+        section.window_bytes(paths, spec or _spec_of(files), sample_spec)
     return paths
 
 
@@ -114,12 +118,12 @@ def read_start_states(files: Sequence[Path]) -> list[StartStates]:
     return found
 
 
-def _check_keys(memory: ReplayMemory, fields: tuple[str, ...], key: str) -> None:
-    if memory.sampling.with_replacement:
+def _check_keys(section: BufferConfig, fields: tuple[str, ...], key: str) -> None:
+    if section.sampling.with_replacement:
         logger.info("%s.sampling_cfg.with_replacement has no effect: each step comes once a pass.", key)
-    if memory.keys is not None:
-        listed = [memory.keys] if isinstance(memory.keys, str) else memory.keys
-        kept = {(memory.keys_map or {}).get(name, name) for name in listed}
+    if section.keys is not None:
+        listed = [section.keys] if isinstance(section.keys, str) else section.keys
+        kept = {(section.keys_map or {}).get(name, name) for name in listed}
         # The next observation is taken from the observations.
         if missing := sorted(set(fields) - kept - {"next_obs"}):
             raise InputError(f"{key}.keys leaves out {' and '.join(missing)}, which the agent needs. Add it.")
@@ -136,7 +140,7 @@ def _from_expert(
     task = setup.env_cfg["env_name"]
     # A learner of dynamics is given the actions as executed, and noise would only make those worse.
     recording = with_defaults(recording, task, noisy="next_obs" not in fields)
-    fingerprint = settings_hash(setup, spec.to_dict(), asdict(recording), source_of(find_expert(task)))
+    fingerprint = settings_hash(setup, spec.to_dict(), dict(recording), source_of(find_expert(task)))
     label = "-".join(str(part) for part in (task, spec.identity.get("obs_mode"), recording.num) if part)
     path = cache_path(label, fingerprint)
     if dry_run and not is_made(path):
@@ -149,7 +153,7 @@ def _from_expert(
 
 def _from_files(
     paths: Sequence[Path],
-    memory: ReplayMemory,
+    section: BufferConfig,
     setup: WorkerSetup | None,
     spec: EnvSpec | None,
     fields: tuple[str, ...],
@@ -164,16 +168,16 @@ def _from_files(
             if dry_run and awaits_translation(path):
                 logger.info("Training would translate the Minari data set in %s.", path.parent)
             else:
-                files.append(memory.scan(readable(path)))
+                files.append(section.scan(readable(path)))
     problems.raise_if_any()
     if not files:
         return []
-    if not memory.allow_failed:
+    if not section.allow_failed:
         check_success(files, f"Name other files, or set {key}.allow_failed=True to learn from failures.")
     spec = spec or _spec_of(files)
-    _mention_idle_renames(memory, files, key)
-    if setup is not None and memory.augmentation is not None:
-        return _retraced(files, memory, setup, spec, fields, num_procs, dry_run)
+    _mention_idle_renames(section, files, key)
+    if setup is not None and section.augment is not None:
+        return _retraced(files, section, setup, spec, fields, num_procs, dry_run)
     raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, spec, fields)]
     raw_paths = {file.path for file in raw}
     steps = sum(file.steps for file in files if file.path not in raw_paths)
@@ -193,7 +197,7 @@ def _from_files(
     if setup:
         warn_of(raw, partial(replay_doubts, env_cfg=setup.env_cfg))
     ready = {file.path: file.path for file in files if file.path not in raw_paths}
-    conversion = Conversion(max_episodes=memory.num_samples, keep_failed=memory.allow_failed)
+    conversion = Conversion(max_episodes=section.num_samples, keep_failed=section.allow_failed)
     for file in raw:
         assert setup is not None
         path = cache_path(file.path.stem, conversion_hash(file, setup, conversion, spec.to_dict()))
@@ -203,7 +207,7 @@ def _from_files(
         ready[file.path] = make_once(
             path, partial(convert, file, setup=setup, conversion=conversion, num_procs=num_procs)
         )
-        _check_replayed(memory.scan(path), file, spec, fields)
+        _check_replayed(section.scan(path), file, spec, fields)
     # Those conversions may have taken hours.
     require_unchanged({file.path: file.stamp for file in files})
     # A shell's pattern may name both a raw file and its conversion.
@@ -212,14 +216,14 @@ def _from_files(
 
 def _retraced(
     files: Sequence[DemoFile],
-    memory: ReplayMemory,
+    section: BufferConfig,
     setup: WorkerSetup,
     spec: EnvSpec,
     fields: tuple[str, ...],
     num_procs: int,
     dry_run: bool,
 ) -> list[Path]:
-    augmentation, limit, problems = memory.augmentation, memory.num_samples, Problems()
+    augmentation, limit, problems = section.augment, section.num_samples, Problems()
     assert augmentation is not None
     # Retracing what `pyrl demos augment` made would follow its noise, and lose the recording's clean path.
     done = [f for f in files if (f.origin or "").startswith(RETRACED) and not mismatches(f, spec, fields)]
@@ -235,7 +239,7 @@ def _retraced(
     problems.raise_if_any()
     warn_of(files, partial(replay_doubts, env_cfg=setup.env_cfg))
     copies = copies_for(augmentation, sum(len(sources_of(file, limit)) for file in files))
-    augmentation = replace(augmentation, copies=copies, tries=None)
+    augmentation = augmentation.model_copy(update={"copies": copies, "tries": None})
     retrace = partial(augment, setup=setup, augmentation=augmentation, num_procs=num_procs, limit=limit)
     for file in files:
         fingerprint = augmentation_hash(file, setup, augmentation, limit, spec.to_dict())
@@ -331,8 +335,8 @@ def _largest_action(file: DemoFile) -> Array:
         return np.max([np.abs(reader.rows("actions", "float64")).max(0) for reader in readers], axis=0)
 
 
-def _mention_idle_renames(memory: ReplayMemory, files: Sequence[DemoFile], key: str) -> None:
+def _mention_idle_renames(section: BufferConfig, files: Sequence[DemoFile], key: str) -> None:
     paths = {path for file in files for path in file.episodes[0].columns.values()}
-    for old in memory.keys_map or ():
+    for old in section.keys_map or ():
         if all(column_name(path, {old: ""}) == column_name(path, {}) for path in paths):
             logger.info("%s.keys_map.%s has no effect: no episode has an entry of that name.", key, old)

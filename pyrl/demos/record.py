@@ -3,17 +3,17 @@
 import itertools
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from pyrl.data.buffer_config import Recording
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.sidecar import sidecar_path
 from pyrl.data.demo_files.writing import Episode, write_episode, write_raw_episode
-from pyrl.data.memory import Recording
 from pyrl.demos.cache import cache_path, is_made, make_once
 from pyrl.demos.convert import Conversion, convert
 from pyrl.demos.fingerprint import source_of
@@ -75,7 +75,7 @@ def with_defaults(recording: Recording, task: str, noisy: bool) -> Recording:
     expert = find_expert(task)
     noise = (expert.noise if noisy else 0.0) if recording.noise is None else recording.noise
     hold_steps = expert.hold_steps if recording.hold_steps is None else recording.hold_steps
-    return replace(recording, noise=noise, hold_steps=hold_steps)
+    return recording.model_copy(update={"noise": noise, "hold_steps": hold_steps})
 
 
 def planning_setup(setup: WorkerSetup) -> WorkerSetup:
@@ -131,7 +131,7 @@ def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs
 
 def _hash(setup: WorkerSetup, layout: str, recording: Recording) -> str:
     maker = find_maker(recording, setup.env_cfg["env_name"])
-    return settings_hash(setup, layout, asdict(recording), source_of(maker))
+    return settings_hash(setup, layout, dict(recording), source_of(maker))
 
 
 def _origin(recording: Recording) -> str:
@@ -148,7 +148,7 @@ def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: i
         f"Recording {task}",
         setup,
         plan_episode if is_planned else record_episode,
-        (replace(recording, seed=seed) for seed in itertools.count(recording.seed)),
+        (recording.model_copy(update={"seed": seed}) for seed in itertools.count(recording.seed)),
         total=recording.num,
         num_procs=num_procs,
         write=_write_raw if raw else write_episode,

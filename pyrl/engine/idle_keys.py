@@ -14,7 +14,7 @@ from pyrl.agents.gail import GAIL
 from pyrl.agents.ppo import PPO
 from pyrl.agents.sac import SAC
 from pyrl.config.schema import Cfg, no_effect
-from pyrl.data.memory import ReplayMemory
+from pyrl.data.buffer_config import BufferConfig
 from pyrl.networks.actor_critic import ContinuousCritic
 from pyrl.spaces import EnvSpec
 
@@ -70,8 +70,8 @@ def _buffers(recipe: "Recipe") -> None:
         idle("replay_cfg.sampling_cfg", because=because)
     reads_files = replay and (replay.buffer_filenames or replay.record)
     for name in ["recent_traj_replay_cfg"] + ["replay_cfg"] * (not reads_files):
-        used = {"type", "capacity", "sampling_cfg", *ReplayMemory.IGNORED_KEYS}
-        others = sorted((recipe.cfg.get(name) or {}).keys() - used)
+        used = {"type", "capacity", "sampling_cfg", *BufferConfig.IGNORED_KEYS}
+        others = sorted(((recipe.cfg.get(name) or {}).keys() & BufferConfig.model_fields.keys()) - used)
         idle(*(f"{name}.{key}" for key in others), because="this buffer reads no files")
 
 
@@ -83,11 +83,11 @@ def _demos(recipe: "Recipe") -> None:
     for key, memory in {"replay_cfg": recipe.replay, recipe.demo_key: recipe.demos}.items():
         if memory and memory.buffer_filenames is not None:
             idle(f"{key}.record", because="buffer_filenames names the demonstrations")
-        elif memory and memory.recording:
+        elif memory and memory.record:
             idle(f"{key}.keys_map", f"{key}.allow_failed", because="pyrl records these demonstrations itself")
-            if not memory.recording.push:
+            if not memory.record.push:
                 idle(f"{key}.record.push_steps", because="push is 0")
-    if recipe.demos and recipe.demos.budget and recipe.demos.capacity > 0:
+    if recipe.demos and recipe.demos.max_memory and recipe.demos.capacity > 0:
         idle(f"{recipe.demo_key}.capacity", because="max_memory takes its place")
 
 

@@ -3,19 +3,20 @@
 import importlib.util
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from pyrl.agents.base import Agent, AgentContext
 from pyrl.config.load import required_section
 from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
 from pyrl.config.schema import Cfg, PositiveCount, check_arguments, check_value, config_parameters, construct
-from pyrl.data.memory import ReplayMemory
+from pyrl.data.buffer_config import BufferConfig, StockBufferConfig
 from pyrl.engine.evaluation import Evaluation
 from pyrl.engine.idle_keys import report_idle_keys, report_unused_demos
 from pyrl.engine.rollout import Rollout
 from pyrl.engine.settings import LogSettings, ScaleSettings, TrainSettings
 from pyrl.errors import InputError, Problems
-from pyrl.registry import AGENTS, BUFFERS, EVALUATIONS, ROLLOUTS, build, look_up
+from pyrl.registry import AGENTS, EVALUATIONS, ROLLOUTS, build, look_up
 from pyrl.sim.settings import BATCHED_BACKENDS
 
 logger = logging.getLogger(__name__)
@@ -38,9 +39,9 @@ class Recipe:
     scale: ScaleSettings
     log: LogSettings
     rollout: Rollout | None
-    replay: ReplayMemory | None
+    replay: BufferConfig | None
     evaluation: Evaluation | None
-    demos: ReplayMemory | None
+    demos: BufferConfig | None
     # The section that `demos` came from.
     demo_key: str
 
@@ -71,15 +72,15 @@ def read_recipe(cfg: Cfg) -> Recipe:
     parts["demo_key"] = next(iter(demo_sections), _DEMO_KEY)
     if len(demo_sections) > 1:
         problems.add(f"{' and '.join(demo_sections)} both give demonstrations. Keep only {_DEMO_KEY}.")
-    for name, registry, key, section in (
-        ("rollout", ROLLOUTS, "rollout_cfg", cfg.get("rollout_cfg")),
-        ("replay", BUFFERS, "replay_cfg", cfg.get("replay_cfg")),
-        ("evaluation", EVALUATIONS, "eval_cfg", cfg.get("eval_cfg")),
-        ("demos", BUFFERS, parts["demo_key"], demo_sections.get(parts["demo_key"])),
+    for name, parse, key, section in (
+        ("rollout", partial(build, ROLLOUTS), "rollout_cfg", cfg.get("rollout_cfg")),
+        ("replay", BufferConfig.parse, "replay_cfg", cfg.get("replay_cfg")),
+        ("evaluation", partial(build, EVALUATIONS), "eval_cfg", cfg.get("eval_cfg")),
+        ("demos", StockBufferConfig.parse, parts["demo_key"], demo_sections.get(parts["demo_key"])),
     ):
         if section is not None:
             with problems.gather():
-                parts[name] = build(registry, section, key)
+                parts[name] = parse(section, key)
     problems.raise_if_any()
     return Recipe(cfg, **parts)
 
@@ -140,7 +141,7 @@ def _agent_cfg(cfg: Cfg) -> dict[str, Any]:
     if cfg.get(_RECENT_KEY) is not None:
         if "recent_capacity" not in config_parameters(look_up(AGENTS, agent_cfg, "agent_cfg")[0])[0]:
             raise InputError(f"{_RECENT_KEY} feeds GAIL's discriminator, which this agent lacks. Remove it.")
-        capacity = build(BUFFERS, cfg[_RECENT_KEY], _RECENT_KEY).capacity
+        capacity = StockBufferConfig.parse(cfg[_RECENT_KEY], _RECENT_KEY).capacity
         agent_cfg["recent_capacity"] = check_value(capacity, PositiveCount, f"{_RECENT_KEY}.capacity")
     return agent_cfg
 

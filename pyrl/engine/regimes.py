@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrl.agents.base import Agent, Experience, Metrics
-from pyrl.data.batch import Rollout, Sampler, TensorObs
-from pyrl.data.replay_buffer import ReplayBuffer
+from pyrl.data.batch import TRANSITION_FIELDS, Rollout, Sampler, SampleSpec, TensorObs
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import DamagedCheckpointError, read_tensors
 from pyrl.engine.collector import Collector, Explore
@@ -29,9 +28,7 @@ from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
 
-TRANSITION_FIELDS = ("obs", "actions", "rewards", "next_obs", "dones")
 _DEFAULT_STEPS_BETWEEN_ROWS = 1000
-_PRELOAD_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -155,7 +152,8 @@ class OffPolicy(_Online):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
         job = rank.job
-        self._replay = ReplayBuffer(self._share.capacity, job.spec, rank.device)
+        assert job.recipe.replay is not None
+        self._replay = job.recipe.replay.build(self._share.capacity, job.spec, rank.device)
         rank.cleanup.callback(self._replay.close)
         self._bounds = torch.tensor([job.spec.action_low, job.spec.action_high], device=rank.device)
         why_not = next(filter(None, rank.group.gather(self._restore_replay())), None)
@@ -182,9 +180,8 @@ class OffPolicy(_Online):
             rollout, episodes_ended = self._collect(iteration, last_step - now, explore)
             now = step + iteration.steps
             with rank.clock.learning():
-                transitions = rollout.transitions()
-                self._replay.add(transitions)
-                rank.agent.observe(transitions, episodes_ended)
+                self._replay.add(rollout)
+                rank.agent.observe(rollout.transitions(), episodes_ended)
             if now > self._learn_from:
                 experience = Experience(replay=self._replay, demos=rank.demos, progress=now / last_step)
                 self._update(iteration, [experience] * self._train.n_updates)
@@ -223,10 +220,9 @@ class OffPolicy(_Online):
         job = self._rank.job
         if job.replay_files and job.recipe.replay is not None:
             with closing(
-                job.recipe.replay.open_stream(job.replay_files, job.spec, TRANSITION_FIELDS)
+                job.recipe.replay.open_stream(job.replay_files, job.spec, SampleSpec(TRANSITION_FIELDS))
             ) as stream:
-                for left in range(min(len(stream), self._share.capacity), 0, -_PRELOAD_ROWS):
-                    self._replay.add(stream.sample(min(left, _PRELOAD_ROWS)))
+                self._replay.preload(stream)
 
     def _random_actions(self, obs: TensorObs) -> tuple[Tensor, dict[str, Tensor]]:
         count, device = len(next(iter(obs.values()))), self._rank.device

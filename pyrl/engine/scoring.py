@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pyrl.data.batch import SampleSpec
 from pyrl.data.demo_files.reading import unchanged
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import Checkpoint
@@ -51,9 +52,7 @@ def _regression_loss(policy: Policy, job: Job, device: torch.device) -> dict[str
     errors = []
     with (
         unchanged(job.file_stamps),
-        closing(
-            job.recipe.demos.open_stream(job.demo_files, job.spec, ("obs", "actions"), device=device)
-        ) as demos,
+        closing(job.recipe.demos.open_stream(job.demo_files, job.spec, SampleSpec(), device=device)) as demos,
     ):
         for left in range(len(demos), 0, -_REGRESSION_ROWS):
             batch = demos.sample(min(left, _REGRESSION_ROWS))

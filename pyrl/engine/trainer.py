@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pyrl.agents.base import AgentContext
+from pyrl.data.batch import SampleSpec
 from pyrl.data.demo_stream import DemoStream
 from pyrl.demos.prepare import read_start_states
 from pyrl.distributed import Group
@@ -90,7 +91,7 @@ class Trainer:
         stream = job.recipe.demos.open_stream(
             job.demo_files,
             job.spec,
-            self._agent.demo_fields,
+            SampleSpec(self._agent.demo_fields),
             rank=group.rank,
             world_size=group.size,
             seed=derive_seed(self._progress.seed, "demos"),

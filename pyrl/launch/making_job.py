@@ -9,13 +9,14 @@ import psutil
 
 from pyrl.agents.base import AgentContext
 from pyrl.config.schema import format_bytes
+from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
+from pyrl.data.buffer_config import BufferConfig
 from pyrl.data.demo_files.contents import stamp
-from pyrl.data.memory import ReplayMemory
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.idle_keys import report_idle_in_job
 from pyrl.engine.job import Job, Start
-from pyrl.engine.regimes import TRANSITION_FIELDS, why_no_saved_replay
+from pyrl.engine.regimes import why_no_saved_replay
 from pyrl.engine.restoring import (
     changed_identity,
     changed_settings,
@@ -114,8 +115,10 @@ def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
     recipe, replay, cores = job.recipe, job.recipe.replay, usable_cores()
     stamps: dict[Path, tuple[int, ...]] = {}
 
-    def prepare(memory: ReplayMemory, wanted: tuple[str, ...], key: str) -> list[Path]:
-        paths = prepare_demos(memory, job.setup, job.spec, wanted, key=key, num_procs=cores, dry_run=dry_run)
+    def prepare(memory: BufferConfig, wanted: tuple[str, ...], key: str) -> list[Path]:
+        paths = prepare_demos(
+            memory, job.setup, job.spec, SampleSpec(wanted), key=key, num_procs=cores, dry_run=dry_run
+        )
         stamps.update({path: stamp(path) for path in paths if path not in stamps})
         return paths
 
@@ -146,7 +149,7 @@ def estimate_memory(job: Job, fields: tuple[str, ...], local_ranks: int) -> None
         "processes": _RANK_BYTES + rank.num_procs * each,
         "rollout": (rank.n_steps + 3 * envs) * row_bytes,
         "replay buffer": rank.capacity * row_bytes,
-        "demonstrations": recipe.demos.window_bytes(job.demo_files, job.spec, fields)
+        "demonstrations": recipe.demos.window_bytes(job.demo_files, job.spec, SampleSpec(fields))
         if recipe.demos and job.demo_files
         else 0,
     }

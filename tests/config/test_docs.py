@@ -12,7 +12,7 @@ from pyrl.config.imports import CustomImports
 from pyrl.config.load import SECTIONS
 from pyrl.config.placeholders import NAMES
 from pyrl.config.schema import config_parameters
-from pyrl.data.memory import Recording, ReplayMemory, Sampling
+from pyrl.data.buffer_config import BufferConfig, Recording, Sampling
 from pyrl.engine.evaluation import Evaluation
 from pyrl.engine.rollout import Rollout
 from pyrl.engine.settings import CurriculumSettings, LogSettings, ScaleSettings, TrainSettings
@@ -83,7 +83,7 @@ def places():
         + section("maniskill3", "Batched simulation"),
     )
     yield Recording, section("demonstrations", "Scripted experts")
-    for settings in (ReplayMemory, Sampling):
+    for settings in (BufferConfig, Sampling):
         yield settings, section("demonstrations", "Keys of `demo_replay_cfg`")
 
 

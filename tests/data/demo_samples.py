@@ -6,13 +6,14 @@ from contextlib import closing
 import h5py
 import numpy as np
 
+from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
+from pyrl.data.buffer_config import BufferConfig
 from pyrl.data.demo_files.writing import Episode, write_demos
-from pyrl.data.memory import ReplayMemory
 from pyrl.demos.prepare import prepare_demos, spec_from_demos
 from pyrl.spaces import ArraySpec, EnvSpec
 
-CLONING = ("obs", "actions")
-TRANSITIONS = ("obs", "actions", "rewards", "next_obs", "dones")
+CLONING = SampleSpec()
+TRANSITIONS = SampleSpec(TRANSITION_FIELDS)
 IDENTITY = dict(env_name="Count-v0", control_mode="fast", obs_mode="state", reward_mode="dense")
 
 
@@ -89,13 +90,13 @@ def edit_sidecar(path, change):
 
 
 def prepare(names, spec=None, fields=CLONING, **keys):
-    memory = ReplayMemory(buffer_filenames=names if isinstance(names, list) else str(names), **keys)
+    memory = BufferConfig(buffer_filenames=names if isinstance(names, list) else str(names), **keys)
     return prepare_demos(memory, None, spec, fields, key="demos", num_procs=1)
 
 
 def open_stream(paths, fields=CLONING, seed=0, rank=0, world_size=1, **keys):
     spec = spec_from_demos(paths, keys.get("keys_map"))
-    stream = ReplayMemory(**keys).open_stream(
+    stream = BufferConfig(**keys).open_stream(
         paths, spec, fields, seed=seed, rank=rank, world_size=world_size
     )
     return closing(stream)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pyrl.config.placeholders import resolve_placeholders
+from pyrl.data.buffer_config import BufferConfig
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import ReplayMemory
 from pyrl.demos.merge import merge
 from pyrl.demos.prepare import prepare_demos, spec_from_demos
 from pyrl.errors import InputError
@@ -248,7 +248,7 @@ def test_float_colours_up_to_255_are_not_read_as_white(tmp_path):
 
 @pytest.mark.parametrize("scale", [1.0, 0.1])
 def test_a_reward_scale_that_cannot_be_checked_is_mentioned(tmp_path, caplog, scale):
-    memory = ReplayMemory(buffer_filenames=str(write_ours(tmp_path / "a.h5", [2])))
+    memory = BufferConfig(buffer_filenames=str(write_ours(tmp_path / "a.h5", [2])))
     setup = WorkerSetup({"env_name": "Count-v0", "reward_scale": scale})
     prepare_demos(memory, setup, counting_spec(), TRANSITIONS, key="demos", num_procs=1)
     assert ("reward_scale" in caplog.text) == (scale != 1)

@@ -11,10 +11,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
 from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.data.demo_set import DemoSet
-from pyrl.data.upload import Uploader
-from tests.data.demo_samples import CLONING, TRANSITIONS, in_order, labels, open_stream, write_ours
+from pyrl.data.demo_stream import Uploader
+from pyrl.errors import InputError
+from tests.data.demo_samples import (
+    CLONING,
+    TRANSITIONS,
+    in_order,
+    labels,
+    open_stream,
+    prepare,
+    write_arrays,
+    write_ours,
+    write_robomimic,
+)
 from tests.runs import wait_until
 
 LENGTHS = [7, 1, 12, 5, 9, 6]
@@ -69,6 +81,99 @@ def test_every_transition_comes_once_a_pass(
             assert sorted(rows) == every_label(lengths)
 
 
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(1, 9), min_size=1, max_size=5),
+    obs_steps=st.integers(1, 11),
+    action_steps=st.integers(1, 9),
+    fields=st.sampled_from([CLONING.fields, TRANSITION_FIELDS]),
+    window=st.integers(2, 30),
+    rank=st.integers(0, 2),
+    seed=st.integers(0, 2**31),
+)
+def test_sequences_are_those_of_whole_episodes_in_the_order_of_single_steps(
+    tmp_path_factory, lengths, obs_steps, action_steps, fields, window, rank, seed
+):
+    paths, action_steps = (
+        [write_ours(tmp_path_factory.mktemp("a") / "a.h5", lengths)],
+        min(action_steps, max(lengths)),
+    )
+    sequences, count = SampleSpec(fields, obs_steps, action_steps), sum(lengths) + 3
+
+    def opened(sample_spec):
+        return open_stream(paths, sample_spec, seed, rank, rank + 1, capacity=window)
+
+    with opened(SampleSpec(fields)) as single, opened(sequences) as stream, opened(sequences) as resumed:
+        plain, batch = single.sample(count), stream.sample(count)
+        resumed.load_state_dict(stream.state_dict())
+        torch.testing.assert_close(vars(resumed.sample(5)), vars(stream.sample(5)), rtol=0, atol=0)
+
+    def history(number, step):
+        states = [[number, max(0, t)] for t in range(step - obs_steps + 1, step + 1)]
+        return states if obs_steps > 1 else states[0]
+
+    assert (batch.action_mask is None) == (action_steps == 1)
+    torch.testing.assert_close((batch.rewards, batch.dones), (plain.rewards, plain.dones))
+    for index, (number, step) in enumerate(plain.obs["state"].int().tolist()):
+        assert batch.obs["state"][index].tolist() == history(number, step)
+        if "next_obs" in fields:
+            assert batch.next_obs["state"][index].tolist() == history(number, step + 1)
+        chunk = range(step, step + action_steps)
+        actions = [[1000 * number + min(t, lengths[number] - 1)] for t in chunk]
+        assert batch.actions[index].tolist() == (actions if action_steps > 1 else actions[0])
+        if action_steps > 1:
+            assert batch.action_mask[index].tolist() == [t < lengths[number] for t in chunk]
+
+
+def test_the_history_of_a_next_observation_that_the_file_keeps_apart(tmp_path):
+    batch = in_order(write_robomimic(tmp_path / "a.h5"), SampleSpec(TRANSITION_FIELDS, 3), capacity=6)
+    assert batch.next_obs["object"][:, :, 1].tolist() == [[0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4]] * 3
+
+
+def test_a_chunk_longer_than_every_episode_is_refused_when_the_files_are_checked(path):
+    assert prepare(path, fields=SampleSpec(action_steps=12)) == [path]
+    with pytest.raises(InputError, match="chunks of 13 actions, but the longest episode in .*a.h5 has 12"):
+        prepare(path, fields=SampleSpec(action_steps=13))
+
+
+@pytest.mark.parametrize("keys", [dict(obs_steps=0), dict(action_steps=1.5), dict(fields=("obs", "reward"))])
+def test_a_wrong_sample_spec_is_refused(keys):
+    with pytest.raises(InputError, match=f"SampleSpec.{next(iter(keys))} is"):
+        SampleSpec(**keys)
+
+
+def test_statistics_cover_the_whole_set_and_are_equal_on_every_rank(tmp_path):
+    rng = np.random.default_rng(0)
+    vectors = {"state": 1e4 + rng.normal(size=(60, 3)), "grip": np.ones(60), "actions": rng.random((60, 2))}
+    vectors = {name: values.astype(np.float32) for name, values in vectors.items()}
+    arrays = {name if name == "actions" else f"obs/{name}": values for name, values in vectors.items()}
+    path = write_arrays(
+        tmp_path / "a.h5", arrays | {"obs/cloud": np.ones((60, 2, 2)), "episode_dones": np.arange(60) == 20}
+    )
+    found = []
+    for rank, keys in [(0, dict(capacity=10)), (1, dict(capacity=10)), (0, {})]:
+        with open_stream([path], SampleSpec(obs_steps=2), rank=rank, world_size=2, **keys) as stream:
+            found.append(stream.statistics())
+    torch.testing.assert_close(found[0], found[1], rtol=0, atol=0)
+    wanted = {
+        name: [torch.tensor(f(values.astype(float), 0)).float() for f in (np.min, np.max, np.mean, np.std)]
+        for name, values in vectors.items()
+    }
+    torch.testing.assert_close(found[1:], [wanted, wanted])
+
+
+@pytest.mark.parametrize(
+    ("keys", "wanted"),
+    [
+        ({}, [5005, 2006, 2007, 2011, 3, 3002, 4005, 2008, 3004, 2002]),
+        (dict(max_memory=400), [2006, 2007, 1000, 1, 3004, 3000, 5005, 4008, 2002, 2003]),
+    ],
+)
+def test_a_seed_gives_the_order_that_saved_positions_of_format_1_refer_to(path, keys, wanted):
+    with open_stream([path], seed=3, rank=1, world_size=2, **keys) as stream:
+        assert labels(stream.sample(50))[::5] == wanted
+
+
 @pytest.mark.parametrize("capacity", [-1, 16])
 def test_the_order_follows_the_seed_alone_and_changes_each_pass(path, capacity):
     def order(seed, batch, **keys):
@@ -80,7 +185,7 @@ def test_the_order_follows_the_seed_alone_and_changes_each_pass(path, capacity):
     assert first[:40] != first[40:] and first[:8] != sorted(first[:8])
 
 
-def test_ranks_that_each_hold_the_whole_set_draw_different_batches(path):
+def test_ranks_that_each_hold_the_whole_set_get_different_batches(path):
     with open_stream([path], rank=0, world_size=2) as one, open_stream([path], rank=1, world_size=2) as other:
         assert labels(one.sample(10)) != labels(other.sample(10))
 
@@ -122,7 +227,7 @@ def test_data_under_twice_the_capacity_streams_on_and_leaves_no_thread(path, cap
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("pyrl-demos")]
 
 
-@pytest.mark.parametrize("fields", [CLONING, TRANSITIONS])
+@pytest.mark.parametrize("fields", [CLONING, TRANSITIONS, SampleSpec(obs_steps=4, action_steps=30)])
 def test_the_arrays_held_stay_within_the_budget(tmp_path, monkeypatch, fields):
     arrays, peaks, read = [], [], DemoSet.read
 
@@ -138,7 +243,7 @@ def test_the_arrays_held_stay_within_the_budget(tmp_path, monkeypatch, fields):
     ) as stream:
         for _ in range(100):
             stream.sample(10)
-    # Next observations are stored once, so they add one row for each piece of an episode, and no more.
+    # Next observations are stored once, so they add one row for each segment of an episode, and no more.
     assert len(peaks) >= 20 and 80_000 < max(peaks) < 90_000
 
 

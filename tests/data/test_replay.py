@@ -6,10 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.data.batch import Batch
+from pyrl.data.batch import Batch, Rollout
 from pyrl.data.replay_buffer import ReplayBuffer
+from pyrl.data.rollout_buffer import RolloutBuffer
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec
+from tests.data.demo_samples import TRANSITIONS, counting_spec, open_stream, write_ours
+from tests.runs import REPOSITORY
 
 CPU = torch.device("cpu")
 SPEC = EnvSpec({"state": ArraySpec((2,), "float32"), "rgb": ArraySpec((4, 3), "uint8")}, (-1.0,), (1.0,))
@@ -25,9 +28,26 @@ def observations(labels):
 
 def transitions(numbers, starts, ends):
     numbers = torch.as_tensor(numbers)
-    return Batch(
-        observations(starts), numbers.float()[:, None], -numbers.float(), observations(ends), numbers % 2 == 1
-    )
+    actions, rewards, dones = numbers.float()[:, None], -numbers.float(), numbers % 2 == 1
+    return Rollout.from_transitions(Batch(observations(starts), actions, rewards, observations(ends), dones))
+
+
+def collected(first, num_envs, steps):
+    """The collector's rollout of (start, end) labels. An episode goes on where the next start is its end."""
+    starts, ends = torch.tensor(steps).T
+    numbers, size = torch.arange(first, first + len(steps)), len(steps)
+    buffer = RolloutBuffer(SPEC, num_envs, CPU)
+    buffer.begin(size)
+    buffer.write_actions(slice(0, size), observations(starts), numbers.float()[:, None], {})
+    buffer.write_rewards(slice(0, size), -numbers.float(), numbers % 2 == 1)
+    ended = [row for row in range(size) if row + num_envs >= size or starts[row + num_envs] != ends[row]]
+    buffer.end_episodes(torch.tensor(ended[::-1]), observations(ends[ended[::-1]]))
+    return buffer.finish(observations([-1] * num_envs))
+
+
+def stored_observations(buffer):
+    columns = buffer.state_dict()["rows"]
+    return len(torch.cat([columns["slot"], columns["next_slot"]]).unique())
 
 
 def chain(first, count):
@@ -35,9 +55,9 @@ def chain(first, count):
     return transitions(numbers, numbers, numbers + 1)
 
 
-def contents(buffer, draws=600):
+def contents(buffer, count=600):
     """Row number -> the labels of its two observations, having checked that each row is whole."""
-    batch = buffer.sample(draws)
+    batch = buffer.sample(count)
     numbers = batch.actions[:, 0].long()
     assert torch.equal(batch.rewards, -numbers.float()) and torch.equal(batch.dones, numbers % 2 == 1)
     labels = [obs["state"][:, 0].long().cpu() for obs in (batch.obs, batch.next_obs)]
@@ -49,29 +69,78 @@ def contents(buffer, draws=600):
 @settings(max_examples=60)
 @given(
     capacity=st.integers(1, 12),
+    num_envs=st.integers(1, 4),
     additions=st.lists(
-        st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=15),
+        st.lists(st.tuples(st.integers(0, 1), st.integers(0, 1)), min_size=1, max_size=15),
         min_size=1,
         max_size=8,
     ),
 )
-def test_holds_exactly_the_latest_rows_however_observations_repeat(capacity, additions):
+def test_holds_exactly_the_latest_rows_however_observations_repeat(capacity, num_envs, additions):
     torch.manual_seed(0)
     buffer, history = ReplayBuffer(capacity, SPEC, CPU), []
     for pairs in additions:
-        buffer.add(transitions(range(len(history), len(history) + len(pairs)), *zip(*pairs, strict=True)))
+        indices = buffer.add(collected(len(history), num_envs, pairs))
         history += pairs
+        assert buffer.gather(indices).actions[:, 0].tolist() == list(range(len(history)))[-len(indices) :]
+        assert len(indices) == min(capacity, len(pairs))
+        assert torch.equal(buffer.indices()[-len(indices) :], indices)
         assert len(buffer) == min(capacity, len(history))
         assert contents(buffer) == dict(list(enumerate(history))[-capacity:])
-        assert buffer.stored_observations <= 2 * len(buffer)
+        assert len(buffer.state_dict()["obs"]["state"]) <= 2 * len(buffer)
 
 
-def test_an_observation_is_stored_once_with_interleaved_envs():
-    buffer = ReplayBuffer(300, SPEC, CPU)
-    for step in range(250):
-        starts = torch.tensor([0, 10_000, 20_000]) + step + step // 50
-        buffer.add(transitions(range(3 * step, 3 * step + 3), starts, starts + 1))
-    assert buffer.stored_observations == 300 + 2 * 3
+@pytest.mark.parametrize("size", [3, 7, 30])
+def test_an_observation_is_stored_once_however_rollouts_cut_the_episodes(size):
+    buffer, steps, history = ReplayBuffer(300, SPEC, CPU), [0, 0, 0], []
+    while len(history) < 750:
+        for row in range(size):
+            step, steps[row % 3] = steps[row % 3], steps[row % 3] + 1
+            history.append((start := 10_000 * (row % 3) + step + step // 50, start + 1))
+        buffer.add(collected(len(history) - size, 3, history[-size:]))
+    assert stored_observations(buffer) == len({label for pair in history[-300:] for label in pair})
+    assert len(buffer.state_dict()["obs"]["state"]) <= 300 + 4 * 3
+
+
+def test_a_buffer_of_format_1_loads_whole_and_gives_the_samples_that_it_gave():
+    saved = torch.load(REPOSITORY / "tests/fixtures/replay_v1.pt", weights_only=True)
+    starts = [100 * env + step + 10 * (step >= 4) for step in range(7) for env in range(2)]
+    filled, loaded = ReplayBuffer(10, SPEC, CPU), ReplayBuffer(10, SPEC, CPU)
+    for first in range(0, 14, 2):
+        filled.add(collected(first, 2, [(start, start + 1) for start in starts[first : first + 2]]))
+    loaded.load_state_dict(saved)
+    for buffer, numbers in [
+        (filled, [4, 9, 13, 10, 13, 9, 7, 13, 7, 13, 11, 6]),
+        (loaded, [8, 13, 7, 4, 7, 13, 11, 7, 11, 7, 5, 10]),
+    ]:
+        torch.manual_seed(0)
+        assert buffer.sample(12).actions[:, 0].tolist() == numbers
+        assert contents(buffer) == {n: (starts[n], starts[n] + 1) for n in range(4, 14)}
+        assert stored_observations(buffer) == 14
+        buffer.add(chain(14, 5))
+        assert contents(buffer) == {
+            n: (start, start + 1) for n, start in enumerate([*starts, *range(14, 19)]) if n >= 9
+        }
+
+
+@pytest.mark.parametrize("capacity", [5, 50])
+def test_preloading_adds_one_pass_or_what_fits(tmp_path, capacity):
+    buffer = ReplayBuffer(capacity, counting_spec(), CPU)
+    with open_stream([write_ours(tmp_path / "a.h5", [4, 5])], TRANSITIONS) as stream:
+        buffer.preload(stream)
+    batch = buffer.gather(buffer.indices())
+    assert len(batch.actions.unique()) == len(buffer) == min(capacity, 9)
+    assert torch.equal(batch.next_obs["state"], batch.obs["state"] + torch.tensor([0, 1]))
+
+
+def test_statistics_are_of_the_transitions_held():
+    buffer = ReplayBuffer(3000, SPEC, CPU)
+    buffer.add(chain(0, 2000))
+    buffer.add(chain(2000, 2000))
+    found, wanted = buffer.statistics(), torch.tensor([1000, 3999, 2499.5, ((3000**2 - 1) / 12) ** 0.5])
+    assert found.keys() == {"state", "actions"}
+    for name, width in (("state", 2), ("actions", 1)):
+        torch.testing.assert_close(torch.stack(found[name]), wanted[:, None].expand(-1, width))
 
 
 def test_sampling_is_uniform():
@@ -87,7 +156,7 @@ def test_memory_is_touched_only_as_it_fills():
     before = psutil.Process().memory_info().rss
     buffer = ReplayBuffer(100_000, spec, CPU)
     obs = {"state": torch.rand(8, 1000)}
-    buffer.add(Batch(obs, torch.zeros(8, 1), torch.zeros(8), obs, torch.zeros(8, dtype=torch.bool)))
+    buffer.add(Rollout.from_transitions(Batch(obs, torch.zeros(8, 1), torch.zeros(8), obs, torch.zeros(8))))
     assert psutil.Process().memory_info().rss - before < 40e6
     file = io.BytesIO()
     torch.save(buffer.state_dict(), file)
@@ -123,7 +192,7 @@ def test_a_capacity_past_the_machine_is_refused():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_sampling_ahead_gives_whole_rows_and_forgets_on_clear(device):
     torch.manual_seed(0)
-    buffer = ReplayBuffer(5, SPEC, torch.device(device), ahead=True)
+    buffer = ReplayBuffer(5, SPEC, torch.device(device), prefetch=True)
     for first in range(0, 60, 3):
         buffer.add(chain(first, 3))
         assert all(pair == (n, n + 1) for n, pair in contents(buffer).items())

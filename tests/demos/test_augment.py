@@ -10,15 +10,15 @@ import pytest
 
 import pyrl
 from pyrl.cli.main import main
+from pyrl.data.buffer_config import Augmentation, BufferConfig, Recording
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import Augmentation, Recording, ReplayMemory
 from pyrl.demos import augment, parts
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import plan_episode
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.worker import WorkerSetup
-from tests.data.demo_samples import CLONING, edit_sidecar
+from tests.data.demo_samples import CLONING, TRANSITIONS, edit_sidecar
 
 pytestmark = pytest.mark.maniskill2
 
@@ -43,7 +43,7 @@ def route_of(task, seed):
     from pyrl.sim.retracing.scene import open_scene
 
     env = make_env(STATE | dict(env_name=task, control_mode="pd_joint_pos"))
-    episode = plan_episode(env, Recording(1, seed, expert="planner"))
+    episode = plan_episode(env, Recording(num=1, seed=seed, expert="planner"))
     return read_route(open_scene(env), episode.states, episode.actions[:, -1]), len(episode.actions)
 
 
@@ -87,7 +87,7 @@ def test_a_grip_that_lasts_one_step_is_no_stretch_and_one_at_the_start_is_waited
     from pyrl.sim.retracing.scene import open_scene
 
     env = make_env(STATE | dict(control_mode="pd_joint_pos"))
-    episode = plan_episode(env, Recording(1, 0, expert="planner"))
+    episode = plan_episode(env, Recording(num=1, seed=0, expert="planner"))
     scene, grips = open_scene(env), episode.actions[:, -1]
     grasp, twitchy = int(grips.argmin()), grips.copy()
     twitchy[[0, 10, grasp + 20]] *= -1
@@ -200,21 +200,23 @@ def test_a_file_that_names_another_robot_gets_one_message(recorded, own, raw, tm
 
 
 def test_a_gymnasium_task_is_refused_before_anything_is_recorded():
-    memory, cfg = ReplayMemory(record=dict(num=1), augment={}), dict(env_name="Pendulum-v1")
+    memory, cfg = BufferConfig(record=dict(num=1), augment={}), dict(env_name="Pendulum-v1")
     with pytest.raises(InputError, match="Only ManiSkill tasks are retraced.*augment=None"):
         prepare_demos(memory, WorkerSetup(cfg), make_env(cfg).spec, CLONING, key="demos", num_procs=1)
 
 
 def test_a_retraced_file_is_used_as_it_is_where_it_fits(raw, tmp_path, monkeypatch):
     monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path / "cache"))
-    augment.augment(scan(raw), made := tmp_path / "made.h5", WorkerSetup(STATE), Augmentation(2), 1, limit=1)
-    memory = ReplayMemory(buffer_filenames=str(made), augment=dict(tries=500))
+    augment.augment(
+        scan(raw), made := tmp_path / "made.h5", WorkerSetup(STATE), Augmentation(copies=2), 1, limit=1
+    )
+    memory = BufferConfig(buffer_filenames=str(made), augment=dict(tries=500))
 
     def prepare(cfg, fields):
         spec = make_env(cfg).spec
         return prepare_demos(memory, WorkerSetup(cfg), spec, fields, key="demos", num_procs=1, dry_run=True)
 
-    assert prepare(STATE, ("obs", "actions", "rewards", "next_obs", "dones")) == [made]
+    assert prepare(STATE, TRANSITIONS) == [made]
     assert len(read_start_states([made])) == 2
     # A dry run leaves out what it would have to retrace.
     assert prepare(STATE | dict(relative_poses=True), CLONING) == []

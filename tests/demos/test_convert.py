@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from pyrl.config.imports import CustomImports
+from pyrl.data.buffer_config import BufferConfig, Recording
 from pyrl.data.demo_files.hdf5 import list_arrays, open_hdf5
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import Recording, ReplayMemory
 from pyrl.demos.cache import cache_path, make_once
 from pyrl.demos.convert import Conversion, convert
 from pyrl.demos.parts import parts_for
@@ -179,7 +179,7 @@ def test_runs_that_start_together_convert_once(raw, undisturbed, tmp_path, cache
     spec = make_env(setup.env_cfg).spec
 
     def prepare(names, **options):
-        memory = ReplayMemory(buffer_filenames=names)
+        memory = BufferConfig(buffer_filenames=names)
         return prepare_demos(memory, setup, spec, CLONING, key="demos", num_procs=1, **options)
 
     assert prepare(str(raw), dry_run=True) == [] and not cache.exists()
@@ -202,7 +202,7 @@ def test_a_users_expert_is_recorded_on_first_use_and_cached(tmp_path, cache, und
     spec = make_env(setup.env_cfg).spec
 
     def prepare(dry_run=False, **keys):
-        memory = ReplayMemory(**{"record": dict(num=3, seed=5, noise=0.1), **keys})
+        memory = BufferConfig(**{"record": dict(num=3, seed=5, noise=0.1), **keys})
         return prepare_demos(memory, setup, spec, CLONING, key="demos", num_procs=2, dry_run=dry_run)
 
     (path,) = prepare()
@@ -220,7 +220,7 @@ def test_a_users_expert_is_recorded_on_first_use_and_cached(tmp_path, cache, und
 
 
 def test_an_expert_that_mostly_fails_is_not_passed_over_in_silence(tmp_path, caplog):
-    tally = record_ready(tmp_path / "out.h5", setup_for(horizon=2), Recording(3), num_procs=1)
+    tally = record_ready(tmp_path / "out.h5", setup_for(horizon=2), Recording(num=3), num_procs=1)
     assert tally.kept == 3 and tally.dropped > 3 and "lengthen env_cfg.horizon" in caplog.text
 
 
@@ -235,7 +235,7 @@ def test_a_mistyped_attempt_leaves_the_parts_of_an_interrupted_one(tmp_path):
 
 def prepared(setup, **keys):
     spec = make_env(setup.env_cfg).spec
-    return prepare_demos(ReplayMemory(**keys), setup, spec, CLONING, key="demos", num_procs=1)
+    return prepare_demos(BufferConfig(**keys), setup, spec, CLONING, key="demos", num_procs=1)
 
 
 def test_a_cache_beside_its_source_doubles_no_episode(cache):
@@ -262,7 +262,7 @@ def test_a_cached_recording_whose_json_is_lost_is_made_again(cache):
 
 def test_a_file_keeps_the_tasks_arguments_and_they_are_compared(tmp_path, caplog):
     path = tmp_path / "out.h5"
-    record_ready(path, setup_for(), Recording(1), num_procs=1)
+    record_ready(path, setup_for(), Recording(num=1), num_procs=1)
     prepared(setup_for(), buffer_filenames=str(path))
     assert "was made with" not in caplog.text
     prepared(setup_for(delay=0.0), buffer_filenames=str(path))

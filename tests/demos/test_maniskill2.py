@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from pyrl.cli.main import main
+from pyrl.data.buffer_config import Recording
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import Recording
 from pyrl.demos.convert import Conversion, convert, read_sources, replay
 from pyrl.demos.record import record_raw
 from pyrl.errors import InputError
@@ -115,7 +115,7 @@ def test_a_raw_episode_is_drawn_by_the_simulator(raw, tmp_path):
 @pytest.mark.slow
 def test_our_recording_is_maniskills_layout_and_converts_alike_in_any_number_of_processes(raw, tmp_path):
     path = tmp_path / "raw.h5"
-    record_raw(path, WorkerSetup({**CLOUD, "control_mode": "pd_joint_pos"}), Recording(4), num_procs=1)
+    record_raw(path, WorkerSetup({**CLOUD, "control_mode": "pd_joint_pos"}), Recording(num=4), num_procs=1)
     with h5py.File(path, "r") as ours, h5py.File(raw, "r") as theirs:
         assert set(ours["traj_0"]) == set(theirs["traj_0"])
         assert all(ours["traj_0"][k].dtype == v.dtype for k, v in theirs["traj_0"].items() if k != "obs")

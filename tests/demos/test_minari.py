@@ -14,8 +14,8 @@ import pyrl
 import tests.gymnasium_tasks  # noqa: F401
 import tests.toys  # noqa: F401
 from pyrl.cli.main import main
+from pyrl.data.buffer_config import BufferConfig
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import ReplayMemory
 from pyrl.demos.prepare import prepare_demos
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
@@ -164,7 +164,7 @@ def test_success_is_taken_from_the_steps_infos_and_not_from_the_resets(data_form
 
 def test_a_set_is_translated_once_and_not_in_a_dry_run(tmp_path, monkeypatch):
     collect_samples(spaces.Discrete(3), VECTOR)
-    memory = ReplayMemory(buffer_filenames=NAME)
+    memory = BufferConfig(buffer_filenames=NAME)
     assert prepare_demos(memory, None, None, CLONING, key="demos", num_procs=1, dry_run=True) == []
     with monkeypatch.context() as without:
         without.setitem(sys.modules, "minari.dataset.minari_storage", None)

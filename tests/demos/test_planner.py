@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pyrl.cli.main import main
+from pyrl.data.buffer_config import Recording
 from pyrl.data.demo_files.contents import Layout
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import Recording
 from pyrl.demos.record import plan_episode
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.experts.planner import Waypoint, find_planner
@@ -24,7 +24,7 @@ def planning_env(task):
 
 
 def planned(env, seed):
-    return plan_episode(env, Recording(1, seed, expert="planner"))
+    return plan_episode(env, Recording(num=1, seed=seed, expert="planner"))
 
 
 def record(output, *flags):

@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 import pytest
 
+from pyrl.data.buffer_config import Augmentation, BufferConfig, Recording
 from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_files.writing import write_raw_episode
-from pyrl.data.memory import Augmentation, Recording, ReplayMemory
 from pyrl.demos.augment import augment
 from pyrl.demos.convert import Conversion, conversion_hash, convert, read_sources, replay
 from pyrl.demos.merge import merge
@@ -66,7 +66,7 @@ def cabinets(tmp_path_factory):
 def test_each_file_is_converted_and_started_from_with_its_own_drawer(cabinets, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path))
     env_cfg, paths = cabinets
-    env, memory = make_env(env_cfg), ReplayMemory(buffer_filenames=str(paths[0].parents[2]))
+    env, memory = make_env(env_cfg), BufferConfig(buffer_filenames=str(paths[0].parents[2]))
     made = prepare_demos(memory, WorkerSetup(env_cfg), env.spec, CLONING, key="demos", num_procs=1)
     assert caplog.text.count("was made with fixed_target_link_idx") == 1
     targets = []
@@ -106,7 +106,7 @@ def test_an_episode_that_the_replay_contradicts_is_dropped_unless_a_person_marke
 def test_retracing_keeps_the_recorded_arguments_and_they_are_hashed(tmp_path):
     setup = WorkerSetup(dict(env_name="PickCube-v0", obs_mode="state", control_mode="pd_ee_delta_pose"))
     recorded = WorkerSetup(setup.env_cfg | dict(obj_init_rot_z=False))
-    record_raw(raw := tmp_path / "raw.h5", recorded, Recording(1), num_procs=1)
+    record_raw(raw := tmp_path / "raw.h5", recorded, Recording(num=1), num_procs=1)
     augment(scan(raw), tmp_path / "out.h5", setup, Augmentation(copies=2), num_procs=1)
     first, carried_over = read_start_states([tmp_path / "out.h5"])
     assert first.arguments == dict(obj_init_rot_z=False)

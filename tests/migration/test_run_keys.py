@@ -11,9 +11,10 @@ import torch
 
 import pyrl
 from pyrl.config.load import load_config
+from pyrl.data.batch import SampleSpec
+from pyrl.data.buffer_config import BufferConfig
 from pyrl.data.demo_files.search import find_files
 from pyrl.engine.recipe import read_recipe
-from pyrl.registry import BUFFERS, build
 from pyrl.sim.make import make_env
 from tests.agents.helpers import mlp
 from tests.migration.helpers import checked_agent, config_of
@@ -89,9 +90,9 @@ def demos(tmp_path_factory):
 
 
 def stream_of(demos, **keys):
-    memory = build(BUFFERS, dict(type="ReplayMemory", buffer_filenames=demos) | keys, "replay_cfg")
+    memory = BufferConfig.parse(dict(type="ReplayMemory", buffer_filenames=demos) | keys, "replay_cfg")
     files, spec = find_files(memory.buffer_filenames, "files"), make_env(dict(env_name="Reach-v9")).spec
-    fields = ("obs", "actions")
+    fields = SampleSpec()
     stream = memory.open_stream(files, spec, fields)
     try:
         actions = torch.cat([stream.sample(1).actions.clone() for _ in range(len(stream))])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pyrl.data.memory import Recording
+from pyrl.data.buffer_config import Recording
 from pyrl.demos.record import record_episode
 from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
@@ -17,7 +17,7 @@ CONTROL_MODES = (
 def successes(task, seeds, control_mode="pd_ee_delta_pose"):
     env = make_env(dict(env_name=task, obs_mode="state", control_mode=control_mode, reward_mode="sparse"))
     assert env.spec
-    return sum(record_episode(env, Recording(1, seed)) is not None for seed in seeds)
+    return sum(record_episode(env, Recording(num=1, seed=seed)) is not None for seed in seeds)
 
 
 @pytest.mark.maniskill2

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import tests.toys  # noqa: F401
-from pyrl.data.memory import Recording
+from pyrl.data.buffer_config import Recording
 from pyrl.demos.record import record_episode
 from pyrl.errors import InputError
 from pyrl.registry import EXPERTS
@@ -228,7 +228,7 @@ def test_an_expert_must_give_one_of_the_choices(monkeypatch, choice):
     with pytest.raises(
         InputError, match=f"Wrong.act gave {choice}, but must give a whole number from 0 to 1"
     ):
-        record_episode(make_env(dict(env_name="CartPole-v1")), Recording(1))
+        record_episode(make_env(dict(env_name="CartPole-v1")), Recording(num=1))
 
 
 def test_an_old_task_without_shimmy_says_what_to_install(monkeypatch):

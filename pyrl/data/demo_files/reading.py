@@ -66,22 +66,22 @@ class EpisodeReader:
 
     def __init__(self, handle: h5py.File, file: DemoFile, episode: EpisodeEntry) -> None:
         self._handle = handle
-        self._file = file
-        self._episode = episode
+        self.file = file
+        self.episode = episode
 
     def rows(self, name: str, dtype: DTypeLike, start: int = 0, stop: int | None = None) -> Array:
         """Steps `start` to `stop` of a column such as "actions" or "obs/xyz"."""
-        offset = self._episode.first_row
-        stop = self._episode.length if stop is None else stop
+        offset = self.episode.first_row
+        stop = self.episode.length if stop is None else stop
         return self._convert(name, self._dataset(name)[offset + start : offset + stop], np.dtype(dtype))
 
-    def fill(self, target: Array, name: str, start: int, stop: int, rows_a_read: int) -> None:
-        """Put the same steps at the top of `target`, reading about `rows_a_read` at a time."""
+    def fill(self, target: Array, name: str, start: int, stop: int, read_size: int) -> None:
+        """Put the same steps at the top of `target`, reading about `read_size` at a time."""
         stored = RowReader(self._open(name))
-        start, stop = start + self._episode.first_row, stop + self._episode.first_row
+        start, stop = start + self.episode.first_row, stop + self.episode.first_row
         # Reads end where chunks end, or else those chunks would be inflated twice.
-        chunk_rows = min(stored.chunk_rows, _LONGEST_READ * rows_a_read)
-        stride = max(1, rows_a_read // chunk_rows) * chunk_rows
+        chunk_rows = min(stored.chunk_rows, _LONGEST_READ * read_size)
+        stride = max(1, read_size // chunk_rows) * chunk_rows
         ends = range(start - start % chunk_rows + stride, stop, stride)
         for low, high in pairwise([start, *ends, stop]):
             values = self._convert(name, stored.read(low, high), target.dtype)
@@ -89,13 +89,13 @@ class EpisodeReader:
 
     def obs_after(self, key: str, dtype: DTypeLike, step: int) -> Array:
         """The observation that `step` led to, in a file that has no column "next_obs"."""
-        if step + 1 == self._episode.length and self._file.successor == "final_obs":
+        if step + 1 == self.episode.length and self.file.successor == "final_obs":
             return self.rows(f"final_obs/{key}", dtype, 0, 1)[0]
         return self.rows(f"obs/{key}", dtype, step + 1, step + 2)[0]
 
     def states(self) -> Array | None:
         """Flat simulator states from the first on: all T + 1 of them, or only the first, or None."""
-        columns, steps = self._episode.columns, self._episode.length
+        columns, steps = self.episode.columns, self.episode.length
         if "env_init_state" in columns:
             return self._convert("env_init_state", self._dataset("env_init_state")[()][None], np.dtype("f4"))
         names = ["env_states"] if "env_states" in columns else [f"env_states/{x}" for x in self.state_parts()]
@@ -109,14 +109,14 @@ class EpisodeReader:
 
     def state_parts(self) -> dict[str, int]:
         """The names and widths of the parts that `states` joins, where ManiSkill3 has kept them apart."""
-        names = [name for part in _STATE_PARTS for name in self._episode.columns if name.startswith(part)]
+        names = [name for part in _STATE_PARTS for name in self.episode.columns if name.startswith(part)]
         return {name.removeprefix("env_states/"): self._dataset(name).shape[-1] for name in names}
 
     def _dataset(self, name: str) -> h5py.Dataset:
         return h5py.Dataset(self._open(name), readonly=True)
 
     def _open(self, name: str) -> h5py.h5d.DatasetID:
-        path = f"{self._episode.group}/{self._episode.columns[name]}"
+        path = f"{self.episode.group}/{self.episode.columns[name]}"
         # Indexing the handle would do the same, but takes as long as reading a short episode.
         return h5py.h5d.open(self._handle.id, path.encode())
 
@@ -127,15 +127,15 @@ class EpisodeReader:
             if name.endswith("rgb") and dtype == np.uint8:
                 if (brightest := values.max(initial=0)) > _BRIGHTEST_COLOUR:
                     raise InputError(
-                        f"{self._file.path}: {self._episode.group} has floats up to {brightest:g} in {name}. "
+                        f"{self.file.path}: {self.episode.group} has floats up to {brightest:g} in {name}. "
                         "Store colours as bytes, or as floats from 0 to 1."
                     )
                 values = np.rint(np.clip(values, 0, 1, out=values) * 255, out=values)
-        elif name.endswith("depth") and self._file.layout.is_raw:
-            values = values / np.float32(_DEPTH_UNITS_A_METRE[self._file.layout])
+        elif name.endswith("depth") and self.file.layout.is_raw:
+            values = values / np.float32(_DEPTH_UNITS_A_METRE[self.file.layout])
         return values.astype(dtype, copy=False)
 
     def _damaged(self, what: str) -> InputError:
         return InputError(
-            f"{self._file.path}: {self._episode.group} has {what}. Remove that episode, or record it again."
+            f"{self.file.path}: {self.episode.group} has {what}. Remove that episode, or record it again."
         )

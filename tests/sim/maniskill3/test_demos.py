@@ -10,9 +10,9 @@ from mani_skill.trajectory.utils import dict_to_list_of_dicts
 from mani_skill.utils.wrappers import RecordEpisode
 
 from pyrl.cli.main import main
+from pyrl.data.buffer_config import Augmentation
 from pyrl.data.demo_files.contents import Layout
 from pyrl.data.demo_files.scanning import scan
-from pyrl.data.memory import Augmentation
 from pyrl.demos import augment
 from pyrl.demos.convert import read_sources, replay
 from pyrl.errors import InputError
