@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from pyrl.config.load import load_config
+from pyrl.config.load import custom_imports, load_config
 from pyrl.data.buffer_config import BufferConfig
 from tests.data.test_replay import CPU, SPEC, chain
 from tests.runs import REPOSITORY
@@ -15,6 +15,7 @@ from tests.runs import REPOSITORY
 @pytest.fixture(scope="module")
 def section():
     cfg = load_config(REPOSITORY / "examples/prioritized_replay_config.py")
+    custom_imports(cfg).apply()
     keys = {**cfg["replay_cfg"], "alpha": 0.5, "beta": 1, "eps": 0}
     # As it reaches a rank.
     return pickle.loads(pickle.dumps(BufferConfig.parse(keys, "replay_cfg")))
