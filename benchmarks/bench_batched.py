@@ -11,9 +11,8 @@ from pyrl.agents.base import AgentContext
 from pyrl.config.load import load_config
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import read_recipe
-from pyrl.engine.rollout import Rollout
 from pyrl.engine.threads import torch_threads
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup, open_vec_env
 
 INSTANCES, STEPS = 4096, 16
 # A round is the median of short turns, so that a change in the machine's speed meets both sides.
@@ -23,11 +22,11 @@ _TURNS_A_ROUND = 6
 def run(options: Options) -> Iterable[Row]:
     device = torch.device(options.device)
     setup = WorkerSetup({"env_name": torch_env.NAME, "sim_backend": "gpu"})
-    simulators = Rollout().open_batched(setup, INSTANCES, {"success": "max"}, device)
-    simulators.reset(seed=0)
-    collector = Collector(simulators, device)
+    vec_env = open_vec_env(setup, INSTANCES, device, {"success": "max"})
+    collector = Collector(vec_env, device, lambda _: {})
+    collector.reset(seed=0)
     recipe = read_recipe(load_config("maniskill3/gpu_state"))
-    explore = recipe.build_agent(AgentContext(simulators.spec, device), batch_size=256).explore
+    explore = recipe.build_agent(AgentContext(vec_env.spec, device), batch_size=256).explore
     env = torch_env.Springs(INSTANCES, device)
     state, _ = env.reset()
     lengths = torch.zeros(INSTANCES, device=device)
@@ -42,8 +41,12 @@ def run(options: Options) -> Iterable[Row]:
             env.reset(options={"env_idx": rows})
         _wait_for(device)
 
+    def with_state(obs: dict[str, torch.Tensor], state: dict[str, torch.Tensor]) -> tuple:
+        actions, extras = explore(obs)
+        return actions, state, extras
+
     def collect() -> None:
-        collector.collect(STEPS * INSTANCES, explore)
+        collector.collect(STEPS * INSTANCES, with_state)
         _wait_for(device)
 
     # Once it has freed a block this large, glibc stops returning the policy's activations to the kernel

@@ -27,7 +27,7 @@ from pyrl.demos.merge import merge
 from pyrl.demos.parts import demo_setup, parts_for
 from pyrl.demos.prepare import spec_from_demos
 from pyrl.demos.record import record_raw
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 
 ENV_CFG = dict(
     env_name="PickCube-v0",

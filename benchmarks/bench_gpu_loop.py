@@ -15,7 +15,8 @@ from pyrl.config.load import load_config
 from pyrl.errors import InputError
 from pyrl.launch.simulators import worker_setup
 from pyrl.sim.env import Env
-from pyrl.sim.vec.worker import WorkerSetup, started_workers
+from pyrl.sim.vec.setup import WorkerSetup
+from pyrl.sim.vec.worker import started_workers
 
 logger = logging.getLogger(__name__)
 

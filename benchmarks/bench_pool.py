@@ -12,33 +12,37 @@ from benchmarks import instant_env
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
 from benchmarks.paused import REPOSITORY
 from pyrl.config.load import custom_imports
-from pyrl.engine.collector import Collector
+from pyrl.engine.collector import Collector, State
 from pyrl.engine.threads import torch_threads
-from pyrl.sim.vec.subproc import ProcessPool
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.base import VecEnv
+from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup, open_vec_env
 
 PROCESSES, ENVS, ROLLOUT_STEPS = 2, 16, 8000
 _IMPORTS = {"custom_imports": {"imports": [instant_env.__name__], "paths": [str(REPOSITORY)]}}
 
 
 def run(options: Options) -> Iterable[Row]:
-    setup = WorkerSetup({"env_name": instant_env.NAME}, custom_imports(_IMPORTS))
-    with closing(ProcessPool(setup, PROCESSES, ENVS // PROCESSES, {})) as pool, torch_threads(1):
+    setup = WorkerSetup(
+        {"env_name": instant_env.NAME},
+        custom_imports(_IMPORTS),
+        RolloutConfig(envs_per_proc=ENVS // PROCESSES),
+    )
+    with closing(open_vec_env(setup, PROCESSES, torch.device("cpu"), {})) as pool, torch_threads(1):
         pool.reset(seed=0)
         yield _against_vector_envs(pool, options.rounds)
         for steps in (ROLLOUT_STEPS, 10 * ROLLOUT_STEPS):
             yield _rollout_memory(pool, steps)
 
 
-def _against_vector_envs(pool: ProcessPool, rounds: int) -> Row:
+def _against_vector_envs(pool: VecEnv, rounds: int) -> Row:
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
     actions = np.zeros((ENVS, 7), np.float32)
     everyone, as_tensor = range(ENVS), torch.from_numpy(actions)
 
     def step_pool() -> None:
-        pool.send(everyone, as_tensor)
-        pool.receive(everyone)
+        pool.step_async(everyone, as_tensor)
+        pool.step_wait(everyone)
         pool.observe(everyone)
 
     makers = [instant_env.make] * ENVS
@@ -63,14 +67,14 @@ def _against_vector_envs(pool: ProcessPool, rounds: int) -> Row:
     )
 
 
-def _rollout_memory(pool: ProcessPool, steps: int) -> Row:
+def _rollout_memory(pool: VecEnv, steps: int) -> Row:
     """What the process grows by while it collects, so everything that is kept of a step counts."""
 
-    def explore(obs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def explore(obs: State, state: State) -> tuple[torch.Tensor, State, State]:
         numbers = torch.zeros(len(obs["state"]))
-        return torch.zeros(len(numbers), 7), {"log_p": numbers, "values": numbers}
+        return torch.zeros(len(numbers), 7), state, {"log_p": numbers, "values": numbers}
 
-    collector, process = Collector(pool, torch.device("cpu")), psutil.Process()
+    collector, process = Collector(pool, torch.device("cpu"), lambda _: {}), psutil.Process()
     collector.collect(ENVS, explore)
     before = process.memory_info().rss
     rollout, _ = collector.collect(steps, explore)

@@ -20,11 +20,17 @@ if TYPE_CHECKING:
 
 # The public names that are imported on first use, and their modules.
 _LAZY = {
+    "Backend": "pyrl.sim.backend",
     "Batch": "pyrl.data.batch",
+    "Env": "pyrl.sim.env",
     "ReplayBuffer": "pyrl.data.replay_buffer",
     "Rollout": "pyrl.data.batch",
     "SampleSpec": "pyrl.data.batch",
     "Sampler": "pyrl.data.batch",
+    "Step": "pyrl.sim.env",
+    "TorchVecEnv": "pyrl.sim.vec.torch_env",
+    "VecEnv": "pyrl.sim.vec.base",
+    "make_env": "pyrl.launch.simulators",
 }
 
 __all__ = ["InputError", "PyrlError", "RunError", "Stopped", "__version__", "load_policy", "run", *_LAZY]
@@ -34,6 +40,10 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'pyrl' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
 
 
 def run(config: "ConfigSource", **flags: Any) -> "RunResult":

@@ -14,7 +14,7 @@ from pyrl.errors import InputError, suggest
 AGENTS = Registry("agent", scope="pyrl")
 NETWORKS = Registry("network", scope="pyrl")
 BUFFERS = Registry("buffer", scope="pyrl")
-ROLLOUTS = Registry("rollout", scope="pyrl")
+BACKENDS = Registry("back end", scope="pyrl")
 EVALUATIONS = Registry("evaluation", scope="pyrl")
 WRAPPERS = Registry("wrapper", scope="pyrl")
 EXPERTS = Registry("expert", scope="pyrl")
@@ -25,7 +25,7 @@ _BUILT_INS = {
     "agent": "pyrl.agents.builtin",
     "network": "pyrl.networks.builtin",
     "buffer": "pyrl.data.replay_buffer",
-    "rollout": "pyrl.engine.rollout",
+    "back end": "pyrl.sim.builtin",
     "evaluation": "pyrl.engine.evaluation",
     "expert": "pyrl.sim.experts.builtin",
     "planner": "pyrl.sim.experts.planned_tasks",

@@ -1,7 +1,7 @@
 """What an environment gives and takes, as plain data that checkpoints can carry."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -81,15 +81,21 @@ def describe_obs(obs: Obs) -> dict[str, ArraySpec]:
     return {key: ArraySpec(value.shape, value.dtype.name) for key, value in obs.items()}
 
 
-def name_columns(parts: Mapping[str, Any], prefix: str = "", start: int = 0) -> dict[str, tuple[int, int]]:
+def leaves(nested: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested dicts hold, in order, under keys joined with "/"."""
+    if isinstance(nested, Mapping):
+        for name, value in nested.items():
+            yield from leaves(value, f"{key}/{name}" if key else str(name))
+    else:
+        yield key, nested
+
+
+def name_columns(parts: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     """Where each array of a nested dict lies once all are flattened and joined, in order."""
-    spans: dict[str, tuple[int, int]] = {}
-    for name, value in parts.items():
-        if isinstance(value, Mapping):
-            spans |= name_columns(value, f"{prefix}{name}/", start)
-        elif np.size(value):
-            spans[f"{prefix}{name}"] = (start, start + int(np.size(value)))
-        start = max((stop for _, stop in spans.values()), default=start)
+    spans, start = {}, 0
+    for name, value in leaves(parts):
+        if size := int(np.size(value)):
+            spans[name], start = (start, start + size), start + size
     return spans
 
 

@@ -41,9 +41,9 @@ def test_killing_a_filming_simulators_group_leaves_no_file_and_no_encoder(tmp_pa
     code = """
 import tests.toys
 from pyrl.sim.make import make_env
-from pyrl.sim.vec.eval_worker import Filming, Player
-player = Player([make_env(dict(env_name="Reach-v9"))])
-player.begin(0, Filming(32, 20), False)
+from pyrl.sim.vec.eval_worker import VideoConfig, EvalWorker
+player = EvalWorker([make_env(dict(env_name="Reach-v9"))])
+player.begin(0, VideoConfig(32, 20), False)
 input("filming\\n")
 """
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)

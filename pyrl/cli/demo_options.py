@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pyrl.data.demo_files.contents import DemoFile
     from pyrl.demos.convert import Conversion
     from pyrl.demos.parts import Tally
-    from pyrl.sim.vec.worker import WorkerSetup
+    from pyrl.sim.vec.setup import WorkerSetup
 
 
 def episode_limit(value: int, flag: str) -> int:

@@ -113,12 +113,10 @@ def _record(args: argparse.Namespace) -> None:
     from pyrl.demos.fingerprint import source_of
     from pyrl.demos.parts import settings_hash
     from pyrl.demos.record import find_maker, record_raw, record_ready
-    from pyrl.sim.make import is_gymnasium_task
 
     recording = _from_flags(Recording, args)
     num_procs, setup = process_count(args.num_procs), simulator_setup(args.config, args.cfg_options)
-    # A Gymnasium task has no states to replay, and so no raw layout.
-    raw = not args.ready and not is_gymnasium_task(setup.env_cfg["env_name"])
+    raw = not args.ready and setup.backend.records_raw_demos
     companion = sidecar_path(args.output) if raw else None
     settings = settings_hash(
         setup, raw, recording, source_of(find_maker(recording, setup.env_cfg["env_name"]))

@@ -28,10 +28,9 @@ from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.experts.panda import arm_noise_scale
-from pyrl.sim.make import is_gymnasium_task
-from pyrl.sim.state_replay import fit_states
+from pyrl.sim.make import find_backend
 from pyrl.sim.vec.jobs import run_jobs
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import Array
 from pyrl.utils.progress import progress_bar
 from pyrl.utils.seeds import carried_over_seed, derive_seed
@@ -69,8 +68,8 @@ def sources_of(file: DemoFile, limit: int = -1) -> list[EpisodeEntry]:
     return [entry for entry in file.episodes[: None if limit < 0 else limit] if entry.success is not False]
 
 
-def require_maniskill(task: str) -> None:
-    if is_gymnasium_task(task):
+def require_retracing(task: str) -> None:
+    if not find_backend(task).can_retrace:
         raise InputError(
             f"Only ManiSkill tasks are retraced, and env_cfg.env_name is {task!r}. Train on its "
             "demonstrations as they are, with augment=None."
@@ -79,7 +78,7 @@ def require_maniskill(task: str) -> None:
 
 def check_retraceable(file: DemoFile, env_cfg: Mapping[str, Any], limit: int = -1) -> None:
     """What can be known without a simulator."""
-    require_maniskill(env_cfg["env_name"])
+    require_retracing(env_cfg["env_name"])
     entries = file.episodes[: None if limit < 0 else limit]
     check_success([replace(file, episodes=entries)], "Retracing needs episodes that succeed.")
     with open_scanned(file) as handle:
@@ -209,14 +208,13 @@ def _tries(
 
 def _read_route(env: Env, source: Source) -> tuple[Any, Array]:
     """In a simulator process: an episode's route, and its first state."""
-    # Imported here, since they need SciPy, which comes with the simulators.
+    # Imported here, since it needs SciPy, which comes with the simulators.
     from pyrl.sim.retracing.route import read_route
-    from pyrl.sim.retracing.scene import open_scene
 
     assert source.states is not None
     try:
         env.reset(source.seed, exact=True, options=dict(source.entry.reset_options))
-        scene, states = open_scene(env), fit_states(env, source.states, source.state_parts)
+        scene, states = env.backend.open_scene(env), env.fit_states(source.states, source.state_parts)
         if states[0].shape != env.get_state().shape:
             raise InputError(
                 f"its states have {states.shape[1]} numbers, but this env's have {len(env.get_state())}, so "
@@ -239,10 +237,9 @@ def _read_route(env: Env, source: Source) -> tuple[Any, Array]:
 def _retrace(env: Env, attempt: _Try) -> Episode | None:
     """In a simulator process: noise disturbs the executed action, and the clean one is the label."""
     from pyrl.sim.retracing.retracer import retrace
-    from pyrl.sim.retracing.scene import open_scene
 
     _require_own_actions(env)
-    tape, scene = Tape(env, attempt.seed, attempt.options, attempt.start), open_scene(env)
+    tape, scene = Tape(env, attempt.seed, attempt.options, attempt.start), env.backend.open_scene(env)
     # A new start may hold an object with fewer parts than the recorded one.
     if {name for part in attempt.route for name in (part.landmark, part.held)} - {None, *scene.landmarks}:
         return None

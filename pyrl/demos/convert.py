@@ -18,15 +18,12 @@ from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.settings import EnvSettings, as_json
-from pyrl.sim.state_replay import fit_states, is_maniskill2, is_maniskill3
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
 
 CONVERTED = "converted from"
-# Another controller lags behind the recorded one, so it gets these steps to arrive.
-_SETTLING_STEPS = 10
 _KEEP_FAILED = "Add --keep-failed (in a config, allow_failed=True) to keep failed episodes."
 
 
@@ -177,9 +174,7 @@ def _replay_as_recorded(env: Env, source: Source) -> Episode:
     for action, label in zip(source.actions, source.labels, strict=True):
         state = next(later_states, None)
         info = tape.step(action, label=label, lands_in=state).info
-        # ManiSkill3's step has judged where the action led, which may be a little short of `state`.
-        judged = env.native.evaluate() if state is not None and is_maniskill3(env) else {}
-        succeeds = succeeds or bool(info.get("success", True) or judged.get("success"))
+        succeeds = succeeds or bool(info.get("success", True) or info.get("success_in_state"))
     episode = tape.episode()
     if not source.has_every_state or source.success is None:
         return episode
@@ -208,26 +203,12 @@ def _is_marked_by_hand(entry: EpisodeEntry, last_info: Mapping[str, Any]) -> boo
 
 
 def _replay_converted(env: Env, source: Source) -> Episode:
-    if is_maniskill2(env):
-        from pyrl.sim.maniskill2.controller_conversion import follow, joint_targets
-    elif is_maniskill3(env):
-        from pyrl.sim.maniskill3.controller_conversion import follow, joint_targets
-    else:
-        raise InputError(
-            f"its control_mode is {source.control_mode!r}, but env_cfg.control_mode is "
-            f"{env.spec.identity.get('control_mode')!r}, and pyrl converts controllers in ManiSkill only. "
-            "Change the config."
-        )
     # Restored states give the same targets after any reset; only a replay of actions needs an exact one.
     env.reset(source.seed, exact=not source.has_every_state, options=dict(source.entry.reset_options))
-    states = None if source.states is None else fit_states(env, source.states, source.state_parts)
-    targets = joint_targets(env.native, source.control_mode, source.actions, states)
+    states = None if source.states is None else env.fit_states(source.states, source.state_parts)
+    actions = env.backend.convert_actions(env, source.control_mode, source.actions, states)
     tape = _start(env, source)
-    for action in follow(env.native, targets):
-        tape.step(action)
-    for action in follow(env.native, np.repeat(targets[-1:], _SETTLING_STEPS, axis=0)):
-        if tape.last.info.get("success", True):
-            break
+    for action in actions:
         tape.step(action)
     return tape.episode()
 

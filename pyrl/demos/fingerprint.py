@@ -12,19 +12,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-
 from pyrl.config.schema import Cfg
 from pyrl.data.demo_files.contents import FORMAT_VERSION, stamp
 from pyrl.registry import WRAPPERS, entries
-from pyrl.sim.gymnasium.old_gym import find_old_task
-from pyrl.sim.make import is_gymnasium_task
+from pyrl.sim.make import find_backend
 from pyrl.sim.settings import EnvSettings
 from pyrl.version import __version__
 
-_SIMULATORS = ("mani_skill2", "mani_skill")
 # Their versions stand for their code.
-_LIBRARIES = ("abc", "builtins", "gymnasium", "typing", *_SIMULATORS)
+_LIBRARIES = ("abc", "builtins", "gymnasium", "typing")
 _INSTALLED = ("site-packages", "dist-packages")
 
 
@@ -53,20 +49,12 @@ def source_of(factory: Any) -> list[str]:
 
 def _task_source(name: str) -> list[Any]:
     """Without importing a simulator: a user's own task has been registered by `custom_imports`."""
-    if is_gymnasium_task(name):
-        task = gym.spec(name) if name in gym.registry else find_old_task(name)
-        creator = task.entry_point
-        code = (
-            _hashes(_files_of(creator.partition(":")[0])) if isinstance(creator, str) else source_of(creator)
-        )
-        # A value with no JSON form would be known by its address, which differs in every run.
-        return [*code, task.max_episode_steps, json.dumps(task.kwargs, default=lambda _: None, skipkeys=True)]
-    sources = []
-    for package in _SIMULATORS:
-        # Researchers edit the stock tasks too, in a clone.
-        sources += _hashes(filter(_is_users, _files_of(f"{package}.envs")))
-        registered = getattr(sys.modules.get(f"{package}.utils.registration"), "REGISTERED_ENVS", {})
-        sources += source_of(registered[name].cls) if name in registered else []
+    sources: list[Any] = []
+    for part in find_backend(name).task_code(name):
+        if isinstance(part, str):
+            sources += _hashes(_files_of(part.partition(":")[0]))
+        else:
+            sources += [part] if isinstance(part, dict) else source_of(part)
     return sources
 
 

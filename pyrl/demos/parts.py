@@ -19,7 +19,7 @@ from pyrl.errors import InputError, RunError
 from pyrl.sim.env import Env
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.jobs import run_jobs
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import EnvSpec
 from pyrl.utils.files import PARTIAL_PREFIX, move_into_place, write_text
 from pyrl.utils.progress import progress_bar

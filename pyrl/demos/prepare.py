@@ -31,7 +31,7 @@ from pyrl.demos.augment import (
     augmentation_hash,
     check_retraceable,
     copies_for,
-    require_maniskill,
+    require_retracing,
     sources_of,
 )
 from pyrl.demos.cache import cache_path, is_made, make_once
@@ -43,7 +43,7 @@ from pyrl.demos.record import cached_raw_file, record_ready, with_defaults
 from pyrl.errors import InputError, Problems
 from pyrl.sim.demo_starts import StartStates
 from pyrl.sim.experts.base import find_expert
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def prepare_demos(
             raise InputError(
                 f"{key}.augment needs a simulator. Give the config an env_cfg, or set it to None."
             )
-        require_maniskill(setup.env_cfg["env_name"])
+        require_retracing(setup.env_cfg["env_name"])
     if section.buffer_filenames is not None:
         named = find_files(section.buffer_filenames, f"{key}.buffer_filenames")
         paths = _from_files(named, section, setup, spec, fields, key, num_procs, dry_run)

@@ -12,9 +12,8 @@ from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
 from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
-from pyrl.sim.state_replay import fit_states
 from pyrl.sim.vec.jobs import run_jobs
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import Array
 from pyrl.utils.files import atomic_path
 from pyrl.utils.video import VideoWriter
@@ -102,7 +101,7 @@ def _film(env: Env, shot: _Shot) -> list[Array]:
     assert shot.episode.seed is not None
     env.reset(shot.episode.seed, exact=True, options=dict(shot.episode.reset_options) or None)
     frames = []
-    for state in fit_states(env, shot.states, shot.parts):
+    for state in env.fit_states(shot.states, shot.parts):
         env.set_state(state)
         frames.append(env.render(FRAME_SIZE))
     return frames

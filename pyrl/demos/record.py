@@ -32,7 +32,7 @@ from pyrl.sim.env import Env
 from pyrl.sim.experts.base import Expert, find_expert
 from pyrl.sim.experts.planner import CONTROL_MODE, PlanningError, find_planner
 from pyrl.sim.settings import EnvSettings, as_json
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 from pyrl.utils.files import atomic_path
 from pyrl.utils.seeds import derive_seed

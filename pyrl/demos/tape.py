@@ -8,7 +8,6 @@ import numpy as np
 from pyrl.data.demo_files.writing import Episode
 from pyrl.errors import InputError
 from pyrl.sim.env import Env, Step
-from pyrl.sim.state_replay import fit_states, is_soft_body, step_to
 from pyrl.spaces import Array, Obs
 
 
@@ -32,7 +31,7 @@ class Tape:
         obs = env.reset(seed, exact=True, options=self._options or None)
         self._states = _first_state(env)
         if start is not None:
-            start = fit_states(env, start, self._stored_parts)
+            start = env.fit_states(start, self._stored_parts)
             obs, self._states = env.set_state(start), [start]
         self._obs = [_copied(obs)]
         self._labels: list[Array] = []
@@ -54,10 +53,14 @@ class Tape:
         """`label` is stored in place of `action`. `lands_in` is the state that a recording reached."""
         action = np.asarray(action, self._action.dtype)
         if lands_in is not None:
-            lands_in = fit_states(self._env, lands_in, self._stored_parts)
-        step = self._env.step(action) if lands_in is None else step_to(self._env, action, lands_in)
+            lands_in = self._env.fit_states(lands_in, self._stored_parts)
+        step = (
+            self._env.step(action)
+            if lands_in is None
+            else self._env.backend.replay_step(self._env, action, lands_in)
+        )
         self._obs.append(_copied(step.obs))
-        if self._states and not is_soft_body(type(self._env.native)):
+        if self._states and not self._env.has_large_state:
             self._states.append(self._env.get_state() if lands_in is None else lands_in)
         self._executed.append(action)
         self._labels.append(action if label is None else np.asarray(label, self._action.dtype))

@@ -1,4 +1,4 @@
-"""Steps a rank's simulators with a policy, for an exact number of transitions."""
+"""Steps a rank's vector env with a policy, for an exact number of transitions."""
 
 from collections.abc import Callable
 
@@ -7,44 +7,54 @@ from torch import Tensor
 
 from pyrl.data.batch import Rollout, TensorObs
 from pyrl.data.rollout_buffer import RolloutBuffer
-from pyrl.sim.vec.base import Simulators, Stepped
-from pyrl.sim.vec.batched_episodes import EndedEpisodes
-from pyrl.sim.vec.episodes import Episode, EpisodeLog
-from pyrl.sim.vec.torch_env import BatchedSimulators
+from pyrl.errors import InputError
+from pyrl.sim.vec.base import VecEnv
+from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.utils.pulse import pulse
 
-Explore = Callable[[TensorObs], tuple[Tensor, dict[str, Tensor]]]
+# What a policy remembers, with the env as the first axis. Most policies have none.
+State = dict[str, Tensor]
+# From observations and state to actions, the new state, and extras to store with the transitions.
+Explore = Callable[[TensorObs, State], tuple[Tensor, State, dict[str, Tensor]]]
 
 
 class Collector:
-    def __init__(self, simulators: Simulators, device: torch.device) -> None:
-        self.simulators = simulators
+    """Keeps the policy's state for each env, and restores it whenever that env begins an episode."""
+
+    def __init__(self, vec_env: VecEnv, device: torch.device, initial_state: Callable[[int], State]) -> None:
+        self.vec_env = vec_env
         self._device = device
-        self._storage = RolloutBuffer(simulators.spec, simulators.num_envs, device)
-        self._in_lockstep = isinstance(simulators, BatchedSimulators)
+        self._buffer = RolloutBuffer(vec_env.spec, vec_env.num_envs, device)
+        self._initial = {
+            key: value.detach().to(device) for key, value in initial_state(vec_env.num_envs).items()
+        }
+        self._state = {key: value.clone() for key, value in self._initial.items()}
         self._size = 0
+        if wrong := [key for key, value in self._state.items() if value.shape[:1] != (vec_env.num_envs,)]:
+            raise InputError(
+                f"{_name(initial_state)} gave {wrong[0]!r} the shape {tuple(self._state[wrong[0]].shape)}, "
+                f"but its first axis must count the {vec_env.num_envs} envs."
+            )
+
+    def reset(self, seed: int) -> None:
+        self.vec_env.reset(seed)
+        self._restore_state(slice(None))
 
     @torch.no_grad()
-    def collect(self, size: int, explore: Explore) -> tuple[Rollout, EpisodeLog]:
+    def collect(self, size: int, explore: Explore) -> tuple[Rollout, EpisodeStats]:
         """The groups of envs take turns in a fixed order, so timing never changes the result."""
-        num_envs = self.simulators.num_envs
-        self._size = size
-        self._storage.begin(size)
-        ended: list[Episode | EndedEpisodes] = []
+        vec_env, self._size = self.vec_env, size
+        self._buffer.begin(size)
         under_way: dict[range, tuple[range, int]] = {}
-        for first_row in range(0, size + num_envs, num_envs):
-            for group in self.simulators.groups:
+        for first_row in range(0, size + vec_env.num_envs, vec_env.num_envs):
+            for group in vec_env.groups:
                 if group in under_way:
-                    ended += self._finish_step(*under_way.pop(group), explore)
+                    self._finish_step(*under_way.pop(group), explore)
                 if wanted := self._stored(group, first_row):
-                    envs = group if self._in_lockstep else wanted
+                    envs = group if vec_env.lockstep else wanted
                     self._begin_step(envs, first_row, explore)
                     under_way[group] = envs, first_row
-        rollout = self._storage.finish(self.simulators.observe(range(num_envs)))
-        singles = [each for each in ended if isinstance(each, Episode)]
-        return rollout, EpisodeLog(
-            singles, [each.fetch() for each in ended if isinstance(each, EndedEpisodes)]
-        )
+        return self._buffer.finish(vec_env.observe(range(vec_env.num_envs))), vec_env.pop_episodes()
 
     def _stored(self, envs: range, first_row: int) -> range:
         """Those of `envs` that have a row in this time step: in the last, it may not be all."""
@@ -53,49 +63,63 @@ class Collector:
     def _begin_step(self, envs: range, first_row: int, explore: Explore) -> None:
         pulse.beat()
         obs = {
-            key: value.to(self._device, non_blocking=True)
-            for key, value in self.simulators.observe(envs).items()
+            key: each.to(self._device, non_blocking=True) for key, each in self.vec_env.observe(envs).items()
         }
-        actions, extras = explore(obs)
+        # A copy, since the actions, the extras and the new state may all be views of it.
+        state = {key: value[envs.start : envs.stop].clone() for key, value in self._state.items()}
+        actions, state, extras = explore(obs, state)
+        if state or self._state:
+            self._keep_state(envs, state, explore)
         kept = len(self._stored(envs, first_row))
         rows = slice(first_row + envs.start, first_row + envs.start + kept)
         # Stored first: once the action is sent, the simulator overwrites the observation.
-        self._storage.write_actions(rows, _first(obs, kept), actions[:kept], _first(extras, kept))
+        self._buffer.write_actions(rows, _first(obs, kept), actions[:kept], _first(extras, kept))
         if kept < len(envs) and first_row > 0:
-            # The others step too, unrecorded, so their pieces end where they stand now.
+            # The others step too, unrecorded, so their trajectories end where they stand now.
             last_rows = torch.arange(rows.stop - len(envs), first_row)
-            self._storage.end_episodes(last_rows, {key: value[kept:] for key, value in obs.items()})
-        self.simulators.send(envs, actions)
+            self._buffer.end_episodes(last_rows, {key: value[kept:] for key, value in obs.items()})
+        self.vec_env.step_async(envs, actions)
 
-    def _finish_step(self, envs: range, first_row: int, explore: Explore) -> list[Episode | EndedEpisodes]:
-        episodes: list[Episode | EndedEpisodes] = []
+    def _finish_step(self, envs: range, first_row: int, explore: Explore) -> None:
         waiting = [envs]
         while waiting:
             envs = waiting.pop()
-            stepped = self.simulators.receive(envs)
+            rewards, terminated, ended, final_obs, lost = self.vec_env.step_wait(envs)
             kept = len(self._stored(envs, first_row))
             rows = slice(first_row + envs.start, first_row + envs.start + kept)
-            self._storage.write_rewards(rows, stepped.rewards[:kept], stepped.terminated[:kept])
-            if stepped.episodes:
-                episodes += stepped.episodes if isinstance(stepped.episodes, list) else [stepped.episodes]
-                ended, final_obs = _endings(stepped, kept)
-                self._storage.end_running_episodes(ended + rows.start, final_obs)
+            self._buffer.write_rewards(rows, rewards[:kept], terminated[:kept])
+            if count := ended.shape[0]:
+                count = count if kept == len(envs) else int((ended < kept).sum())
+                self._buffer.end_running_episodes(ended[:count] + rows.start, _first(final_obs, count))
+                if self._state:
+                    self._restore_state(ended.to(self._device) + envs.start)
             # A failed simulator made no transition. Its row is taken again, from a new episode.
-            for env in stepped.lost:
-                self._storage.end_episode_before(first_row + env)
+            for offset in lost:
+                env = envs[offset]
+                self._buffer.end_episode_before(first_row + env)
+                self._restore_state(env)
                 waiting.append(range(env, env + 1))
                 self._begin_step(waiting[-1], first_row, explore)
-        return episodes
 
+    def _keep_state(self, envs: range, state: State, explore: Explore) -> None:
+        given = {key: tuple(value.shape) for key, value in state.items()}
+        expected = {key: (len(envs), *value.shape[1:]) for key, value in self._state.items()}
+        if given != expected:
+            raise InputError(
+                f"{_name(explore)} returned a state with the shapes {given}, but must keep those of "
+                f"initial_state, which are {expected}."
+            )
+        for key, value in self._state.items():
+            value[envs.start : envs.stop] = state[key]
 
-def _endings(stepped: Stepped, kept: int) -> tuple[Tensor, TensorObs]:
-    """Which of the first `kept` envs ended an episode, and the last observation of each."""
-    if (ended := stepped.ended_rows) is None:
-        ended = stepped.ended.nonzero().squeeze(1)
-        return ended, {key: value[ended] for key, value in stepped.final_obs.items()}
-    count = len(ended) if kept == len(stepped.ended) else int((ended < kept).sum())
-    return ended[:count], _first(stepped.final_obs, count)
+    def _restore_state(self, envs: Tensor | slice | int) -> None:
+        for key, value in self._state.items():
+            value[envs] = self._initial[key][envs]
 
 
 def _first(tensors: dict[str, Tensor], count: int) -> dict[str, Tensor]:
     return {key: value if value.shape[0] == count else value[:count] for key, value in tensors.items()}
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__qualname__", "The policy")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyrl.engine.settings import CurriculumSettings
 from pyrl.sim.demo_starts import SOLVED, DemoStarts, StartStates
-from pyrl.sim.vec.episodes import Episode
+from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.utils.processes import memory_file
 
 
@@ -24,14 +24,14 @@ class ReverseCurriculum:
         # For each demonstration, the outcomes since its frontier last moved.
         self._outcomes: list[list[bool]] = [[] for _ in demos]
 
-    def follow(self, episodes: Sequence[Episode], progress: float) -> dict[str, float]:
+    def follow(self, episodes: EpisodeStats, progress: float) -> dict[str, float]:
         """Move the frontiers, and return the metrics of the episodes that began in a demonstration."""
         settings, frontiers = self._settings, self.starts.frontiers
-        started = [
-            (episode.start, episode.info.get("success", 0) > 0) for episode in episodes if episode.start
-        ]
-        for (demo, row), succeeded in started:
-            if row == frontiers[demo]:
+        successes = episodes.info["success"] > 0 if "success" in episodes.info else [False] * len(episodes)
+        everyone = zip(episodes.starts.tolist(), map(bool, successes), strict=True)
+        started = [(start, succeeded) for start, succeeded in everyone if start[0] >= 0]
+        for (demo, step), succeeded in started:
+            if step == frontiers[demo]:
                 self._outcomes[demo].append(succeeded)
         for demo, outcomes in enumerate(self._outcomes):
             if len(outcomes) >= settings.min_episodes:

@@ -21,8 +21,9 @@ from pyrl.engine.sizes import split
 from pyrl.engine.threads import torch_threads
 from pyrl.policies.actor import Policy
 from pyrl.registry import EVALUATIONS
-from pyrl.sim.vec.eval_worker import Filming, Played, Player
-from pyrl.sim.vec.worker import WorkerSetup, started_workers
+from pyrl.sim.vec.eval_worker import EpisodeResult, EvalWorker, VideoConfig
+from pyrl.sim.vec.setup import WorkerSetup
+from pyrl.sim.vec.worker import started_workers
 from pyrl.spaces import EnvSpec
 from pyrl.utils.files import write_bytes, write_text
 from pyrl.utils.progress import progress_bar
@@ -94,10 +95,12 @@ class Evaluation:
             list(self._play_all(policy, site, seed))
         return site.group.gather(summary)[0] or {}
 
-    def _keep(self, episodes: Generator[Played, None, None], spec: EnvSpec, directory: Path) -> list[Score]:
+    def _keep(
+        self, episodes: Generator[EpisodeResult, None, None], spec: EnvSpec, directory: Path
+    ) -> list[Score]:
         scores: list[Score] = []
 
-        def scored() -> Iterator[Played]:
+        def scored() -> Iterator[EpisodeResult]:
             for episode, played in enumerate(episodes):
                 scores.append(_score(played))
                 self._report(episode, played, directory)
@@ -117,11 +120,15 @@ class Evaluation:
             return 0
         return self.num if self.num_videos < 0 else min(self.num, self.num_videos)
 
-    def _play_all(self, policy: Policy, site: EvaluationSite, seed: int) -> Generator[Played, None, None]:
+    def _play_all(
+        self, policy: Policy, site: EvaluationSite, seed: int
+    ) -> Generator[EpisodeResult, None, None]:
         """Rank 0 gets every episode, in order. The other ranks play their share, and get none."""
-        group, filming = site.group, Filming(self.video_size, self.fps)
+        group, video_config = site.group, VideoConfig(self.video_size, self.fps)
         assignments = [
-            Assignment(episode, episode_seed, filming if episode < self._filmed else None, self.save_traj)
+            Assignment(
+                episode, episode_seed, video_config if episode < self._filmed else None, self.save_traj
+            )
             for episode, episode_seed in enumerate(evaluation_seeds(seed, self.num, test=site.is_test))
         ]
         wanted = site.cores if self.num_procs == "auto" else split(self.num_procs, group.size)[group.rank]
@@ -129,7 +136,7 @@ class Evaluation:
         round_size = _ROUND_EPISODES_PER_PROCESS * max(group.gather(num_procs)) * group.size
         act = Actor(policy, sample=self.sample_mode in ("sample", "explore"))
         with (
-            started_workers(site.setup, Player, num_procs) as workers,
+            started_workers(site.setup, EvalWorker, num_procs) as workers,
             torch_threads(1),
             progress_bar("Evaluating", self.num, shown=group.is_leader) as bar,
         ):
@@ -141,7 +148,7 @@ class Evaluation:
                     yield from filter(None, group.gather_on_leader(played))
                 bar.advance(len(part))
 
-    def _report(self, episode: int, played: Played, directory: Path) -> None:
+    def _report(self, episode: int, played: EpisodeResult, directory: Path) -> None:
         if played.video is not None:
             write_bytes(directory / "videos" / f"{episode}.mp4", played.video)
         elif played.why_no_video and episode == 0:
@@ -157,13 +164,13 @@ def _rounds(assignments: Sequence[Assignment], size: int) -> Iterable[Sequence[A
     return (assignments[start : start + size] for start in range(0, len(assignments), size))
 
 
-def _score(played: Played) -> Score:
+def _score(played: EpisodeResult) -> Score:
     once, at_end = (any(played.successes), played.successes[-1]) if played.successes else (None, None)
     strict = any(played.strict_successes) if played.strict_successes else None
     return Score(played.seed, len(played.rewards), sum(played.rewards), once, at_end, strict)
 
 
-def _as_episode(played: Played) -> Episode:
+def _as_episode(played: EpisodeResult) -> Episode:
     dones = np.zeros(len(played.actions), bool)
     dones[-1] = played.terminated
     return Episode(

@@ -7,7 +7,7 @@ from typing import Any
 from pyrl.engine.checkpoints import Checkpoint, ReferenceCheckpoint, RunProgress
 from pyrl.engine.recipe import Recipe
 from pyrl.engine.sizes import Plan
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import EnvSpec
 
 

@@ -11,9 +11,9 @@ from pyrl.engine.checkpoints import Checkpoint, read_checkpoint
 from pyrl.engine.restoring import changed_settings, restore_policy, warn_of_changes
 from pyrl.errors import InputError, PyrlError
 from pyrl.policies.actor import Policy, build_policy
-from pyrl.sim.imports import import_user_modules
+from pyrl.sim.make import import_user_modules
 from pyrl.sim.vec.jobs import describe_env
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)

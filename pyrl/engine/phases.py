@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from pyrl.distributed import Group
-from pyrl.sim.vec.base import Simulators
+from pyrl.sim.vec.base import VecEnv
 
 PHASES = (
     *("physics", "camera", "acting", "slowest_simulator"),
@@ -37,12 +37,12 @@ class PhaseClock:
         self._seconds[name] += time.perf_counter() - started
 
     @contextmanager
-    def collecting(self, simulators: Simulators) -> Iterator[None]:
+    def collecting(self, vec_env: VecEnv) -> Iterator[None]:
         """Waiting is put down to physics and camera as far as the average simulator was at work."""
-        before = simulators.seconds()
+        before = vec_env.seconds()
         with self.phase("acting"):
             yield
-        waited, physics, camera = (now - then for now, then in zip(simulators.seconds(), before, strict=True))
+        waited, physics, camera = (now - then for now, then in zip(vec_env.seconds(), before, strict=True))
         # Work that was done while this process was acting cost no wall time.
         visible = min(1.0, waited / (physics + camera)) if physics + camera > 0 else 0.0
         idle = max(0.0, waited - visible * (physics + camera))

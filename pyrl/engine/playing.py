@@ -8,7 +8,7 @@ import torch
 from pyrl.cuda_graphs import Graphed
 from pyrl.errors import RunError
 from pyrl.policies.actor import Policy
-from pyrl.sim.vec.eval_worker import Filming, Played
+from pyrl.sim.vec.eval_worker import EpisodeResult, VideoConfig
 from pyrl.sim.vec.worker import Worker, WorkerFailure, wait_for_any
 from pyrl.spaces import Array, Obs
 from pyrl.utils.seeds import derive_seed
@@ -18,7 +18,7 @@ from pyrl.utils.seeds import derive_seed
 class Assignment:
     episode: int
     seed: int
-    filming: Filming | None
+    video_config: VideoConfig | None
     keep_trajectory: bool
 
 
@@ -44,7 +44,7 @@ class Actor:
 
 def play(
     act: Actor, workers: Sequence[Worker], assignments: Sequence[Assignment]
-) -> Iterator[tuple[int, Played]]:
+) -> Iterator[tuple[int, EpisodeResult]]:
     """Yield (episode, result) as episodes end. One whose simulator fails is played again from its start."""
     upcoming = iter(assignments)
     current: dict[Worker, Assignment] = {}
@@ -53,7 +53,7 @@ def play(
     def begin(worker: Worker, assignment: Assignment | None) -> None:
         if assignment is not None:
             current[worker], steps[worker] = assignment, 0
-            worker.send("begin", assignment.seed, assignment.filming, assignment.keep_trajectory)
+            worker.send("begin", assignment.seed, assignment.video_config, assignment.keep_trajectory)
 
     for worker in workers:
         begin(worker, next(upcoming, None))
@@ -66,8 +66,8 @@ def play(
                 worker.replace(failure, f"in the evaluation episode of seed {assignment.seed}")
                 begin(worker, assignment)
                 continue
-            if isinstance(answer, Played):
-                worker.forgive()
+            if isinstance(answer, EpisodeResult):
+                worker.reset_failures()
                 del current[worker]
                 begin(worker, next(upcoming, None))
                 yield assignment.episode, answer

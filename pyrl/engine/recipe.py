@@ -13,11 +13,11 @@ from pyrl.config.schema import Cfg, PositiveCount, check_arguments, check_value,
 from pyrl.data.buffer_config import BufferConfig, StockBufferConfig
 from pyrl.engine.evaluation import Evaluation
 from pyrl.engine.idle_keys import report_idle_keys, report_unused_demos
-from pyrl.engine.rollout import Rollout
 from pyrl.engine.settings import LogSettings, ScaleSettings, TrainSettings
 from pyrl.errors import InputError, Problems
-from pyrl.registry import AGENTS, EVALUATIONS, ROLLOUTS, build, look_up
+from pyrl.registry import AGENTS, EVALUATIONS, build, look_up
 from pyrl.sim.settings import BATCHED_BACKENDS
+from pyrl.sim.vec.setup import RolloutConfig
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Recipe:
     train: TrainSettings
     scale: ScaleSettings
     log: LogSettings
-    rollout: Rollout | None
+    rollout: RolloutConfig | None
     replay: BufferConfig | None
     evaluation: Evaluation | None
     demos: BufferConfig | None
@@ -73,7 +73,7 @@ def read_recipe(cfg: Cfg) -> Recipe:
     if len(demo_sections) > 1:
         problems.add(f"{' and '.join(demo_sections)} both give demonstrations. Keep only {_DEMO_KEY}.")
     for name, parse, key, section in (
-        ("rollout", partial(build, ROLLOUTS), "rollout_cfg", cfg.get("rollout_cfg")),
+        ("rollout", RolloutConfig.parse, "rollout_cfg", cfg.get("rollout_cfg")),
         ("replay", BufferConfig.parse, "replay_cfg", cfg.get("replay_cfg")),
         ("evaluation", partial(build, EVALUATIONS), "eval_cfg", cfg.get("eval_cfg")),
         ("demos", StockBufferConfig.parse, parts["demo_key"], demo_sections.get(parts["demo_key"])),

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,15 +20,24 @@ from pyrl.engine.phases import PhaseClock
 from pyrl.engine.run_folder import RunFolder
 from pyrl.engine.sizes import learner_threads, reaches_multiple
 from pyrl.engine.threads import torch_threads
-from pyrl.errors import InputError
 from pyrl.sim.demo_starts import DemoStarts
-from pyrl.sim.vec.episodes import EpisodeLog
+from pyrl.sim.vec.episodes import EpisodeStats
+from pyrl.sim.vec.setup import open_vec_env
 from pyrl.utils.files import atomic_path
 from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_STEPS_BETWEEN_ROWS = 1000
+_Stateless = Callable[[TensorObs], tuple[Tensor, dict[str, Tensor]]]
+
+
+def _with_state(explore: _Stateless) -> Explore:
+    def adapted(obs: TensorObs, state: TensorObs) -> tuple[Tensor, TensorObs, TensorObs]:
+        actions, extras = explore(obs)
+        return actions, state, extras
+
+    return adapted
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Iteration:
     # Over all ranks. The rest is this rank's.
     steps: int = 0
     updates: list[Metrics] = field(default_factory=list)
-    episodes: EpisodeLog = field(default_factory=EpisodeLog)
+    episodes: EpisodeStats = field(default_factory=EpisodeStats)
 
 
 class Regime(ABC):
@@ -94,36 +103,25 @@ class _Online(Regime):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
         job = rank.job
-        assert job.recipe.rollout is not None and job.setup is not None
-        watched = {key: reduction for key, (_, reduction, _) in self._train.info_modes.items()}
-        setup = job.setup.on_gpus(self._share.sim_gpus)
-        if self._share.num_envs:
-            self._simulators = job.recipe.rollout.open_batched(
-                setup, self._share.num_envs, watched, rank.device
-            )
-        else:
-            self._simulators = job.recipe.rollout.open(setup, self._share.num_procs, watched, rank.starts)
-        rank.cleanup.callback(self._simulators.close)
-        shapes = [(spec.obs, spec.action) for spec in (self._simulators.spec, job.spec)]
-        if self._share.num_envs and shapes[0] != shapes[1]:
-            raise InputError(
-                f"The batched env of env_cfg.env_name has observations and actions {shapes[0]}, but the "
-                f"single one, which evaluation uses, has {shapes[1]}. Make them agree."
-            )
-        self._collector = Collector(self._simulators, rank.device)
+        assert job.setup is not None
+        info_keys = {key: reduction for key, (_, reduction, _) in self._train.info_modes.items()}
+        setup, size = job.setup.on_gpus(self._share.sim_gpus), self._share.num_envs or self._share.num_procs
+        self._vec_env = open_vec_env(setup, size, rank.device, info_keys, rank.starts, job.spec)
+        rank.cleanup.callback(self._vec_env.close)
+        self._collector = Collector(self._vec_env, rank.device, lambda _: {})
         self._has_episodes = False
 
     def _reset(self, seed: int) -> None:
-        with self._rank.clock.collecting(self._simulators):
-            self._simulators.reset(seed)
+        with self._rank.clock.collecting(self._vec_env):
+            self._collector.reset(seed)
         self._has_episodes = True
 
-    def _collect(self, iteration: Iteration, steps_left: int, explore: Explore) -> tuple[Rollout, int]:
+    def _collect(self, iteration: Iteration, steps_left: int, explore: _Stateless) -> tuple[Rollout, int]:
         """Returns the rollout, and how many episodes ended in it."""
         sizes = self._plan.next_collection(steps_left)
         spare_cores = max(1, self._threads - self._share.num_procs)
-        with torch_threads(spare_cores), self._rank.clock.collecting(self._simulators):
-            rollout, episodes = self._collector.collect(sizes[self._rank.group.rank], explore)
+        with torch_threads(spare_cores), self._rank.clock.collecting(self._vec_env):
+            rollout, episodes = self._collector.collect(sizes[self._rank.group.rank], _with_state(explore))
         # Otherwise the wait for a slower rank's simulators would be put down to the first all-reduce.
         with self._rank.clock.phase("slowest_simulator"):
             self._rank.group.sum_(torch.zeros(1))
@@ -136,7 +134,7 @@ class OnPolicy(_Online):
     def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
         rank, settings = self._rank, self._rank.job.recipe.rollout
         assert settings is not None
-        steps_per_env = self._share.n_steps / self._simulators.num_envs
+        steps_per_env = self._share.n_steps / self._vec_env.num_envs
         if not self._has_episodes or settings.resets_each_iteration(steps_per_env, rank.job.spec.horizon):
             self._reset(seed)
         iteration = Iteration()

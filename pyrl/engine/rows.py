@@ -9,7 +9,7 @@ import torch
 from pyrl.agents.base import Metrics
 from pyrl.engine.metrics import Row
 from pyrl.engine.settings import TrainSettings
-from pyrl.sim.vec.episodes import EpisodeLog
+from pyrl.sim.vec.episodes import EpisodeStats
 
 
 def mean_metrics(records: Iterable[Metrics]) -> Row:
@@ -27,7 +27,7 @@ def _mean(values: Sequence[torch.Tensor | float]) -> float:
     return fmean(values)
 
 
-def episode_metrics(episodes: EpisodeLog) -> Row:
+def episode_metrics(episodes: EpisodeStats) -> Row:
     row: Row = {}
     for key, values in episodes.columns().items():
         row |= {

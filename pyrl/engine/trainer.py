@@ -26,7 +26,7 @@ from pyrl.engine.scores import describe
 from pyrl.engine.sizes import learner_threads, reaches_multiple
 from pyrl.engine.snapshots import Snapshots
 from pyrl.engine.threads import torch_threads
-from pyrl.sim.vec.episodes import EpisodeLog
+from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.utils.progress import Bar, progress_bar
 from pyrl.utils.seeds import derive_seed
 
@@ -134,7 +134,7 @@ class Trainer:
     def _finish(self, iteration: Iteration) -> None:
         progress = self._progress
         shares = self._group.gather((mean_metrics(iteration.updates), iteration.episodes))
-        episodes = sum((own for _, own in shares), EpisodeLog())
+        episodes = sum((own for _, own in shares), EpisodeStats())
         progress.step += iteration.steps
         progress.episodes += len(episodes)
         progress.updates += len(iteration.updates) if iteration.steps else 0
@@ -146,7 +146,7 @@ class Trainer:
             "train/total_updates": progress.updates,
         }
         if self._curriculum is not None:
-            progress.unreported |= self._curriculum.follow(episodes.singles, progress.step / self._last_step)
+            progress.unreported |= self._curriculum.follow(episodes, progress.step / self._last_step)
             progress.curriculum = self._curriculum.state_dict()
         with self._clock.phase("checkpoint"):
             self.snapshots.take(progress)

@@ -22,7 +22,7 @@ from pyrl.errors import PyrlError, RunError, Stopped
 from pyrl.launch.heartbeat import CHECK_SECONDS, RankMonitor, check_ranks, pulse_file, showing_pulse
 from pyrl.launch.rank import SECONDS_TO_START, do_job, joined, wait_for_all
 from pyrl.launch.signals import StopGuard
-from pyrl.sim.imports import import_user_modules
+from pyrl.sim.make import import_user_modules
 from pyrl.utils.logs import RunLog, logging_to_console
 from pyrl.utils.processes import Child, memory_file
 

@@ -33,13 +33,10 @@ from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.preflight import Checked
 from pyrl.launch.seating import Seat
 from pyrl.policies.actor import build_policy
-from pyrl.spaces import EnvSpec
 
 logger = logging.getLogger(__name__)
 
-# A process of each ManiSkill, and a rank with torch loaded, before any holds data.
-_SIMULATOR_BYTES = 300e6
-_MANISKILL3_BYTES = 800e6
+# A rank with torch loaded, before it holds data.
 _RANK_BYTES = 500e6
 
 
@@ -106,10 +103,6 @@ def _check_extension(job: Job) -> None:
         )
 
 
-def _is_maniskill3(spec: EnvSpec) -> bool:
-    return "mani_skill" in spec.identity.get("versions", ())
-
-
 def with_demos(job: Job, fields: tuple[str, ...], dry_run: bool) -> Job:
     """Check the files, recording or converting them first where that is needed."""
     recipe, replay, cores = job.recipe, job.recipe.replay, usable_cores()
@@ -144,7 +137,7 @@ def estimate_memory(job: Job, fields: tuple[str, ...], local_ranks: int) -> None
     rank, recipe = job.plan.ranks[0], job.recipe
     envs = rank.num_envs or rank.num_procs * (recipe.rollout.envs_per_proc if recipe.rollout else 0)
     row_bytes = job.spec.obs_nbytes + job.spec.action.nbytes
-    each = _MANISKILL3_BYTES if _is_maniskill3(job.spec) else _SIMULATOR_BYTES
+    each = job.setup.backend.process_bytes if job.setup else 0
     parts = {
         "processes": _RANK_BYTES + rank.num_procs * each,
         "rollout": (rank.n_steps + 3 * envs) * row_bytes,

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from pyrl.config.schema import Cfg
 from pyrl.errors import InputError, Problems
 from pyrl.launch.devices import Placement
-from pyrl.launch.simulators import changed_setup, worker_setup
-from pyrl.sim.vec.worker import Worker, WorkerSetup
+from pyrl.launch.simulators import worker_setup
+from pyrl.sim.vec.setup import WorkerSetup
+from pyrl.sim.vec.worker import Worker
 from pyrl.spaces import EnvSpec
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def _setups(
     changes: Any = cfg["eval_cfg"].get("env_cfg") if isinstance(cfg.get("eval_cfg"), dict) else None
     if not isinstance(changes, dict):
         return setup, setup, [setup]
-    eval_setup = changed_setup(setup, changes)
+    eval_setup = setup.for_evaluation(changes, placement.sim_cards)
     if evaluating:
         return eval_setup, eval_setup, [eval_setup]
     return setup, eval_setup, [setup] if changes.keys() <= _EPISODE_RULES else [setup, eval_setup]

@@ -22,7 +22,7 @@ from pyrl.launch.seating import (
     with_all_sim_cards,
 )
 from pyrl.launch.signals import StopGuard
-from pyrl.sim.imports import import_user_modules
+from pyrl.sim.make import import_user_modules
 from pyrl.utils.logs import RunLog, logging_to_console
 from pyrl.utils.streams import forgiving_output
 

@@ -12,7 +12,7 @@ from pyrl.errors import InputError
 from pyrl.launch.cores import cpu_shares, usable_cores
 from pyrl.launch.devices import DeviceRequest, Placement, installed_cards, place_ranks, visible_cards
 from pyrl.launch.options import RunOptions
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 
 if TYPE_CHECKING:
     from pyrl.distributed import Group

@@ -188,7 +188,7 @@ Success is the share of episodes that succeeded at any step.</p>
 {% set outcome = "success" if video.succeeded else "failure" %}
 <b class="{{ outcome }}">{{ outcome | capitalize }}</b>
 {% else %}
-Played
+EpisodeResult
 {% endif %}
 at training step {{ evaluation.step | count }}<br>
 {{ evaluation.folder.name }}, episode {{ video.episode }}, reward {{ "%.1f" % video.reward }}

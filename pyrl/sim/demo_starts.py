@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrl.sim.env import Env
+from pyrl.sim.make import make_env
 from pyrl.sim.settings import as_json
 from pyrl.spaces import Array
 
@@ -34,7 +35,7 @@ class StartStates(NamedTuple):
 
 class DemoStart(NamedTuple):
     demo: int
-    row: int
+    step: int
     # The demonstration's own seed, since a task may draw its objects' shapes from it.
     seed: int
     state: Array
@@ -69,9 +70,9 @@ class DemoStarts:
         if self.frontiers[demo] == SOLVED:
             return None
         demo_seed, states, options, arguments = self.demos[demo]
-        row = min(int(self.frontiers[demo] + random.geometric(_CHANCE_AT_FRONTIER)), len(states)) - 1
-        step_limit = math.ceil((len(states) - row) * self.time_factor) + _SPARE_STEPS
-        return DemoStart(demo, row, demo_seed, states[row], step_limit, options, arguments)
+        step = min(int(self.frontiers[demo] + random.geometric(_CHANCE_AT_FRONTIER)), len(states)) - 1
+        step_limit = math.ceil((len(states) - step) * self.time_factor) + _SPARE_STEPS
+        return DemoStart(demo, step, demo_seed, states[step], step_limit, options, arguments)
 
 
 class StartEnvs:
@@ -92,9 +93,7 @@ class StartEnvs:
             return self.own
         if self._other is None or as_json(options) != self._other_options:
             self.forget()
-            # Only ManiSkill's adapters restore states, and those are built from their settings alone.
-            adapter: Any = type(self.own)
-            self._other = adapter(replace(self.own.settings, simulator_options=options))
+            self._other = make_env(replace(self.own.settings, simulator_options=options))
             self._other_options = as_json(options)
         assert self._other is not None
         return self._other

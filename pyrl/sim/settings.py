@@ -94,9 +94,23 @@ class EnvSettings:
         unset = (task_arguments(own).keys() & _NARROW_THE_DRAW) - task_arguments(recorded).keys()
         return {k: v for k, v in own.items() if k not in unset} | changed if changed or unset else None
 
+    def refuse_relative_poses(self) -> None:
+        if self.relative_poses:
+            raise InputError(
+                f"env_cfg.relative_poses is for ManiSkill2 tasks, not {self.env_name}. Set it to False."
+            )
+
     def time_limit(self, task_horizon: int | None) -> int | None:
         limit = self.horizon or (None if self.unwrapped else task_horizon)
         return None if limit is None else max(1, int(limit * self.time_horizon_factor))
+
+    def apply_episode_rules(
+        self, reward: Any, terminated: Any, truncated: Any, steps: Any, time_limit: int | None
+    ) -> tuple[Any, Any, Any]:
+        """The first three as training sees them, for one env's numbers and a batch's tensors alike."""
+        reward = reward * (-self.reward_scale if self.use_cost else self.reward_scale)
+        truncated = truncated if time_limit is None else truncated | (steps >= time_limit)
+        return reward, terminated & (not self.ignore_dones), truncated
 
     @classmethod
     def own_keys(cls) -> set[str]:

@@ -14,16 +14,16 @@ from pyrl.config.placeholders import NAMES
 from pyrl.config.schema import config_parameters
 from pyrl.data.buffer_config import BufferConfig, Recording, Sampling
 from pyrl.engine.evaluation import Evaluation
-from pyrl.engine.rollout import Rollout
 from pyrl.engine.settings import CurriculumSettings, LogSettings, ScaleSettings, TrainSettings
 from pyrl.registry import AGENTS, NETWORKS, WRAPPERS, entries
 from pyrl.sim.settings import EnvSettings
+from pyrl.sim.vec.setup import RolloutConfig
 from tests.runs import REPOSITORY
 
 SUPPLIED = {"context", "env", "spec", "shared_encoder", "simulator_options"}
 TABLES = {
     "train_cfg": TrainSettings,
-    "rollout_cfg": Rollout,
+    "rollout_cfg": RolloutConfig,
     "eval_cfg": Evaluation,
     "scale_cfg": ScaleSettings,
     "log_cfg": LogSettings,

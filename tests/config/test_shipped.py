@@ -2,6 +2,7 @@
 
 import logging
 
+import gymnasium as gym
 import pytest
 
 from pyrl.agents.base import AgentContext
@@ -9,7 +10,8 @@ from pyrl.config.load import load_config, shipped_folder
 from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat
-from pyrl.sim.make import is_gymnasium_task, make_env
+from pyrl.sim.gymnasium.backend import GymnasiumBackend
+from pyrl.sim.make import find_backend, make_env
 from pyrl.sim.settings import EnvSettings
 from tests.networks.helpers import CLOUD, IMAGES, make_spec
 
@@ -24,7 +26,8 @@ def built(path, ranks=1):
     plan = make_plan(recipe, [Seat(cores=2)] * ranks)
     check_sizes_fit(recipe, plan)
     env_cfg = recipe.cfg["env_cfg"]
-    is_cheap = is_gymnasium_task(EnvSettings.from_cfg(env_cfg).env_name)
+    name = EnvSettings.from_cfg(env_cfg).env_name
+    is_cheap = name in gym.registry and isinstance(find_backend(name), GymnasiumBackend)
     spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[env_cfg["obs_mode"]], *PANDA_BOUNDS)
     return recipe, plan, recipe.build_agent(AgentContext(spec), plan.ranks[0].batch_size)
 

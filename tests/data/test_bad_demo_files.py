@@ -14,7 +14,7 @@ from pyrl.data.demo_files.scanning import scan
 from pyrl.demos.merge import merge
 from pyrl.demos.prepare import prepare_demos, spec_from_demos
 from pyrl.errors import InputError
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from tests.data.demo_samples import (
     TRANSITIONS,
     counting_spec,

@@ -17,7 +17,7 @@ from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import plan_episode
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from tests.data.demo_samples import CLONING, TRANSITIONS, edit_sidecar
 
 pytestmark = pytest.mark.maniskill2

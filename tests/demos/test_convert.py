@@ -23,7 +23,7 @@ from pyrl.demos.record import record_ready
 from pyrl.errors import InputError, RunError
 from pyrl.sim.make import make_env
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup
 from tests.data.demo_samples import CLONING, TRANSITIONS, edit_sidecar, in_order
 from tests.demos.toy_task import NAME, towards_goal, write_raw
 from tests.runs import REPOSITORY, descendants, survivors, wait_until, write_config
@@ -112,7 +112,7 @@ def test_a_failing_simulator_is_replaced_and_the_file_is_the_same(
     raw, undisturbed, tmp_path, caplog, fault, told
 ):
     setup = setup_for(fault=fault, fault_at=8, fault_file=str(tmp_path / "struck"))
-    setup = replace(setup, timeout=2.0) if fault == "freeze" else setup
+    setup = replace(setup, rollout=RolloutConfig(timeout=2.0)) if fault == "freeze" else setup
     convert(scan(raw), tmp_path / "out.h5", setup, Conversion(), num_procs=1)
     assert told in caplog.text and "Simulator 0" in caplog.text and "(seed " in caplog.text
     assert episodes_in(tmp_path / "out.h5") == episodes_in(undisturbed.path)
@@ -120,13 +120,13 @@ def test_a_failing_simulator_is_replaced_and_the_file_is_the_same(
 
 @pytest.mark.slow
 def test_the_deadline_holds_for_a_step_and_not_for_an_episode(tmp_path, caplog):
-    setup = replace(setup_for(delay=1.5), timeout=3.0)
+    setup = replace(setup_for(delay=1.5), rollout=RolloutConfig(timeout=3.0))
     tally = convert(scan(write_raw(tmp_path / "raw.h5", [4])), tmp_path / "out.h5", setup, Conversion(), 1)
     assert tally.steps == 3 and "froze" not in caplog.text
 
 
 def test_repeated_failure_stops_with_the_simulators_own_error_and_no_output(raw, tmp_path):
-    setup = replace(setup_for(fault="raise", fault_at=1), max_restarts=1)
+    setup = replace(setup_for(fault="raise", fault_at=1), rollout=RolloutConfig(max_restarts=1))
     with pytest.raises(RunError, match="RuntimeError: the gripper fell off$"):
         convert(scan(raw), tmp_path / "out.h5", setup, Conversion(), num_procs=1)
     assert not (tmp_path / "out.h5").exists()

@@ -16,7 +16,7 @@ from pyrl.demos.convert import Conversion, convert, read_sources, replay
 from pyrl.demos.record import record_raw
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from tests.data.demo_samples import in_order
 from tests.runs import REPOSITORY, rows, run_command
 

@@ -21,8 +21,8 @@ from pyrl.engine.settings import CurriculumSettings
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
 from pyrl.sim.settings import EnvSettings
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.sim.vec.stepper import Stepper
-from pyrl.sim.vec.worker import WorkerSetup
 from pyrl.utils.processes import memory_file
 from tests.data.demo_samples import CLONING, edit_sidecar
 
@@ -81,7 +81,7 @@ def test_each_file_is_converted_and_started_from_with_its_own_drawer(cabinets, t
         stepper, seen = Stepper([env], range(1), 1, memory_file("slots"), {}, plan.starts), {}
         for seed in range(4):
             stepper.reset([0], seed)
-            seen[plan.starts.choose(int(stepper._slots.seeds[0])).demo] = stepper._slots.obs["state"][
+            seen[plan.starts.choose(int(stepper.buffers.seeds[0])).demo] = stepper.buffers.obs["state"][
                 0, -3:
             ].copy()
     np.testing.assert_allclose([seen[0], seen[1]], targets, atol=1e-5)

@@ -13,19 +13,19 @@ from pyrl.config.load import custom_imports, load_config
 from pyrl.distributed import Group
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.engine.rollout import Rollout
 from pyrl.engine.rows import episode_metrics
 from pyrl.errors import InputError, RunError
 from pyrl.launch.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat
 from pyrl.sim.make import make_env
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup, open_vec_env
 from tests.batched_toys import HORIZON, NAME, BatchedSlide
+from tests.exploring import assert_counted, counters, counting, no_state, stateless
 from tests.runs import EVALUATION, assert_ranks_ended_equal, assert_same_agent, rows, toy_config
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
-WATCHED = {"success": "max", "distance": "mean", "absent": "sum"}
+INFO_KEYS = {"success": "max", "distance": "mean", "absent": "sum"}
 BATCHED = {
     "custom_imports.imports": ["tests.batched_toys"],
     "env_cfg": dict(env_name=NAME, sim_backend="gpu"),
@@ -36,19 +36,25 @@ BATCHED = {
 
 
 def setup_for(**env):
-    return WorkerSetup(dict(env_name=NAME, **env), custom_imports(toy_config(BATCHED)))
+    return WorkerSetup(
+        dict(env_name=NAME, **env), custom_imports(toy_config(BATCHED)), RolloutConfig(envs_per_proc=6)
+    )
 
 
-def batched(num_envs, device=CPU, **env):
-    simulators = Rollout().open_batched(setup_for(sim_backend="gpu", **env), num_envs, WATCHED, device)
-    simulators.reset(seed=0)
-    return Collector(simulators, device)
+def batched(num_envs, device=CPU, initial_state=no_state, **env):
+    vec_env = open_vec_env(setup_for(sim_backend="gpu", **env), num_envs, device, INFO_KEYS)
+    collector = Collector(vec_env, device, initial_state)
+    collector.reset(seed=0)
+    return collector
 
 
-def towards_the_origin(obs):
+def homing(obs):
     """Slowly enough that some episodes arrive and others run out of time."""
     state = obs["state"]
     return -0.8 * state[:, :2], {"x": state[:, 0]}
+
+
+towards_the_origin = stateless(homing)
 
 
 def advantages_of(rollout):
@@ -58,10 +64,10 @@ def advantages_of(rollout):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_thousands_of_instances_give_real_transitions_with_true_final_observations(device):
-    collector = batched(4096, torch.device(device))
+    collector = batched(4096, torch.device(device), counters)
     # Whole steps, a ragged last one, and less than one.
     for size in (12 * 4096, 3 * 4096 + 1000, 77, 2 * 4096):
-        rollout, episodes = collector.collect(size, towards_the_origin)
+        rollout, episodes = collector.collect(size, counting(homing))
         data = rollout.transitions()
         before, after = data.obs["state"], data.next_obs["state"]
         assert len(rollout) == size and str(before.device) == str(rollout.rewards.device) == device
@@ -69,20 +75,21 @@ def test_thousands_of_instances_give_real_transitions_with_true_final_observatio
         assert torch.equal(after[:, 2], before[:, 2] + 1) and torch.equal(rollout.extras["x"], before[:, 0])
         torch.testing.assert_close(data.rewards, -after[:, :2].abs().sum(1))
         assert torch.equal(data.dones, data.rewards > -0.2)
+        assert_counted(rollout, before[:, 2])
         ended = data.dones | (after[:, 2] == HORIZON)
         is_last = torch.arange(size, device=device) >= size - 4096
         assert torch.equal(rollout.episode_ends, ended | is_last)
         if size % 4096 == 0:
-            assert sorted(episode.length for episode in episodes) == sorted(after[ended, 2].tolist())
-            assert {episode.info["success"] for episode in episodes} == {0, 1}
+            assert sorted(episodes.lengths) == sorted(after[ended, 2].tolist())
+            assert set(episodes.info["success"]) == {0, 1}
 
 
 @pytest.mark.parametrize("rules", [{}, dict(ignore_dones=True, horizon=5, reward_scale=0.5, use_cost=True)])
 def test_the_pool_and_the_batch_give_the_same_advantages_on_the_same_transitions(rules):
     batch = batched(6, listed=True, **rules)
-    with closing(Rollout(envs_per_proc=6).open(setup_for(listed=True, **rules), 1, WATCHED)) as processes:
+    with closing(open_vec_env(setup_for(listed=True, **rules), 1, CPU, INFO_KEYS)) as processes:
         processes.reset(seed=0)
-        pool = Collector(processes, CPU)
+        pool = Collector(processes, CPU, no_state)
         for size in (6 * 11, 6 * 20 + 4):
             (ours, our_episodes), (theirs, their_episodes) = (
                 collector.collect(size, towards_the_origin) for collector in (batch, pool)
@@ -92,9 +99,10 @@ def test_the_pool_and_the_batch_give_the_same_advantages_on_the_same_transitions
             assert ours.dones.any() != bool(rules)
             torch.testing.assert_close(advantages_of(ours), advantages_of(theirs))
             assert len(our_episodes) >= len(their_episodes) > 6
-            for one, other in zip(our_episodes, their_episodes, strict=False):
-                assert one[:3] == pytest.approx(other[:3], abs=1e-5)
-                assert one.info == pytest.approx(other.info, abs=1e-5)
+            one, other = our_episodes.columns(), their_episodes.columns()
+            assert list(one) == list(other) == ["rewards", "max_single_R", "lens", "success", "distance"]
+            for key, values in other.items():
+                assert one[key][: len(values)] == pytest.approx(values, abs=1e-5)
             if size % 6 == 0:
                 assert episode_metrics(our_episodes) == pytest.approx(
                     episode_metrics(their_episodes), abs=1e-5
@@ -121,7 +129,7 @@ def test_collecting_and_logging_make_as_many_python_calls_for_4096_instances_as_
 def test_episodes_depend_on_the_seed_alone_and_leave_the_policys_random_numbers():
     def collect(seed, global_seed):
         collector = batched(64)
-        collector.simulators.reset(seed)
+        collector.reset(seed)
         before = torch.manual_seed(global_seed).get_state()
         rollout, _ = collector.collect(64 * 20, towards_the_origin)
         assert torch.equal(torch.get_rng_state(), before)
@@ -143,9 +151,9 @@ def test_a_batch_gets_clipped_actions_and_may_say_is_success_as_the_single_env_d
 
     monkeypatch.setattr(BatchedSlide, "step", spy)
     wild = torch.tensor([[3.0, -0.5], [0.25, -7.0]])
-    rollout, episodes = batched(2, horizon=1).collect(2, lambda _: (wild, {}))
+    rollout, episodes = batched(2, horizon=1).collect(2, stateless(lambda _: (wild, {})))
     assert sent[0].tolist() == [[1, -0.5], [0.25, -1]] and torch.equal(rollout.actions, wild)
-    assert ["success" in episode.info for episode in episodes] == [True, True]
+    assert len(episodes.columns()["success"]) == 2
 
 
 def test_nan_in_a_final_observation_stops_the_run():

@@ -1,8 +1,9 @@
-"""The pool and the collector, on real processes: what is stored, and what a failing simulator does to it."""
+"""The collector on real processes: what is stored, and what a failing simulator does to it."""
 
 import logging
 import os
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,16 +11,19 @@ import torch
 
 from pyrl.config.load import custom_imports
 from pyrl.engine.collector import Collector
-from pyrl.errors import RunError
+from pyrl.errors import InputError, RunError
 from pyrl.sim.vec.jobs import run_jobs
-from pyrl.sim.vec.subproc import ProcessPool
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup
+from pyrl.sim.vec.subproc import SubprocVecEnv
 from tests import toys
+from tests.exploring import assert_counted, counters, counting
 from tests.runs import toy_config
 
 
 def setup_for(limits=(), **env):
-    return WorkerSetup(dict(env_name="Reach-v9", **env), custom_imports(toy_config()), **dict(limits))
+    return WorkerSetup(
+        dict(env_name="Reach-v9", **env), custom_imports(toy_config()), RolloutConfig(**dict(limits))
+    )
 
 
 def simulator_processes():
@@ -29,12 +33,15 @@ def simulator_processes():
 
 @contextmanager
 def collector_for(setup, num_procs, envs_per_proc):
-    with closing(ProcessPool(setup, num_procs, envs_per_proc, {"success": "max"})) as pool:
-        pool.reset(seed=0)
-        yield Collector(pool, torch.device("cpu"))
+    setup = replace(setup, rollout=setup.rollout.model_copy(update={"envs_per_proc": envs_per_proc}))
+    with closing(SubprocVecEnv(setup, num_procs, {"success": "max"})) as vec_env:
+        collector = Collector(vec_env, torch.device("cpu"), counters)
+        collector.reset(seed=0)
+        yield collector
     assert simulator_processes() == []
 
 
+@counting
 def half_way_to_the_goal(obs):
     state = obs["state"]
     return (state[:, 2:4] - state[:, :2]).clamp(-1, 1), {"x": state[:, 0]}
@@ -48,6 +55,7 @@ def assert_every_transition_is_real(rollout):
     torch.testing.assert_close(data.rewards, -(after[:, :2] - after[:, 2:4]).norm(dim=1))
     assert torch.equal(data.dones, data.rewards > -0.15)
     assert torch.equal(rollout.extras["x"], before[:, 0])
+    assert_counted(rollout, (10 * before[:, 4]).round())
     assert torch.equal(rollout.episode_ends, rollout.next_rows >= len(rollout))
     assert len(rollout.obs["state"]) == len(rollout) + rollout.episode_ends.sum()
 
@@ -57,16 +65,25 @@ def test_exact_counts_true_final_observations_and_distinct_seeds():
         rollout, episodes = collector.collect(200, half_way_to_the_goal)
         assert len(rollout) == 200
         assert_every_transition_is_real(rollout)
-        assert {episode.info["success"] for episode in episodes} == {0, 1}
-        assert max(episode.length for episode in episodes) == 7
+        assert set(episodes.info["success"]) == {0, 1}
+        assert episodes.lengths.max() == 7
         first_steps = rollout.obs["state"][:200][rollout.obs["state"][:200, 4] == 0]
         assert len(first_steps.unique(dim=0)) == len(first_steps) > 20
         expected = rollout.obs["state"].clone()
 
         for size in (1, 4, 7):
             assert_every_transition_is_real(collector.collect(size, half_way_to_the_goal)[0])
-        collector.simulators.reset(seed=0)
+        collector.reset(seed=0)
         assert torch.equal(collector.collect(200, half_way_to_the_goal)[0].obs["state"], expected)
+
+        collector.reset(seed=1)
+        assert_every_transition_is_real(collector.collect(6, half_way_to_the_goal)[0])
+
+        def forgetful(obs, state):
+            return obs["state"][:, :2], {"steps": state["steps"][:1]}, {}
+
+        with pytest.raises(InputError, match=r"forgetful returned a state with the shapes {'steps': \(1,\)}"):
+            collector.collect(6, forgetful)
 
 
 @pytest.mark.parametrize(
@@ -113,8 +130,8 @@ def test_jobs_come_back_in_order_despite_a_crash(tmp_path):
     assert (tmp_path / "struck").exists()
 
 
-def test_workers_see_only_their_card_and_no_display_or_torch(monkeypatch):
+def test_workers_see_only_their_gpu_and_no_display_or_torch(monkeypatch):
     monkeypatch.setenv("DISPLAY", ":0")
-    seen = list(run_jobs(setup_for({"gpus": ("GPU-c", "GPU-d")}), toys.surroundings, range(2), 2))
+    seen = list(run_jobs(setup_for().on_gpus(("GPU-c", "GPU-d")), toys.surroundings, range(2), 2))
     assert sorted(seen) == [("GPU-c", None, "1", False), ("GPU-d", None, "1", False)]
     assert os.environ["DISPLAY"] == ":0"

@@ -11,7 +11,7 @@ from pyrl.engine.curriculum import ReverseCurriculum
 from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.engine.settings import CurriculumSettings
 from pyrl.sim.make import make_env
-from pyrl.sim.vec.episodes import Episode
+from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.sim.vec.stepper import Stepper
 from pyrl.utils.processes import memory_file
 from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, rows
@@ -24,8 +24,8 @@ def new_curriculum():
     )
 
 
-def outcomes(row, *successes):
-    return [Episode(1, 0.0, 0.0, {"success": success}, (0, row)) for success in successes]
+def outcomes(step, *successes):
+    return EpisodeStats([[1, 0.0, 0.0, 0, step, success] for success in successes], ["success"])
 
 
 def test_the_frontier_moves_back_with_success_and_then_hands_over():
@@ -36,8 +36,8 @@ def test_the_frontier_moves_back_with_success_and_then_hands_over():
         curriculum.follow(outcomes(9, 1, 1), 0.0)
         assert frontiers.tolist() == [4]
         starts = [curriculum.starts.choose(seed) for seed in range(50)]
-        assert min(start.row for start in starts) == 4
-        assert all(start.seed == 7 and start.state[0] == start.row for start in starts)
+        assert min(start.step for start in starts) == 4
+        assert all(start.seed == 7 and start.state[0] == start.step for start in starts)
 
         resumed.load_state_dict(curriculum.state_dict())
         resumed.follow(outcomes(4, 1, 1), 0.0)
@@ -47,7 +47,7 @@ def test_the_frontier_moves_back_with_success_and_then_hands_over():
 
 def test_an_unsolved_curriculum_hands_over_in_time_and_is_not_logged_as_solved():
     with new_curriculum() as curriculum:
-        assert curriculum.follow([], progress=0.5) == {"curriculum/episodes": 0}
+        assert curriculum.follow(EpisodeStats(), progress=0.5) == {"curriculum/episodes": 0}
         assert curriculum.starts.choose(0) is None
 
 

@@ -14,7 +14,7 @@ from pyrl.engine.job import Job, Start
 from pyrl.engine.recipe import check_for_training, read_recipe
 from pyrl.launch.plan import make_plan
 from pyrl.launch.seating import Seat
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import ArraySpec, EnvSpec
 from tests.agents.helpers import BOUNDS, CLOUD_SPEC, STATE_SPEC
 from tests.config.test_shipped import PANDA_BOUNDS, SHAPES, SHIPPED

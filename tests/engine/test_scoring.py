@@ -140,7 +140,7 @@ def test_several_ranks_give_the_same_files_and_send_episodes_to_rank_0_alone(run
     (tmp_path / "watch.py").write_text(
         "from pyrl.distributed import Group\n"
         "def gather(group, value, gather=Group.gather):\n"
-        "    assert 'Played' not in repr(value)\n"
+        "    assert 'EpisodeResult' not in repr(value)\n"
         "    return gather(group, value)\n"
         "Group.gather = gather\n"
     )

@@ -17,7 +17,10 @@ from pyrl.launch.options import RunOptions
 from pyrl.launch.plan import make_plan
 from pyrl.launch.preflight import Checked
 from pyrl.launch.simulators import worker_setup
+from pyrl.sim.maniskill2.backend import ManiSkill2Backend
+from pyrl.sim.maniskill3 import backend as maniskill3
 from pyrl.sim.vec import jobs, worker
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.sim.vulkan import choice as vulkan
 from pyrl.sim.vulkan.choice import VulkanReport
 from pyrl.utils.logs import RunLog
@@ -55,7 +58,7 @@ def machine(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(seating, "usable_cores", lambda: 128)
     monkeypatch.setattr(seating, "_require_torch_cuda", lambda _: None)
-    monkeypatch.setattr(vulkan, "has_maniskill3", lambda: False)
+    monkeypatch.setattr(ManiSkill2Backend, "is_installed", True)
     monkeypatch.setattr(vulkan, "_may_have_hardware", lambda: True)
     monkeypatch.setattr(vulkan, "probe_vulkan", lambda _: VulkanReport(True, True, True, "Made-up GPU"))
     monkeypatch.setattr(worker.Worker, "_spawn", spawn)
@@ -114,9 +117,10 @@ def test_the_demo_commands_use_every_visible_gpu(machine, monkeypatch):
 
 
 def test_maniskill3_is_capped_for_state_too_unless_it_renders_elsewhere(monkeypatch):
-    monkeypatch.setattr(vulkan, "has_maniskill3", lambda: True)
-    monkeypatch.setattr(vulkan, "draws_on_card", lambda _: True)
-    setup = worker.WorkerSetup(dict(env_name="PickCube-v1", camera_backend="vulkan"), gpus=("0", "1"))
+    monkeypatch.setattr(ManiSkill2Backend, "is_installed", False)
+    monkeypatch.setattr(maniskill3.ManiSkill3Backend, "is_installed", True)
+    monkeypatch.setattr(maniskill3, "draws_on_card", lambda _: True)
+    setup = WorkerSetup(dict(env_name="PickCube-v1", camera_backend="vulkan"), gpus=("0", "1"))
     assert setup.max_procs() == 32 and setup.on_gpus(()).max_procs() is None
     assert replace(setup, env_cfg={**setup.env_cfg, "render_backend": "none"}).max_procs() is None
 

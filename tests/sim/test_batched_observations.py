@@ -14,7 +14,7 @@ from pyrl.sim.batched_observations import (
     sample_clouds,
 )
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vec.batched_env import take_rows
+from pyrl.sim.vec.torch_env import select_envs
 
 ENVS = 3
 EXTRAS = [("tcp_pose", "goal_pos"), ("tcp_pose", "goal_pose", "bin_pos"), ("tcp_pose",), ("goal_pos",), ()]
@@ -114,7 +114,7 @@ def test_images_equal_those_of_one_env(size):
 def test_nothing_waits_for_the_device_or_leaves_it():
     """Tensors on the meta device have no values, so any look at one raises."""
     meta = torch.device("meta")
-    readings = take_rows(random_readings(EXTRAS[1]), None, meta)
+    readings = select_envs(random_readings(EXTRAS[1]), None, meta)
     clouds = Clouds(*(part.to(meta) for part in numbered_clouds(torch.ones(ENVS, 9, dtype=torch.bool))))
     settings = EnvSettings("Task-v1", obs_frame="ee", n_points=4, n_goal_points=2, img_size=(4, 4))
     pictures = {

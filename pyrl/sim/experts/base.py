@@ -1,18 +1,16 @@
 """What a scripted expert is, and how a task's expert is found."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import load_env_creator
 from mmengine.registry import Registry
 
 from pyrl.errors import InputError
 from pyrl.registry import EXPERTS, entries
 from pyrl.sim.env import Env
+from pyrl.sim.make import backends
 from pyrl.spaces import Array, Obs
 
 
@@ -71,10 +69,4 @@ def _nearest_parent(task: str, names: Iterable[str]) -> str | None:
 
 
 def _class_of(task: str) -> Any:
-    # Whoever has subclassed a ManiSkill task has imported ManiSkill, so there is no need to import it here.
-    for package in ("mani_skill2", "mani_skill"):
-        tasks = getattr(sys.modules.get(f"{package}.utils.registration"), "REGISTERED_ENVS", {})
-        if task in tasks:
-            return tasks[task].cls
-    creator = gym.registry[task].entry_point if task in gym.registry else None
-    return load_env_creator(creator) if isinstance(creator, str) else creator
+    return next(filter(None, (backend.task_class(task) for backend in backends())), None)

@@ -18,7 +18,7 @@ class ManiSkill3PandaExpert(PandaExpert):
     """ManiSkill3 gives batched tensors. The `sp` of a pose is the plain one that `decide` works with."""
 
     def __init__(self, env: Env) -> None:
-        from pyrl.sim.maniskill3.arm_control import ArmControl
+        from pyrl.sim.maniskill3.control import ArmControl
 
         Expert.__init__(self, env)
         if (robot := self.native.robot_uids) != "panda":

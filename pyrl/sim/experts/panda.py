@@ -27,7 +27,7 @@ class PandaExpert(Expert):
     gain: ClassVar[float] = 1.5
 
     def __init__(self, env: Env) -> None:
-        from pyrl.sim.maniskill2.arm_control import ArmControl
+        from pyrl.sim.maniskill2.control import ArmControl
 
         super().__init__(env)
         self._arm = ArmControl(self.native)

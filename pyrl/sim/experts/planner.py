@@ -18,7 +18,7 @@ from pyrl.registry import PLANNERS
 from pyrl.sim.env import Env
 from pyrl.sim.experts.base import registered_for
 from pyrl.sim.experts.panda import CLOSED, OPEN
-from pyrl.sim.state_replay import is_maniskill2
+from pyrl.sim.maniskill2.backend import ManiSkill2Backend
 from pyrl.spaces import Array
 
 CONTROL_MODE = "pd_joint_pos"
@@ -52,9 +52,8 @@ class Planner(ABC):
 
     def __init__(self, env: Env) -> None:
         self.native = env.native
-        if not is_maniskill2(env) or "Panda" not in (
-            kind.__name__ for kind in type(self.native.agent).__mro__
-        ):
+        robots = type(self.native.agent).__mro__ if isinstance(env.backend, ManiSkill2Backend) else ()
+        if "Panda" not in (robot.__name__ for robot in robots):
             raise InputError(
                 f"The motion planner needs a ManiSkill2 task with the Panda's gripper, which "
                 f"{env.settings.env_name} does not have with this env_cfg. Name a file in buffer_filenames."

@@ -27,6 +27,8 @@ _REFUSED_WRAPPERS = {
 
 
 class GymnasiumEnv(Env):
+    applies_wrappers = True
+
     def __init__(self, settings: EnvSettings, env: gym.Env[Any, Any], task_horizon: int | None) -> None:
         super().__init__(settings, task_horizon)
         self.native = env.unwrapped
@@ -39,6 +41,7 @@ class GymnasiumEnv(Env):
 
     @classmethod
     def make(cls, settings: EnvSettings) -> "GymnasiumEnv":
+        settings.refuse_relative_poses()
         try:
             env, task_horizon = _make_task(settings)
         except _REFUSALS as error:
@@ -105,16 +108,21 @@ class GymnasiumEnv(Env):
             raise
 
 
+def find_task(name: str) -> Any:
+    return gym.spec(name) if name in gym.registry else find_old_task(name)
+
+
+def load_creator(entry_point: Any) -> Any:
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
 def _make_task(settings: EnvSettings) -> tuple[gym.Env[Any, Any], int | None]:
     """The env under env_cfg's time limit, and the limit that the task was registered with.
 
     The limit lies beneath the user's wrappers, as in `gym.make`, so that it counts the steps they skip.
     """
-    name = settings.env_name
-    task = gym.spec(name) if name in gym.registry else find_old_task(name)
-    creator: Any = (
-        load_env_creator(task.entry_point) if isinstance(task.entry_point, str) else task.entry_point
-    )
+    task = find_task(settings.env_name)
+    creator = load_creator(task.entry_point)
     options = _options(creator, task.kwargs, settings)
     limit = settings.time_limit(task.max_episode_steps)
     if isinstance(task, gym.envs.registration.EnvSpec):

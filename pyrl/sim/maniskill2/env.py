@@ -11,18 +11,16 @@ import numpy as np
 from pyrl.errors import InputError
 from pyrl.sim import observations
 from pyrl.sim.env import Env, Step
+from pyrl.sim.maniskill.task_arguments import blaming_input
 from pyrl.sim.maniskill2 import cameras, options
-from pyrl.sim.maniskill2.options import TaskPlan, task_names
+from pyrl.sim.maniskill2.backend import SOFT_BODY_TASKS
+from pyrl.sim.maniskill2.options import TaskPlan
 from pyrl.sim.maniskill2.patches import make_task
-from pyrl.sim.maniskill2.simulator import SOFT_BODY_TASKS
 from pyrl.sim.maniskill2.visuals import undrawable
 from pyrl.sim.observations_math import flatten
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.task_arguments import blaming_input
 from pyrl.sim.vulkan.choice import choose_camera_backend, renderer_options, visible_gpu
 from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs, name_columns
-
-__all__ = ["ManiSkill2Env", "task_names"]
 
 # Metres past the hole's centre. PegInsertionSide sets no such limit, so a peg behind the box counts there.
 _DEEPEST_PEG_HEAD = 0.075
@@ -31,7 +29,7 @@ _DEEPEST_PEG_HEAD = 0.075
 class ManiSkill2Env(Env):
     def __init__(self, settings: EnvSettings) -> None:
         # Merely finding a soft-body task imports torch and Warp.
-        if settings.env_name in SOFT_BODY_TASKS and _backend_of(settings) == "embree":
+        if settings.env_name in SOFT_BODY_TASKS and _camera_backend_of(settings) == "embree":
             raise undrawable(f"soft bodies ({settings.env_name})")
         self._plan = plan = options.plan_task(settings)
         super().__init__(settings, plan.horizon)
@@ -40,7 +38,7 @@ class ManiSkill2Env(Env):
                 f"env_cfg.relative_poses needs obs_mode 'state', not {plan.obs_mode!r}. Set it to False; "
                 "obs_frame='ee' puts a point cloud in the hand's frame."
             )
-        self._uses_vulkan = (plan.is_visual or plan.is_soft_body) and self._backend == "vulkan"
+        self._uses_vulkan = (plan.is_visual or plan.is_soft_body) and self._camera_backend == "vulkan"
         if not self._uses_vulkan:
             plan.refuse_what_embree_cannot_build()
         self.native = _build(settings, plan, self._uses_vulkan)
@@ -51,8 +49,8 @@ class ManiSkill2Env(Env):
         self._double_episode: object = None
 
     @cached_property
-    def _backend(self) -> str:
-        return _backend_of(self.settings)
+    def _camera_backend(self) -> str:
+        return _camera_backend_of(self.settings)
 
     def get_state(self) -> Array:
         return self.native.get_state()
@@ -70,8 +68,15 @@ class ManiSkill2Env(Env):
             self.native.agent.controller.reset()
         return self._observe(self.native.get_obs())
 
+    @property
+    def has_large_state(self) -> bool:
+        """A soft body's has 25 numbers for each particle."""
+        return options.is_soft_body(type(self.native))
+
     def render(self, size: int) -> Array:
-        filmed = self.native if self._uses_vulkan or self._backend == "embree" else self._posed_double()
+        filmed = (
+            self.native if self._uses_vulkan or self._camera_backend == "embree" else self._posed_double()
+        )
         return cameras.film(filmed, size, with_sensors=self.settings.render_mode == "cameras")
 
     def close(self) -> None:
@@ -89,7 +94,7 @@ class ManiSkill2Env(Env):
             "versions": {name: version(name) for name in ("mani_skill2", "sapien")},
         }
         if self._plan.is_visual:
-            identity["camera_backend"] = self._backend
+            identity["camera_backend"] = self._camera_backend
         if self._plan.obs_mode.startswith("pointcloud"):
             identity |= {key: getattr(settings, key) for key in ("obs_frame", "n_points", "n_goal_points")}
         raw = self.native.get_obs()
@@ -160,7 +165,7 @@ class ManiSkill2Env(Env):
         return self._double
 
 
-def _backend_of(settings: EnvSettings) -> str:
+def _camera_backend_of(settings: EnvSettings) -> str:
     requested = settings.camera_backend
     return choose_camera_backend(requested, visible_gpu())[0] if requested == "auto" else requested
 

@@ -9,17 +9,11 @@ from typing import Any, Literal
 
 from pyrl.config.schema import Positive, PositiveCount, check_value
 from pyrl.errors import InputError, Problems, suggest
-from pyrl.sim.maniskill2.simulator import (
-    SOFT_BODY_TASKS,
-    agents,
-    import_soft_body_tasks,
-    registration,
-    sapien_env,
-)
+from pyrl.sim.maniskill.task_arguments import check_argument, task_parameters
+from pyrl.sim.maniskill2.backend import SOFT_BODY_TASKS
+from pyrl.sim.maniskill2.simulator import agents, import_soft_body_tasks, registration, sapien_env
 from pyrl.sim.maniskill2.visuals import undrawable
 from pyrl.sim.settings import MAX_PIXELS_A_SIDE, EnvSettings
-from pyrl.sim.state_replay import is_soft_body
-from pyrl.sim.task_arguments import check_argument, task_parameters
 
 _VISUAL_MODES = ("pointcloud", "rgbd", "pointcloud_robot_seg", "rgbd_robot_seg")
 _CAMERA_KEYS: dict[str, Any] = {
@@ -74,12 +68,18 @@ class TaskPlan:
             raise undrawable("stereo depth (use_stereo_depth)")
 
 
+def is_soft_body(task: type) -> bool:
+    return any(base.__name__ == "MPMBaseEnv" for base in task.__mro__)
+
+
 def task_names() -> set[str]:
     return set(registration.REGISTERED_ENVS) | SOFT_BODY_TASKS
 
 
 def plan_task(settings: EnvSettings) -> TaskPlan:
-    spec = _registered(settings.env_name)
+    if settings.env_name not in registration.REGISTERED_ENVS:
+        import_soft_body_tasks()
+    spec = registration.REGISTERED_ENVS[settings.env_name]
     options = dict(copy.deepcopy(settings.simulator_options))
     problems = Problems()
     parameters = task_parameters(spec.cls, sapien_env.BaseEnv)
@@ -169,16 +169,6 @@ def _check_frequencies(final: Mapping[str, Any]) -> None:
             f"env_cfg.sim_freq ({simulation}) is below control_freq ({control}), so nothing would move. "
             "Make it a multiple of control_freq."
         )
-
-
-def _registered(name: str) -> Any:
-    if name in SOFT_BODY_TASKS and name not in registration.REGISTERED_ENVS:
-        import_soft_body_tasks()
-    if name not in registration.REGISTERED_ENVS:
-        raise InputError(
-            f"env_cfg.env_name is {name!r}, which is not a ManiSkill2 task. {suggest(name, task_names())}"
-        )
-    return registration.REGISTERED_ENVS[name]
 
 
 def _checked_cameras(cfgs: Any, where: str, for_all_cameras: bool = True) -> dict[str, Any]:

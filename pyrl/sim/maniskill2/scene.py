@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from pyrl.sim.maniskill2.arm_control import ArmControl
+from pyrl.sim.maniskill2.control import ArmControl
 from pyrl.sim.maniskill2.simulator import sapien
 from pyrl.sim.observations_math import invert
 from pyrl.sim.retracing.scene import Landmark, Scene, body_landmark

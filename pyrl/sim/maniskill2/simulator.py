@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 from pyrl.sim.maniskill2.linking import prepare_sapien_import
-from pyrl.sim.vulkan.choice import SOFT_BODY_TASKS as SOFT_BODY_TASKS  # noqa: PLC0414
 
 _SOFT_BODY_PACKAGE = "mani_skill2.envs.mpm"
 

@@ -12,9 +12,9 @@ from filelock import FileLock
 from gymnasium import spaces
 
 from pyrl.errors import InputError
+from pyrl.sim.maniskill.task_arguments import blaming_input
 from pyrl.sim.maniskill3.options import TaskPlan, how_to_download, not_a_choice
 from pyrl.sim.maniskill3.simulator import sapien
-from pyrl.sim.task_arguments import blaming_input
 from pyrl.sim.vulkan.choice import INSTALL_LAVAPIPE, draws_on_card, visible_gpu
 
 _NO_VULKAN = re.compile("vulkan|vk::|render(ing)? device", re.IGNORECASE)

@@ -1,5 +1,6 @@
 """One instance of a ManiSkill3 task, on its CPU backend, as an `Env`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,19 @@ from pyrl.sim.env import Env, Step
 from pyrl.sim.maniskill3.building import build_task, check_gpu_physics, own_renderer
 from pyrl.sim.maniskill3.filming import film
 from pyrl.sim.maniskill3.observing import Observer
-from pyrl.sim.maniskill3.options import plan_task, task_names
+from pyrl.sim.maniskill3.options import plan_task
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan.choice import visible_gpu
 from pyrl.spaces import Array, EnvSpec, Obs
 
-__all__ = ["ManiSkill3Env", "task_names"]
-
 _STATE_KINDS = ("actors", "articulations")
+# The pose and velocities of an articulation's root, which come before its joints.
+_ROOT_WIDTH = 13
 
 
 class ManiSkill3Env(Env):
     def __init__(self, settings: EnvSettings) -> None:
+        settings.refuse_relative_poses()
         self._plan = plan = plan_task(settings)
         super().__init__(settings, plan.horizon)
         if settings.is_batched and visible_gpu():
@@ -32,6 +34,27 @@ class ManiSkill3Env(Env):
 
     def state_parts(self) -> dict[str, int]:
         return {name: part.shape[1] for name, part in _state(self.native).items()}
+
+    def fit_states(self, states: Array, parts: Mapping[str, int]) -> Array:
+        own = self.state_parts()
+        if not own or not parts or (own.keys() != parts.keys() and [*own.values()] == [*parts.values()]):
+            return states
+        split = dict(zip(parts, np.split(states, np.cumsum([*parts.values()])[:-1], -1), strict=True))
+        fitted = []
+        for name, width in own.items():
+            part = split.get(name, states[..., :0])
+            if name.startswith("articulations/") and part.shape[-1] > width:
+                # A GPU batch pads positions and velocities with zeros, up to its largest number of joints.
+                joints, padded = ((each - _ROOT_WIDTH) // 2 for each in (width, part.shape[-1]))
+                padding = _ROOT_WIDTH + np.r_[joints:padded, padded + joints : 2 * padded]
+                part = part if part[..., padding].any() else np.delete(part, padding, -1)
+            if part.shape[-1] != width:
+                raise InputError(
+                    f"its states have {part.shape[-1]} numbers for {name}, but this scene has {width}. "
+                    "They come from another task, robot or object."
+                )
+            fitted.append(part)
+        return np.concatenate(fitted, -1)
 
     def get_state(self) -> Array:
         return torch.cat(list(_state(self.native).values()), 1)[0].numpy()

@@ -15,7 +15,7 @@ from pyrl.sim.batched_observations import Clouds, Images
 from pyrl.sim.maniskill3.options import TaskPlan
 from pyrl.sim.maniskill3.simulator import camera
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vec.batched_env import describe_rows, take_rows
+from pyrl.sim.vec.torch_env import describe_batch, select_envs
 from pyrl.spaces import STATE, EnvSpec, Obs, name_columns
 
 # Positions come in whole millimetres, so a height cannot tell the table from what lies on it.
@@ -41,14 +41,14 @@ class Observer:
     def seed(self, seed: int) -> None:
         self._generator.manual_seed(seed)
 
-    def observe(self, raw: Any, rows: Tensor | None = None) -> dict[str, Tensor]:
-        """`raw` is what the task has just returned. The result has only `rows`, if they are given."""
+    def observe(self, raw: Any, envs: Tensor | None = None) -> dict[str, Tensor]:
+        """`raw` is what the task has just returned. The result has only `envs`, if they are given."""
         if not self._plan.is_visual:
-            return {STATE: take_rows(raw, rows).float()}
+            return {STATE: select_envs(raw, envs).float()}
         started = time.perf_counter()
         # With a card that draws for physics on the CPU, the pictures are on that card.
         seen = {**self._readings(raw), "pictures": self._draw(), "lenses": raw["sensor_param"]}
-        seen = take_rows(seen, rows, self._task.device)
+        seen = select_envs(seen, envs, self._task.device)
         if self._plan.obs_mode == "pointcloud":
             clouds = self._clouds(seen["pictures"], seen["lenses"])
             obs = batched_observations.pointcloud_observations(seen, clouds, self._settings, self._generator)
@@ -78,7 +78,7 @@ class Observer:
         raw = task.get_obs()
         obs = self.observe(raw)
         return EnvSpec(
-            obs=describe_rows(obs),
+            obs=describe_batch(obs),
             action_low=tuple(task.single_action_space.low.tolist()),
             action_high=tuple(task.single_action_space.high.tolist()),
             horizon=settings.time_limit(plan.horizon),

@@ -8,9 +8,10 @@ from typing import Any
 
 from pyrl.config.schema import Count
 from pyrl.errors import InputError, Problems, suggest
+from pyrl.sim.maniskill.task_arguments import check_argument, task_parameters
+from pyrl.sim.maniskill3.backend import VULKAN_ONLY
 from pyrl.sim.maniskill3.simulator import assets, registration, sapien_env
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.task_arguments import check_argument, task_parameters
 
 # What the task is asked to draw for each of our modes. None of the visual ones reveals objects' poses.
 _NATIVE_MODES = {"state": "state", "pointcloud": "rgb+position+segmentation", "rgbd": "rgbd"}
@@ -77,7 +78,7 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
         if arguments.get(key) is not None and arguments[key] not in valid:
             problems.add(not_a_choice(name, key, arguments[key], valid))
     if settings.camera_backend == "embree":
-        problems.add("env_cfg.camera_backend is 'embree', but ManiSkill3 draws with Vulkan only. Remove it.")
+        problems.add(VULKAN_ONLY)
     if _lacks_assets(name):
         problems.add(f"{name} needs files that are not here. {how_to_download(name)}")
     problems.raise_if_any()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyrl.sim.maniskill3.arm_control import ArmControl
+from pyrl.sim.maniskill3.control import ArmControl
 from pyrl.sim.maniskill3.env import restore
 from pyrl.sim.maniskill3.simulator import sapien
 from pyrl.sim.retracing.scene import Landmark, Scene, body_landmark

@@ -15,10 +15,8 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from pyrl.errors import InputError
-from pyrl.sim.env import Env
 from pyrl.sim.observations import named_poses
 from pyrl.sim.observations_math import invert
-from pyrl.sim.state_replay import is_maniskill2, is_maniskill3
 from pyrl.spaces import Array
 
 _SAME_PLACE_METRES = 5e-4
@@ -143,18 +141,6 @@ class Scene(ABC):
 
     def _named_pose(self, name: str) -> Array:
         return named_poses(self._extra())[name]
-
-
-def open_scene(env: Env) -> Scene:
-    if is_maniskill2(env):
-        from pyrl.sim.maniskill2.scene import ManiSkill2Scene
-
-        return ManiSkill2Scene(env.native)
-    if is_maniskill3(env):
-        from pyrl.sim.maniskill3.scene import ManiSkill3Scene
-
-        return ManiSkill3Scene(env.native)
-    raise InputError(f"only ManiSkill tasks are retraced, and {env.settings.env_name} is none. {_WITHOUT}")
 
 
 def body_landmark(pose: Callable[[], Array], meshes: list[Any], mass: float = 0.0) -> Landmark:

@@ -1,29 +1,27 @@
-"""What the collector needs from one rank's simulators, whether they are processes or one batched env."""
+"""The vector env that a rank trains on, whether its envs are in simulator processes or in torch tensors."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
-from pyrl.sim.vec.batched_episodes import EndedEpisodes
-from pyrl.sim.vec.episodes import Episode
+from pyrl.sim.env import Interface
+from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.spaces import EnvSpec
 
 
-class Stepped(NamedTuple):
+class VecStep(NamedTuple):
     """One step of some envs. The tensors are valid until those envs are next stepped."""
 
     rewards: Tensor
     terminated: Tensor
+    # The envs whose episode ended, in ascending order, counted from the first env that stepped.
     ended: Tensor
-    # The last observation of an episode, in the rows where `ended` is set.
+    # The last observation of each of those episodes.
     final_obs: dict[str, Tensor]
-    # One for each row where `ended` is set.
-    episodes: list[Episode] | EndedEpisodes
-    # Envs whose simulator failed. They made no step, and now stand at the start of a new episode.
+    # Counted likewise: the envs whose simulator failed. They made no step, and have begun a new episode.
     lost: Sequence[int] = ()
-    # The rows where `ended` is set, if they are known already. `final_obs` then has only those.
-    ended_rows: Tensor | None = None
 
 
 class SimulatorSeconds(NamedTuple):
@@ -34,23 +32,37 @@ class SimulatorSeconds(NamedTuple):
     camera: float
 
 
-class Simulators(Protocol):
+class VecEnv(Interface):
+    """Envs that reset themselves. Every tensor has the env as its first axis."""
+
     spec: EnvSpec
     num_envs: int
     # One group steps while the actions of the next are computed.
     groups: Sequence[range]
+    # Whether a group can only step as a whole.
+    lockstep: bool = False
 
+    @abstractmethod
     def reset(self, seed: int) -> None:
         """Start new episodes everywhere. From here on, they depend on `seed` and the actions alone."""
 
+    @abstractmethod
     def observe(self, envs: range) -> dict[str, Tensor]:
-        """Where these envs stand. An env whose episode has ended stands at the start of the next."""
+        """The current observations. After an episode has ended, that is the first of the next."""
 
-    def send(self, envs: range, actions: Tensor) -> None: ...
+    @abstractmethod
+    def step_async(self, envs: range, actions: Tensor) -> None: ...
 
-    def receive(self, envs: range) -> Stepped:
-        """Wait for the step that `send` began."""
+    @abstractmethod
+    def step_wait(self, envs: range) -> VecStep:
+        """Wait for the step that `step_async` began."""
 
+    @abstractmethod
+    def pop_episodes(self) -> EpisodeStats:
+        """The episodes that have ended since the last call. It may wait for the device, so call it rarely."""
+
+    @abstractmethod
     def seconds(self) -> SimulatorSeconds: ...
 
+    @abstractmethod
     def close(self) -> None: ...

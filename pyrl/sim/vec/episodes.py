@@ -1,70 +1,52 @@
-"""Statistics of an episode, gathered step by step."""
+"""The statistics of finished episodes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import numpy as np
 
 from pyrl.errors import InputError
-from pyrl.sim.demo_starts import DemoStart
 from pyrl.spaces import Array
 
 Reduction = Literal["sum", "mean", "min", "max"]
-_REDUCE: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": fmean, "min": min, "max": max}
+# The keys of an env's `info` that are logged, and how each is reduced over an episode.
+InfoKeys = Mapping[str, Reduction]
+# The demonstration and the step of an episode that began at an ordinary reset.
+NO_START = (-1, -1)
 
 
-class Episode(NamedTuple):
-    length: int
-    reward: float
-    max_step_reward: float
-    # Each watched key of `info` that the env gave, reduced over the episode.
-    info: dict[str, float]
-    # The demonstration and the step of it that the episode began at, under a curriculum.
-    start: tuple[int, int] | None = None
+class EpisodeStats:
+    """Arrays with one entry for each episode.
 
+    A row of `table` holds an episode's length, its return, its largest reward, the demonstration and the step
+    that the curriculum started it from, and a number for each of `info_keys`: NaN if the env never gave it.
+    """
 
-class EpisodeTable(NamedTuple):
-    """The fields of many episodes, with a row for each. A batched env ends thousands in a collection."""
-
-    length: Array
-    reward: Array
-    max_step_reward: Array
-    info: dict[str, Array]
-
-
-@dataclass
-class EpisodeLog:
-    """Episodes that have ended, in whichever form their simulators gave them."""
-
-    singles: list[Episode] = field(default_factory=list)
-    tables: list[EpisodeTable] = field(default_factory=list)
+    def __init__(self, table: Any = (), info_keys: Iterable[str] = ()) -> None:
+        self._info_keys = tuple(info_keys)
+        self._table = np.asarray(table, np.float64).reshape(-1, 5 + len(self._info_keys))
+        lengths, self.returns, self.max_rewards = self._table[:, :3].T
+        self.lengths: Array = lengths.astype(int)
+        self.starts: Array = self._table[:, 3:5].astype(int)
+        self.info: dict[str, Array] = dict(zip(self._info_keys, self._table[:, 5:].T, strict=True))
 
     def __len__(self) -> int:
-        return len(self.singles) + sum(len(table.length) for table in self.tables)
+        return len(self._table)
 
-    def __iter__(self) -> Iterator[Episode]:
-        yield from self.singles
-        for lengths, rewards, best, info in self.tables:
-            for row, length in enumerate(lengths):
-                own = {key: float(values[row]) for key, values in info.items()}
-                yield Episode(int(length), float(rewards[row]), float(best[row]), own)
+    def __add__(self, other: "EpisodeStats") -> "EpisodeStats":
+        if not (self and other):
+            return self or other
+        return EpisodeStats(np.concatenate([self._table, other._table]), self._info_keys)
 
-    def __add__(self, other: "EpisodeLog") -> "EpisodeLog":
-        return EpisodeLog(self.singles + other.singles, self.tables + other.tables)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EpisodeStats, (self._table, self._info_keys)
 
     def columns(self) -> dict[str, Array]:
         """Each statistic under its name in the log, over the episodes that began at an ordinary reset."""
-        parts = defaultdict(list)
-        ordinary: list[Episode | EpisodeTable] = [one for one in self.singles if one.start is None]
-        ordinary += self.tables
-        for each in ordinary:
-            own = {"rewards": each.reward, "max_single_R": each.max_step_reward, "lens": each.length}
-            for key, values in {**own, **each.info}.items():
-                parts[key].append(values)
-        return {key: np.hstack(values) for key, values in parts.items()}
+        named = {"rewards": self.returns, "max_single_R": self.max_rewards, "lens": self.lengths, **self.info}
+        ordinary = self.starts[:, 0] < 0
+        columns = {name: values[ordinary & ~np.isnan(values)] for name, values in named.items()}
+        return {name: values for name, values in columns.items() if len(values)}
 
 
 def not_a_number(key: str, value: Any) -> InputError:
@@ -72,29 +54,3 @@ def not_a_number(key: str, value: Any) -> InputError:
         f"train_cfg.ep_stats_cfg.info_keys_mode.{key} needs one number for each env and step, but the env's "
         f"info[{key!r}] is {value!r:.100}. Remove the key, or have the env give a number."
     )
-
-
-class EpisodeTally:
-    def __init__(self, reductions: Mapping[str, Reduction], start: DemoStart | None = None) -> None:
-        self._start = start
-        self._reductions = reductions
-        self._rewards: list[float] = []
-        self._watched: dict[str, list[float]] = {key: [] for key in reductions}
-
-    def add(self, reward: float, info: Mapping[str, Any]) -> None:
-        self._rewards.append(reward)
-        for key, values in self._watched.items():
-            if key in info:
-                try:
-                    values.append(float(info[key]))
-                except (TypeError, ValueError):
-                    raise not_a_number(key, info[key]) from None
-
-    @property
-    def is_out_of_time(self) -> bool:
-        return self._start is not None and len(self._rewards) >= self._start.step_limit
-
-    def episode(self) -> Episode:
-        info = {key: _REDUCE[self._reductions[key]](seen) for key, seen in self._watched.items() if seen}
-        start = None if self._start is None else (self._start.demo, self._start.row)
-        return Episode(len(self._rewards), sum(self._rewards), max(self._rewards), info, start)

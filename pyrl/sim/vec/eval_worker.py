@@ -1,13 +1,11 @@
-"""The evaluation side of a simulator process: plays one episode at a time, and films it if asked."""
+"""The evaluation side of a simulator process: plays one episode at a time, and records a video if asked."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pyrl.errors import InputError
-from pyrl.sim.env import Env
-from pyrl.sim.finite import require_finite
-from pyrl.sim.state_replay import is_soft_body
+from pyrl.sim.env import Env, require_finite
 from pyrl.spaces import Array, Obs
 from pyrl.utils.video import VideoWriter
 
@@ -15,13 +13,13 @@ from pyrl.utils.video import VideoWriter
 MAX_EPISODE_STEPS = 100_000
 
 
-class Filming(NamedTuple):
+class VideoConfig(NamedTuple):
     size: int
     fps: float
 
 
 @dataclass
-class Played:
+class EpisodeResult:
     seed: int
     rewards: list[float] = field(default_factory=list)
     # Empty for a task that does not define success.
@@ -37,47 +35,47 @@ class Played:
     states: list[Array] = field(default_factory=list)
 
 
-class Player:
+class EvalWorker:
     def __init__(self, envs: list[Env]) -> None:
         self._env = envs[0]
 
-    def begin(self, seed: int, filming: Filming | None, keep_trajectory: bool) -> Obs:
-        self._played = Played(seed)
-        self._filming, self._keep_trajectory = filming, keep_trajectory
+    def begin(self, seed: int, video_config: VideoConfig | None, keep_trajectory: bool) -> Obs:
+        self._result = EpisodeResult(seed)
+        self._video_config, self._keep_trajectory = video_config, keep_trajectory
         self._encoding = ExitStack()
-        if filming is not None:
-            self._video = self._encoding.enter_context(VideoWriter(None, filming.fps))
+        if video_config is not None:
+            self._video = self._encoding.enter_context(VideoWriter(None, video_config.fps))
         return self._see(self._env.reset(seed, exact=True), 0.0)
 
-    def step(self, action: Array) -> Obs | Played:
+    def step(self, action: Array) -> Obs | EpisodeResult:
         """The next observation, or the whole episode once it is over."""
-        played = self._played
-        obs, reward, played.terminated, truncated, info = self._env.step(action)
-        played.rewards.append(float(reward))
+        result = self._result
+        obs, reward, result.terminated, truncated, info = self._env.step(action)
+        result.rewards.append(float(reward))
         if "success" in info:
-            played.successes.append(bool(info["success"]))
+            result.successes.append(bool(info["success"]))
         if "strict_success" in info:
-            played.strict_successes.append(bool(info["strict_success"]))
+            result.strict_successes.append(bool(info["strict_success"]))
         if self._keep_trajectory:
-            played.actions.append(action)
+            result.actions.append(action)
         self._see(obs, reward)
-        if not (played.terminated or truncated or len(played.rewards) >= MAX_EPISODE_STEPS):
+        if not (result.terminated or truncated or len(result.rewards) >= MAX_EPISODE_STEPS):
             return obs
         self._encoding.close()
-        if self._filming is not None:
-            played.video = self._video.content
-        return played
+        if self._video_config is not None:
+            result.video = self._video.content
+        return result
 
     def _see(self, obs: Obs, reward: float) -> Obs:
         require_finite(obs, reward)
         if self._keep_trajectory:
-            self._played.observations.append({key: value.copy() for key, value in obs.items()})
-            if not (self._played.states and is_soft_body(type(self._env.native))):
+            self._result.observations.append({key: value.copy() for key, value in obs.items()})
+            if not (self._result.states and self._env.has_large_state):
                 with suppress(InputError):
-                    self._played.states.append(self._env.get_state())
-        if self._filming is not None:
+                    self._result.states.append(self._env.get_state())
+        if self._video_config is not None:
             try:
-                self._video.add(self._env.render(self._filming.size))
+                self._video.add(self._env.render(self._video_config.size))
             except InputError as error:
-                self._filming, self._played.why_no_video = None, str(error)
+                self._video_config, self._result.why_no_video = None, str(error)
         return obs

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pyrl.sim.env import Env
-from pyrl.sim.vec.worker import Worker, WorkerFailure, WorkerSetup, close_workers, wait_for_any
+from pyrl.sim.vec.setup import WorkerSetup
+from pyrl.sim.vec.worker import Worker, WorkerFailure, close_workers, wait_for_any
 from pyrl.spaces import EnvSpec
 
 Item = TypeVar("Item")
@@ -94,7 +95,7 @@ def run_jobs(
                     worker.replace(failure, f"on episode {index}{seed}")
                     worker.send("run", function, item)
                 else:
-                    worker.forgive()
+                    worker.reset_failures()
                     del busy[worker]
                     idle.append(worker)
             hand_out()

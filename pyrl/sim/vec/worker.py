@@ -9,17 +9,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
 import psutil
 
-from pyrl.config.imports import CustomImports
-from pyrl.config.schema import Cfg, format_bytes
+from pyrl.config.schema import format_bytes
 from pyrl.errors import InputError, RunError
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.sim.vec.worker_main import Outcome, serve
-from pyrl.sim.vulkan.choice import renders_on_gpu
 from pyrl.spaces import EnvSpec
 from pyrl.utils.processes import Child, memory_file
 from pyrl.utils.pulse import pulse
@@ -30,42 +28,6 @@ _warn_once = cache(partial(logger.warning, "%s"))
 _START_SECONDS = 600.0
 _CHECK_SECONDS = 0.5
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-
-
-@dataclass(frozen=True)
-class WorkerSetup:
-    env_cfg: Cfg
-    imports: CustomImports = field(default_factory=CustomImports)
-    # Cards to render on, as CUDA_VISIBLE_DEVICES names them. Workers take them in turn.
-    gpus: tuple[str, ...] = ()
-    # Seconds that one call may take.
-    timeout: float = 120.0
-    max_memory: int | None = None
-    max_restarts: int = 5
-    # Each Vulkan renderer takes memory and fences, and the driver has been seen to run out at 64 envs.
-    max_procs_per_gpu: int = 16
-    # The most ranks that have simulators on any one GPU.
-    ranks_per_gpu: int = 1
-
-    def on_gpus(self, gpus: tuple[str, ...]) -> "WorkerSetup":
-        return replace(self, gpus=gpus)
-
-    def max_procs(self, films: bool = False) -> int | None:
-        """How many of one rank's processes fit on its GPUs. None if they open no Vulkan renderer there."""
-        if not (self.gpus and renders_on_gpu(self.env_cfg, self.gpus[0], films)):
-            return None
-        return len(self.gpus) * max(1, self.max_procs_per_gpu // self.ranks_per_gpu)
-
-    def capped(self, count: int, films: bool = False) -> int:
-        """For work whose result is the same with any number of processes."""
-        fitting = min(count, self.max_procs(films) or count)
-        if fitting < count:
-            logger.info(
-                "%d simulator processes run in place of %d, since they render with Vulkan on %d GPU(s) "
-                "(rollout_cfg.max_procs_per_gpu).",
-                *(fitting, count, len(self.gpus)),
-            )
-        return fitting
 
 
 class WorkerFailure(Exception):
@@ -89,7 +51,7 @@ class Worker:
         shared_fds: Sequence[int] = (),
     ) -> None:
         self.index = index
-        self._setup = setup
+        self._setup, self._limits = setup, setup.rollout
         self._arguments = (setup.env_cfg, setup.imports, num_envs, program)
         self._shared_fds = shared_fds
         self._failures: list[str] = []
@@ -112,7 +74,7 @@ class Worker:
     def send(self, method: str, *arguments: Any) -> None:
         if self._spec is None:
             _ = self.spec
-        self._timeouts.append(self._setup.timeout)
+        self._timeouts.append(self._limits.timeout)
         self._child.send((method, arguments))
 
     def receive(self) -> Any:
@@ -124,7 +86,7 @@ class Worker:
             raise self._frozen()
         if self._is_too_large():
             self._child.end()
-            limit = format_bytes(self._setup.max_memory or 0)
+            limit = format_bytes(self._limits.max_memory or 0)
             raise WorkerFailure(f"outgrew rollout_cfg.max_memory ({limit}).")
         try:
             if not self._poller.poll(0):
@@ -148,7 +110,7 @@ class Worker:
     def replace(self, failure: WorkerFailure, activity: str) -> None:
         """Start a new process, whose calls begin afresh; or give up if failures keep coming."""
         self._failures.append(f"Simulator {self.index} (pid {self._child.pid}), {activity}, {failure}")
-        if len(self._failures) > self._setup.max_restarts:
+        if len(self._failures) > self._limits.max_restarts:
             raise RunError(
                 f"A simulator failed {len(self._failures)} times running, which is more than "
                 f"rollout_cfg.max_restarts allows. The first failure:\n{self._failures[0]}"
@@ -156,7 +118,7 @@ class Worker:
         logger.warning("%s\nIt is being replaced.", self._failures[-1])
         self._spawn()
 
-    def forgive(self) -> None:
+    def reset_failures(self) -> None:
         """The process has done real work, so earlier failures no longer count against it."""
         self._failures.clear()
 
@@ -186,7 +148,7 @@ class Worker:
         self._poller = select.poll()
         self._poller.register(self._child.channel, select.POLLIN)
         self._spec = None
-        self._timeouts = deque([max(_START_SECONDS, self._setup.timeout)])
+        self._timeouts = deque([max(_START_SECONDS, self._limits.timeout)])
         self._waited = 0.0
         self._memory_checked = time.monotonic()
 
@@ -198,10 +160,10 @@ class Worker:
         return self._waited > self._timeouts[0] or not self._child.is_alive() or self._is_too_large()
 
     def _is_too_large(self) -> bool:
-        if self._setup.max_memory is None or time.monotonic() - self._memory_checked < _CHECK_SECONDS:
+        if self._limits.max_memory is None or time.monotonic() - self._memory_checked < _CHECK_SECONDS:
             return False
         try:
-            if psutil.Process(self._child.pid).memory_info().rss > self._setup.max_memory:
+            if psutil.Process(self._child.pid).memory_info().rss > self._limits.max_memory:
                 return True
         except psutil.NoSuchProcess:
             return False
@@ -225,7 +187,9 @@ class Worker:
 def started_workers(setup: WorkerSetup, program: Callable[..., Any], count: int) -> Iterator[list[Worker]]:
     workers: list[Worker] = []
     try:
-        workers.extend(Worker(setup, program, index) for index in range(setup.capped(count, films=True)))
+        workers.extend(
+            Worker(setup, program, index) for index in range(setup.capped(count, records_video=True))
+        )
         yield workers
     finally:
         close_workers(workers)

@@ -15,7 +15,6 @@ from typing import Any
 from pyrl.config.imports import CustomImports
 from pyrl.config.schema import Cfg
 from pyrl.errors import InputError
-from pyrl.sim.imports import import_user_modules
 from pyrl.utils.processes import STOP_SIGNALS, handling
 
 # The warnings of cameras and replays go to the rank with the next answer, so that a run says each once.
@@ -48,7 +47,7 @@ def serve(
     def start() -> Any:
         nonlocal running
         # Imported here, so that a broken installation is reported like any other failure.
-        from pyrl.sim.make import make_env
+        from pyrl.sim.make import import_user_modules, make_env
 
         import_user_modules(imports)
         envs.extend(make_env(env_cfg) for _ in range(num_envs))

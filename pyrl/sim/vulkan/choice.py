@@ -9,12 +9,9 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pyrl.config.schema import Cfg
 from pyrl.errors import InputError
-
-Backend = Literal["vulkan", "embree"]
 
 # A software driver compiles its shaders for the first picture, which can take a minute on a busy machine.
 PROBE_SECONDS = 120.0
@@ -24,7 +21,6 @@ _INSTALL_DRIVER = (
     "Install the GPU's Vulkan driver and the loader (libvulkan1). In a container with an NVIDIA card, set "
     "NVIDIA_DRIVER_CAPABILITIES=all; if the driver's JSON file is elsewhere, name it in VK_ICD_FILENAMES."
 )
-SOFT_BODY_TASKS = frozenset({"Excavate-v0", "Fill-v0", "Hang-v0", "Pinch-v0", "Pour-v0", "Write-v0"})
 SHARED_BUS = "this machine's GPUs share a PCI bus number, which is all that SAPIEN 2 tells them apart by"
 INSTALL_LAVAPIPE = "run `make setup-ms3`, or `python -m pyrl.sim.vulkan_software`"
 
@@ -40,10 +36,8 @@ class VulkanReport:
     remedy: str = ""
 
 
-def choose_camera_backend(requested: str, gpu: str | None, shares_bus: bool = False) -> tuple[Backend, str]:
-    """The backend for simulators that see only the card `gpu`, and a sentence that says why."""
-    if has_maniskill3():
-        return _maniskill3_backend(requested, gpu)
+def choose_camera_backend(requested: str, gpu: str | None, shares_bus: bool = False) -> tuple[str, str]:
+    """ManiSkill2's, for simulators that see only the card `gpu`, and a sentence that says why."""
     if requested == "embree":
         return "embree", "Cameras use Embree, on the CPU, as env_cfg.camera_backend asks."
     if requested == "auto" and not _may_have_hardware():
@@ -77,15 +71,6 @@ def has_maniskill3() -> bool:
     return importlib.util.find_spec("mani_skill") is not None
 
 
-def _maniskill3_backend(requested: str, gpu: str | None) -> tuple[Backend, str]:
-    """There is nothing to choose from: a missing driver shows when a task is built."""
-    if requested == "embree":
-        raise InputError(
-            "env_cfg.camera_backend is 'embree', but ManiSkill3 draws with Vulkan only. Remove the key."
-        )
-    return "vulkan", f"Cameras use Vulkan, on the {'GPU' if draws_on_card(gpu) else 'CPU'}."
-
-
 def fall_back_to_software(gpu: str | None) -> str | None:
     """For ManiSkill3: if the GPU's driver is there but cannot render, have every child use a software one.
 
@@ -98,22 +83,6 @@ def fall_back_to_software(gpu: str | None) -> str | None:
     os.environ["VK_ICD_FILENAMES"] = str(software)
     probe_vulkan.cache_clear()
     return f"A software Vulkan driver replaces the GPU's, because {report.problem}. {report.remedy}"
-
-
-def renders_on_gpu(env_cfg: Cfg, gpu: str, films: bool) -> bool:
-    """Whether a simulator process opens a Vulkan renderer on its GPU, once the camera backend is chosen."""
-    if env_cfg.get("camera_backend") != "vulkan":
-        return False
-    if has_maniskill3():
-        return draws_on_card(gpu) and not is_off_gpu(env_cfg.get("render_backend"))
-    # A state task of ManiSkill2 has a renderer only to film.
-    is_state = (env_cfg.get("obs_mode") or "state").startswith(("state", "none"))
-    return films or not is_state or env_cfg["env_name"] in SOFT_BODY_TASKS
-
-
-def is_off_gpu(render_backend: str | None) -> bool:
-    """Whether this value of ManiSkill3's `render_backend` keeps the renderer off the GPU."""
-    return render_backend in ("none", "cpu", "sapien_cpu")
 
 
 def lavapipe_folder() -> Path:

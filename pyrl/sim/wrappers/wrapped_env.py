@@ -1,4 +1,4 @@
-"""Lets `env_cfg.extra_wrappers`, which are Gymnasium wrappers, sit on top of any of our envs."""
+"""Any of our envs as a Gymnasium env: for `pyrl.make_env`, and beneath `env_cfg.extra_wrappers`."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,23 +14,54 @@ from pyrl.sim.gymnasium_spaces import JOINED_STATE
 from pyrl.sim.settings import EnvSettings
 from pyrl.spaces import STATE, Array, ArraySpec, EnvSpec, Obs
 
+_FRAME_HEIGHT = 256
+
 
 class AsGymnasium(gym.Env[Any, Any]):
-    """An `Env` with continuous actions, seen through Gymnasium's interface."""
+    """An observation that is only a state is a plain vector. `native` is the simulator's own env."""
 
-    def __init__(self, env: Env) -> None:
-        self.inner = env
-        self.exact_resets = False
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}
+
+    def __init__(self, env: Env, render_mode: str | None = None) -> None:
+        self.inner, self.native, self.render_mode = env, env.native, render_mode
         entries = {key: _box(entry) for key, entry in env.spec.obs.items()}
         self._is_vector = list(entries) == [STATE]
         self.observation_space = entries[STATE] if self._is_vector else spaces.Dict(list(entries.items()))
-        bounds = np.array([env.spec.action_low, env.spec.action_high], np.float32)
-        self.action_space = spaces.Box(bounds[0], bounds[1])
+        low, high = np.array([env.spec.action_low, env.spec.action_high], np.float32)
+        count = env.spec.num_choices
+        self.action_space = spaces.Box(low, high) if count is None else spaces.Discrete(count)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        own_seed = int(self.np_random.integers(2**31)) if seed is None else seed
+        return self._present(self.inner.reset(own_seed, exact=self._is_exact(seed), options=options)), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.inner.step(np.asarray(action))
+        return self._present(obs), reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        return self.inner.render(_FRAME_HEIGHT) if self.render_mode else None
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def _is_exact(self, seed: int | None) -> bool:
+        """As in evaluation, a seed gives the same episode whatever came before."""
+        return seed is not None
+
+    def _present(self, obs: Obs) -> Any:
+        # An env may write its next observation into the same arrays.
+        return obs[STATE].copy() if self._is_vector else {key: value.copy() for key, value in obs.items()}
+
+
+class _BeneathWrappers(AsGymnasium):
+    exact_resets = False
 
     @property
     def unwrapped(self) -> Any:
         """The simulator's own task, as beneath Gymnasium's wrappers."""
-        return self.inner.native
+        return self.native
 
     def has_wrapper_attr(self, name: str) -> bool:
         return hasattr(self._holder(name), name)
@@ -46,17 +77,8 @@ class AsGymnasium(gym.Env[Any, Any]):
     def _holder(self, name: str) -> Any:
         return self if hasattr(self, name) else self.unwrapped
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        seed = int(self.np_random.integers(2**31)) if seed is None else seed
-        return self._present(self.inner.reset(seed, exact=self.exact_resets, options=options)), {}
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.inner.step(action)
-        return self._present(obs), reward, terminated, truncated, info
-
-    def close(self) -> None:
-        self.inner.close()
+    def _is_exact(self, seed: int | None) -> bool:
+        return self.exact_resets
 
     def _present(self, obs: Obs) -> Any:
         self.last_state = obs[STATE].copy() if STATE in obs else np.empty(0)
@@ -66,7 +88,7 @@ class AsGymnasium(gym.Env[Any, Any]):
 class WrappedEnv(GymnasiumEnv):
     def __init__(self, inner: Env) -> None:
         self._inner = inner
-        self._bridge = AsGymnasium(inner)
+        self._bridge = _BeneathWrappers(inner)
         # The inner env applies the episode rules, so this one must not apply them again.
         neutral = EnvSettings(inner.settings.env_name)
         super().__init__(neutral, apply_wrappers(self._bridge, inner.settings), inner.horizon)
@@ -76,6 +98,10 @@ class WrappedEnv(GymnasiumEnv):
 
     def set_state(self, state: Array) -> Obs:
         raise InputError("A state cannot be restored beneath env_cfg.extra_wrappers. Remove them for this.")
+
+    @property
+    def has_large_state(self) -> bool:
+        return self._inner.has_large_state
 
     def render(self, size: int) -> Array:
         return self._inner.render(size)
@@ -108,6 +134,7 @@ class WrappedEnv(GymnasiumEnv):
 
 
 def _box(entry: ArraySpec) -> spaces.Box:
-    if entry.dtype == "uint8":
-        return spaces.Box(0, 255, entry.shape, np.uint8)
-    return spaces.Box(-np.inf, np.inf, entry.shape, np.float32)
+    dtype: Any = np.dtype(entry.dtype)
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, entry.shape, dtype)
+    return spaces.Box(-np.inf, np.inf, entry.shape, np.promote_types(dtype, np.float32).type)

@@ -14,10 +14,11 @@ from pyrl.data.demo_files.writing import write_episode, write_raw_episode
 from pyrl.demos.tape import Tape
 from pyrl.registry import WRAPPERS
 from pyrl.sim.maniskill2.cameras import EmbreeCameras
-from pyrl.sim.maniskill2.controller_conversion import follow, joint_targets
+from pyrl.sim.maniskill2.control import joint_targets
 from pyrl.sim.vec import worker
-from pyrl.sim.vec.eval_worker import Player
+from pyrl.sim.vec.eval_worker import EvalWorker
 from pyrl.sim.vec.jobs import run_jobs
+from pyrl.sim.vec.setup import WorkerSetup
 from tests.sim.maniskill2.helpers import OPTIONS, look_around, make
 from tests.sim.maniskill2.stand_ins import write_stand_ins
 
@@ -73,7 +74,7 @@ def test_several_simulators_name_a_normal_map_once(tmp_path, caplog):
     keys = write_stand_ins(tmp_path)["scan"]
     (tmp_path / "models/011_fruit/textured.mtl").write_text("newmtl bumpy\nnorm texture_map.png")
     worker._warn_once.cache_clear()
-    setup = worker.WorkerSetup(dict(keys, **OPTIONS, obs_mode="pointcloud", camera_backend="embree"))
+    setup = WorkerSetup(dict(keys, **OPTIONS, obs_mode="pointcloud", camera_backend="embree"))
     assert len(list(run_jobs(setup, look_around, range(2), num_procs=2))) == 2
     assert caplog.text.count("leaves out normal maps") == 1
 
@@ -143,7 +144,7 @@ def test_an_arm_with_no_gripper_takes_the_same_way_in_another_controller(kind, m
     targets = joint_targets(env.native, mode, episode.actions, episode.states if with_states else None)
     env.reset(0, exact=True)
     start = env.native.tcp.pose.p
-    for converted in follow(env.native, targets):
+    for converted in env.backend.track_joint_targets(env.native, targets):
         env.step(converted)
     assert np.linalg.norm(recorder.native.tcp.pose.p - start) > 0.1
     np.testing.assert_allclose(env.native.tcp.pose.p, recorder.native.tcp.pose.p, atol=0.01)
@@ -157,7 +158,7 @@ def test_only_the_first_state_of_a_soft_body_is_kept(tmp_path):
         with h5py.File(tmp_path / "soft.h5", "w") as file:
             write(file.create_group("traj_0"), episode)
             assert file["traj_0"].get("env_states", file["traj_0"].get("env_init_state")).size == 73
-    env.horizon, player = 2, Player([env])
+    env.horizon, player = 2, EvalWorker([env])
     player.begin(0, None, keep_trajectory=True)
     assert len([player.step(np.zeros(7, np.float32)) for _ in range(2)][-1].states) == 1
 

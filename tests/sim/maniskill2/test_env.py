@@ -11,7 +11,7 @@ from pyrl.registry import WRAPPERS
 from pyrl.sim.maniskill2 import env as adapter
 from pyrl.sim.maniskill2.simulator import sapien, sapien_env
 from pyrl.sim.vec.jobs import run_jobs
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.sim.vulkan import choice as vulkan
 from tests.sim.maniskill2.helpers import OPTIONS, look_around, make, marker_pixels, with_goal_in_view
 

@@ -5,14 +5,14 @@ from pyrl.engine.evaluation import _score
 from pyrl.engine.rows import evaluation_metrics
 from pyrl.engine.scores import describe, summarize
 from pyrl.sim.make import make_env
-from pyrl.sim.vec.eval_worker import Player
+from pyrl.sim.vec.eval_worker import EvalWorker
 
 pytestmark = pytest.mark.maniskill2
 
 
 def one_step_episode(task, place=lambda native: None):
     env = make_env(dict(env_name=task, obs_mode="state", control_mode="pd_ee_delta_pose", horizon=1))
-    player = Player([env])
+    player = EvalWorker([env])
     player.begin(0, None, False)
     place(env.native)
     return _score(player.step(np.zeros(7, np.float32)))

@@ -13,16 +13,17 @@ from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.load import load_config
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import read_recipe
-from pyrl.engine.rollout import Rollout
 from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
-from pyrl.sim.maniskill3 import batched
+from pyrl.sim.maniskill3 import backend as our_backend
 from pyrl.sim.maniskill3.building import build_task, own_renderer
 from pyrl.sim.maniskill3.options import plan_task
+from pyrl.sim.maniskill3.vec_env import ManiSkill3VecEnv, backend_arguments
 from pyrl.sim.settings import EnvSettings
-from pyrl.sim.vec.worker import WorkerSetup
+from pyrl.sim.vec.setup import WorkerSetup, open_vec_env
 from pyrl.utils.seeds import training_seed
+from tests.exploring import no_state, stateless
 
 pytestmark = pytest.mark.maniskill3
 
@@ -31,14 +32,15 @@ PICK = dict(env_name="PickCube-v1", control_mode="pd_ee_delta_pose", sim_backend
 
 
 def collector_for(num_envs=1, device=CPU, **keys):
-    simulators = Rollout().open_batched(WorkerSetup({**PICK, **keys}), num_envs, {"success": "max"}, device)
-    simulators.reset(seed=0)
-    return Collector(simulators, device)
+    vec_env = open_vec_env(WorkerSetup({**PICK, **keys}), num_envs, device, {"success": "max"})
+    collector = Collector(vec_env, device, no_state)
+    collector.reset(seed=0)
+    return collector
 
 
 def replaying(actions):
     upcoming = iter(actions)
-    return lambda _: (torch.as_tensor(next(upcoming))[None], {})
+    return stateless(lambda _: (torch.as_tensor(next(upcoming))[None], {}))
 
 
 @pytest.fixture(scope="module")
@@ -74,16 +76,16 @@ def test_transitions_are_those_of_the_wrapper_that_resets_itself(success, ignore
         assert (ours.dones[row], rollout.episode_ends[row]) == (terminated, terminated | truncated)
     assert "final_observation" in info and bool(terminated) != ignore_dones
     assert not torch.allclose(ours.next_obs["state"][row], ours.obs["state"][row + 1], atol=0.01)
-    (episode,), theirs = episodes, info["final_info"]["episode"]
-    assert (episode.length, episode.info) == (theirs["episode_len"], {"success": 1})
-    assert episode.reward == pytest.approx(float(theirs["return"]))
+    theirs = info["final_info"]["episode"]
+    assert (episodes.lengths.item(), episodes.info["success"].item()) == (theirs["episode_len"], 1)
+    assert episodes.returns.item() == pytest.approx(float(theirs["return"]))
 
 
 @pytest.mark.parametrize("obs_mode", ["pointcloud", "rgbd"])
 def test_a_batch_observes_as_the_single_env_that_evaluates_it(success, obs_mode):
     keys = dict(obs_mode=obs_mode, obs_frame="ee", n_points=100, n_goal_points=10, horizon=3)
     collector, single = collector_for(**keys), make_env({**PICK, **keys})
-    assert collector.simulators.spec == single.spec
+    assert collector.vec_env.spec == single.spec
     rollout, episodes = collector.collect(5, replaying(success))
     ours = rollout.transitions()
     single.reset(training_seed(0))
@@ -91,35 +93,35 @@ def test_a_batch_observes_as_the_single_env_that_evaluates_it(success, obs_mode)
         for key, value in single.step(success[row]).obs.items():
             np.testing.assert_allclose(ours.next_obs[key][row], value, atol=1e-5, err_msg=key)
     assert len(episodes) == 1 and not torch.equal(ours.next_obs["rgb"][2], ours.obs["rgb"][3])
-    assert 0 < collector.simulators.seconds().camera < collector.simulators.seconds().waited
+    assert 0 < collector.vec_env.seconds().camera < collector.vec_env.seconds().waited
 
 
 def test_the_image_recipe_of_maniskill2_updates_with_only_the_task_renamed():
     recipe = read_recipe(load_config("ppo_dapg_rgbd", {"env_cfg.env_name": "PickCube-v1"}))
     collector = collector_for(**recipe.cfg["env_cfg"])
-    agent = recipe.build_agent(AgentContext(collector.simulators.spec), batch_size=4)
-    metrics = agent.update(Experience(rollout=collector.collect(4, agent.explore)[0]))
+    agent = recipe.build_agent(AgentContext(collector.vec_env.spec), batch_size=4)
+    metrics = agent.update(Experience(rollout=collector.collect(4, stateless(agent.explore))[0]))
     assert 0 < metrics["grad/visual_grad"] < np.inf
 
 
 @pytest.mark.parametrize("mode", ["pd_ee_target_delta_pose", "pd_joint_target_delta_pos"])
 def test_a_partial_reset_keeps_the_targets_of_the_instances_that_go_on(mode, monkeypatch):
-    env = batched.ManiSkill3Batch(EnvSettings.from_cfg({**PICK, "control_mode": mode}), 1, CPU)
-    task = env.vector.base_env
+    env = ManiSkill3VecEnv(EnvSettings.from_cfg({**PICK, "control_mode": mode}), 1, CPU, {})
+    task = env.batch.base_env
     # The CPU backend cannot place objects in no instance. The rest of a reset runs as it is.
     monkeypatch.setattr(task, "_initialize_episode", lambda *_: None)
     nobody = torch.zeros(0, dtype=torch.long)
 
     def keeps_target(reset):
-        env.step(torch.ones(1, *env.spec.action.shape))
+        env.batch.step(torch.ones(1, *env.spec.action.shape))
         (before,) = (target.clone() for target in task.agent.get_controller_state()["arm"].values())
         reset()
         (after,) = task.agent.get_controller_state()["arm"].values()
         return torch.equal(before, after)
 
     assert not keeps_target(lambda: task.reset(options={"env_idx": nobody}))
-    assert keeps_target(lambda: env.restart(nobody))
-    assert not keeps_target(lambda: env.restart(torch.tensor([0])))
+    assert keeps_target(lambda: env._reset_some(nobody))
+    assert not keeps_target(lambda: env._reset_some(torch.tensor([0])))
 
 
 def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
@@ -127,29 +129,29 @@ def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
     state, cloud = (plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode=m))) for m in ("state", "pointcloud"))
     card = torch.device("cuda:3")
     for has_driver, plan, renderer in ((True, cloud, "cuda:3"), (False, state, None)):
-        monkeypatch.setattr(batched, "draws_on_card", lambda _, answer=has_driver: answer)
-        arguments = batched.backend_arguments(plan, 4096, card)
+        monkeypatch.setattr(our_backend, "draws_on_card", lambda _, answer=has_driver: answer)
+        arguments = backend_arguments(plan, 4096, card)
         read = backend.parse_sim_and_render_backend(arguments["sim_backend"], arguments["render_backend"])
         assert (read.device, read.sim_device, read.render_device) == (card, "cuda:3", renderer)
         assert (read.sim_backend, arguments["num_envs"]) == ("physx_cuda", 4096)
     with pytest.raises(InputError, match="needs the card's Vulkan driver"):
-        batched.backend_arguments(cloud, 4096, card)
+        backend_arguments(cloud, 4096, card)
 
 
 def test_render_backend_none_is_honoured_on_a_gpu_that_has_a_driver(monkeypatch):
-    monkeypatch.setattr(batched, "draws_on_card", lambda _: True)
+    monkeypatch.setattr(our_backend, "draws_on_card", lambda _: True)
     plan = plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode="state", render_backend="none")))
-    assert batched.backend_arguments(plan, 4096, torch.device("cuda:3"))["render_backend"] == "none"
+    assert backend_arguments(plan, 4096, torch.device("cuda:3"))["render_backend"] == "none"
 
 
 def test_each_rank_draws_objects_of_its_own_and_keeps_them():
     def pegs(*seeds):
         keys = dict(env_name="PegInsertionSide-v1", reconfiguration_freq=0)
-        env, sizes = batched.ManiSkill3Batch(EnvSettings.from_cfg(keys), 1, CPU), []
+        env, sizes = ManiSkill3VecEnv(EnvSettings.from_cfg(keys), 1, CPU, {}), []
         for seed in seeds:
             env.reset(seed)
-            env.restart(torch.tensor([0]))
-            sizes.append(env.vector.base_env.peg_half_sizes.tolist())
+            env._reset_some(torch.tensor([0]))
+            sizes.append(env.batch.base_env.peg_half_sizes.tolist())
         return sizes
 
     first, later = pegs(1, 2)
@@ -174,5 +176,5 @@ def test_a_batch_too_large_for_its_card_names_the_size_to_lower(said):
 
 
 def test_without_a_card_a_rank_has_one_instance_and_says_so(caplog):
-    assert collector_for(num_envs=4096).simulators.num_envs == 1
+    assert collector_for(num_envs=4096).vec_env.num_envs == 1
     assert "has 1 instance(s) in a rank, not the 4,096" in caplog.text

@@ -9,7 +9,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from pyrl.errors import InputError
-from pyrl.sim.maniskill2.simulator import sapien
+from pyrl.sim.maniskill.control import POSE_MODES, STEP_METRES, STEP_RADIANS, shortened
+from pyrl.sim.maniskill2.simulator import controllers, sapien
 from pyrl.spaces import Array
 
 # isort: split
@@ -22,12 +23,8 @@ _FROM_JOINT_POSITIONS = {
     "pd_joint_target_delta_pos": replay_trajectory.qpos_to_pd_joint_target_delta_pos,
     "pd_joint_vel": replay_trajectory.qpos_to_pd_joint_vel,
 }
-_FROM_POSE = ("pd_ee_delta_pose", "pd_ee_delta_pos", "pd_ee_target_delta_pose", "pd_ee_target_delta_pos")
-CONTROL_MODES = (*_FROM_POSE, *_FROM_JOINT_POSITIONS)
+CONTROL_MODES = (*POSE_MODES, *_FROM_JOINT_POSITIONS)
 
-# The most that the end-effector controllers move and turn their target in a step.
-_STEP_METRES = 0.1
-_STEP_RADIANS = 0.1
 _GRAVITY = 9.81
 
 
@@ -51,18 +48,18 @@ class ArmControl:
         """The arm's action for one step along the straight path to a pose of the hand in the world."""
         hand = self._kinematics.ee_pose
         error = hand.inv() * target
-        shift = _shortened(gain * error.p, _STEP_METRES, np.inf)
-        turn = _shortened(gain * Rotation.from_quat(np.roll(error.q, -1)).as_rotvec(), _STEP_RADIANS)
+        shift = shortened(gain * error.p, STEP_METRES, np.inf)
+        turn = shortened(gain * Rotation.from_quat(np.roll(error.q, -1)).as_rotvec(), STEP_RADIANS)
         step = sapien.Pose(shift, np.roll(Rotation.from_rotvec(turn).as_quat(), 1))
         waypoint = self._robot.pose.inv() * hand * step
-        if self._mode in _FROM_POSE:
+        if self._mode in POSE_MODES:
             return self._for_pose(waypoint)[0]
         positions = self._kinematics.compute_ik(waypoint)
         return self._for_joints(self._kinematics.qpos if positions is None else positions)[0]
 
     def toward_joints(self, positions: Array) -> tuple[Array, bool]:
         """The arm's action for these joint positions, and whether one step can ask for all of the way."""
-        if self._mode not in _FROM_POSE:
+        if self._mode not in POSE_MODES:
             return self._for_joints(positions)
         all_joints = self._robot.get_qpos()
         all_joints[self._kinematics.joint_indices] = positions
@@ -86,15 +83,46 @@ class ArmControl:
         wanted = replay_trajectory.delta_pose_to_pd_ee_delta(
             self._arm, start.inv() * target_from_base, pos_only=self._mode.endswith("_pos")
         )
-        action = np.concatenate([_shortened(wanted[:3], 1, np.inf), _shortened(wanted[3:], 1)])
+        action = np.concatenate([shortened(wanted[:3], 1, np.inf), shortened(wanted[3:], 1)])
         return action, np.allclose(action, wanted, atol=1e-3)
 
     def _for_joints(self, positions: Array) -> tuple[Array, bool]:
         wanted = _FROM_JOINT_POSITIONS[self._mode](self._arm, positions)
-        action = _shortened(wanted, 1, np.inf) if self._arm.config.normalize_action else wanted
+        action = shortened(wanted, 1, np.inf) if self._arm.config.normalize_action else wanted
         return action, np.allclose(action, wanted, atol=1e-3)
 
 
-def _shortened(vector: Array, limit: float, norm: float = 2) -> Array:
-    """Scaled, not clipped, so that the direction stays."""
-    return vector / max(1.0, float(np.linalg.norm(vector, norm)) / limit)
+def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) -> Array:
+    """Each step's arm targets, then any gripper's action. Call it after a reset; it disturbs the env."""
+    agent = native.agent
+    sources = [name for name, controller in agent.controllers.items() if _has_joint_targets(controller)]
+    if mode not in sources:
+        others = f", or use demonstrations in one of: {', '.join(sources)}" if sources else ""
+        raise InputError(
+            f"its controller {mode!r} cannot be converted to {agent.control_mode!r}. Set "
+            f"env_cfg.control_mode={mode}{others}."
+        )
+    own_mode = agent.control_mode
+    if actions.shape[1:] != agent.controllers[mode].action_space.shape:
+        raise InputError(f"its actions have shape {actions.shape[1:]}, which is not that of {mode}.")
+    if states is not None:
+        native.set_state(states[0])
+    agent.set_control_mode(mode)
+    targets = []
+    for step, action in enumerate(actions):
+        if states is not None and len(states) > len(actions):
+            native.set_state(states[step])
+            agent.set_action(action)
+        else:
+            native.step_action(action)
+        parts = agent.controller.to_action_dict(action)
+        parts["arm"] = agent.controller.controllers["arm"]._target_qpos
+        targets.append(agent.controller.from_action_dict(parts))
+    agent.set_control_mode(own_mode)
+    return np.array(targets)
+
+
+def _has_joint_targets(controller: Any) -> bool:
+    """The end-effector controllers are of this class too, as are those that a soft-body task adds."""
+    parts = getattr(controller, "controllers", {})
+    return list(parts)[:1] == ["arm"] and isinstance(parts["arm"], controllers.PDJointPosController)

@@ -7,19 +7,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.spatial.transform import Rotation
 
 from pyrl.errors import InputError
+from pyrl.sim.maniskill.control import POSE_MODES, STEP_METRES, STEP_RADIANS, shortened
+from pyrl.sim.maniskill3.env import restore
 from pyrl.sim.maniskill3.simulator import kinematics, sapien, structs
 from pyrl.spaces import Array
 
-_FROM_POSE = ("pd_ee_delta_pose", "pd_ee_delta_pos", "pd_ee_target_delta_pose", "pd_ee_target_delta_pos")
 _FROM_JOINTS = ("pd_joint_pos", "pd_joint_delta_pos", "pd_joint_target_delta_pos")
-CONTROL_MODES = (*_FROM_POSE, *_FROM_JOINTS)
-
-# The most that the end-effector controllers move and turn their target in a step.
-_STEP_METRES = 0.1
-_STEP_RADIANS = 0.1
+CONTROL_MODES = (*POSE_MODES, *_FROM_JOINTS)
+SOURCE_MODES = (*CONTROL_MODES, "pd_ee_pose")
 
 
 class ArmControl:
@@ -39,10 +38,10 @@ class ArmControl:
         """The arm's action for one step along the straight path to a pose of the hand in the world."""
         to_base = self._agent.robot.pose.sp.inv()
         hand, target = to_base * self._kinematics.end_link.pose.sp, to_base * target
-        shift = _shortened(gain * (target.p - hand.p), _STEP_METRES, np.inf)
-        turn = Rotation.from_rotvec(_shortened(gain * _turn(hand, target).as_rotvec(), _STEP_RADIANS))
+        shift = shortened(gain * (target.p - hand.p), STEP_METRES, np.inf)
+        turn = Rotation.from_rotvec(shortened(gain * _turn(hand, target).as_rotvec(), STEP_RADIANS))
         waypoint = sapien.Pose(hand.p + shift, np.roll((turn * _rotation(hand)).as_quat(), 1))
-        if self._mode in _FROM_POSE:
+        if self._mode in POSE_MODES:
             return self._for_pose(waypoint)[0]
         positions = self._kinematics.compute_ik(structs.Pose.create(waypoint), self._agent.robot.get_qpos())
         return self._for_joints((self._arm.qpos if positions is None else positions)[0].numpy())[0]
@@ -59,7 +58,7 @@ class ArmControl:
 
     @cached_property
     def _kinematics(self) -> Any:
-        if self._mode in _FROM_POSE:
+        if self._mode in POSE_MODES:
             return self._arm.kinematics
         agent, joints = self._agent, self._arm.active_joint_indices
         return kinematics.Kinematics(agent.urdf_path, agent.ee_link_name, agent.robot, joints)
@@ -68,11 +67,11 @@ class ArmControl:
         config = self._arm.config
         start = (self._arm._target_pose if config.use_target else self._arm.ee_pose_at_base).sp
         wanted = (target_from_base.p - start.p) / config.pos_upper
-        action = _shortened(wanted, 1, np.inf)
+        action = shortened(wanted, 1, np.inf)
         if self._mode.endswith("_pose"):
             # The controller scales by the lower bound, which is negative.
             angles = _turn(start, target_from_base).as_euler("XYZ") / config.rot_lower
-            wanted, action = np.append(wanted, angles), np.append(action, _shortened(angles, 1))
+            wanted, action = np.append(wanted, angles), np.append(action, shortened(angles, 1))
         return action, np.allclose(action, wanted, atol=1e-3)
 
     def _for_joints(self, positions: Array) -> tuple[Array, bool]:
@@ -81,7 +80,7 @@ class ArmControl:
             return positions, True
         start = self._arm._target_qpos if config.use_target else self._arm.qpos
         wanted = (positions - start[0].numpy()) / config.upper
-        action = _shortened(wanted, 1, np.inf)
+        action = shortened(wanted, 1, np.inf)
         return action, np.allclose(action, wanted, atol=1e-3)
 
 
@@ -93,6 +92,33 @@ def _turn(start: Any, end: Any) -> Rotation:
     return _rotation(end) * _rotation(start).inv()
 
 
-def _shortened(vector: Array, limit: float, norm: float = 2) -> Array:
-    """Scaled, not clipped, so that the direction stays."""
-    return vector / max(1.0, float(np.linalg.norm(vector, norm)) / limit)
+def joint_targets(native: Any, mode: str, actions: Array, states: Array | None) -> Array:
+    """Each step's arm targets, then any gripper's action. Call it after a reset; it disturbs the env."""
+    agent, own_mode = native.agent, native.control_mode
+    # It refuses a robot or a controller that nothing can be converted to.
+    ArmControl(native)
+    if mode not in SOURCE_MODES or mode not in agent.supported_control_modes:
+        raise InputError(
+            f"its controller {mode!r} cannot be converted to {own_mode!r}. Set "
+            f"env_cfg.control_mode={mode}, or use demonstrations in one of: {', '.join(SOURCE_MODES)}."
+        )
+    if states is not None:
+        restore(native, states[0])
+    agent.set_control_mode(mode)
+    try:
+        if actions.shape[1:] != agent.single_action_space.shape:
+            raise InputError(f"its actions have shape {actions.shape[1:]}, which is not that of {mode}.")
+        agent.controller.reset()
+        targets = []
+        for step, action in enumerate(torch.tensor(actions)[:, None]):
+            if states is not None and len(states) > len(actions):
+                restore(native, states[step])
+                agent.set_action(action)
+            else:
+                native._step_action(action)
+            arm = agent.controller.controllers["arm"]
+            gripper = actions[step, arm.single_action_space.shape[0] :]
+            targets.append(np.append(arm._target_qpos[0].numpy(), gripper))
+    finally:
+        agent.set_control_mode(own_mode)
+    return np.array(targets)

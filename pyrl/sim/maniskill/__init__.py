@@ -1,0 +1,1 @@
+"""What the back ends of ManiSkill2 and ManiSkill3 have in common."""
