@@ -21,7 +21,7 @@ from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from pyrl.config.schema import format_bytes
 from pyrl.data.batch import SampleSpec
 from pyrl.data.buffer_config import BufferConfig, Recording
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.scanning import scan
 from pyrl.demos.convert import read_sources, replay
 from pyrl.demos.merge import merge
 from pyrl.demos.parts import demo_setup, parts_for

@@ -102,7 +102,7 @@ def surroundings(env, item):
 
 def write_reach_demos(path, episodes=6, **env_options):
     """Scripted demonstrations that head straight for the goal."""
-    from pyrl.data.demo_files.writing import Episode, write_demos
+    from pyrl.data.formats.writing import Episode, write_demos
     from pyrl.sim.make import make_env
 
     env = make_env(dict(env_name="Reach-v9", **env_options))

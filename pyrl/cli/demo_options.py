@@ -8,7 +8,7 @@ from pyrl.errors import InputError
 from pyrl.utils.files import H5, guarded_output
 
 if TYPE_CHECKING:
-    from pyrl.data.demo_files.contents import DemoFile
+    from pyrl.data.formats.contents import DemoFile
     from pyrl.demos.convert import Conversion
     from pyrl.demos.parts import Tally
     from pyrl.sim.vec.setup import WorkerSetup
@@ -37,7 +37,7 @@ def simulator_setup(config: Any, overrides: list[str]) -> "WorkerSetup":
 
 
 def one_file(name: str, where: str, verb: str) -> Path:
-    from pyrl.data.demo_files.search import find_files
+    from pyrl.data.formats.search import find_files
 
     paths = find_files(name, where)
     if len(paths) > 1:
@@ -48,7 +48,7 @@ def one_file(name: str, where: str, verb: str) -> Path:
 def convert_file(
     file: "DemoFile", output: Path, setup: "WorkerSetup", conversion: "Conversion", args: argparse.Namespace
 ) -> None:
-    from pyrl.data.demo_files.agreement import warn_of
+    from pyrl.data.formats.agreement import warn_of
     from pyrl.demos.convert import convert, replay_doubts
     from pyrl.demos.parts import settings_hash
 

@@ -57,8 +57,8 @@ def add_tools(commands: Any) -> None:
 
 
 def _convert_state(args: argparse.Namespace) -> None:
-    from pyrl.data.demo_files.scanning import scan
-    from pyrl.data.demo_files.sidecar import read_sidecar
+    from pyrl.data.formats.scanning import scan
+    from pyrl.data.formats.sidecar import read_sidecar
     from pyrl.demos.convert import Conversion
     from pyrl.sim.settings import EnvSettings
     from pyrl.spaces import task_arguments
@@ -94,7 +94,7 @@ def _merge_trajectory(args: argparse.Namespace) -> None:
 
 
 def _merge_matches(folders: list[Path], pattern: str, output: Path, force: bool) -> None:
-    from pyrl.data.demo_files.contents import is_cached
+    from pyrl.data.formats.contents import is_cached
     from pyrl.demos.merge import merge
 
     if not pattern or Path(pattern).is_absolute():

@@ -20,7 +20,7 @@ from pyrl.errors import InputError
 from pyrl.utils.files import H5, guarded_output
 
 if TYPE_CHECKING:
-    from pyrl.data.demo_files.contents import DemoFile
+    from pyrl.data.formats.contents import DemoFile
 
 _CONFIG_HELP = "a config file or a shipped config's name; only its env_cfg is used"
 
@@ -109,7 +109,7 @@ def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
 
 def _record(args: argparse.Namespace) -> None:
     from pyrl.data.buffer_config import Recording
-    from pyrl.data.demo_files.sidecar import sidecar_path
+    from pyrl.data.formats.sidecar import sidecar_path
     from pyrl.demos.fingerprint import source_of
     from pyrl.demos.parts import settings_hash
     from pyrl.demos.record import find_maker, record_raw, record_ready
@@ -135,7 +135,7 @@ def _record(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from pyrl.data.demo_files.scanning import scan
+    from pyrl.data.formats.scanning import scan
     from pyrl.demos.convert import Conversion
 
     conversion = Conversion(episode_limit(args.num, "--num"), args.keep_failed)
@@ -145,8 +145,8 @@ def _convert(args: argparse.Namespace) -> None:
 
 def _augment(args: argparse.Namespace) -> None:
     from pyrl.data.buffer_config import Augmentation
-    from pyrl.data.demo_files.agreement import warn_of
-    from pyrl.data.demo_files.scanning import scan
+    from pyrl.data.formats.agreement import warn_of
+    from pyrl.data.formats.scanning import scan
     from pyrl.demos.augment import augment, check_retraceable
     from pyrl.demos.convert import replay_doubts
     from pyrl.demos.parts import settings_hash
@@ -167,15 +167,15 @@ def _augment(args: argparse.Namespace) -> None:
 
 
 def _merge(args: argparse.Namespace) -> None:
-    from pyrl.data.demo_files.search import find_files
+    from pyrl.data.formats.search import find_files
     from pyrl.demos.merge import merge
 
     report(args.output, merge(args.output, find_files(args.sources, "SRC"), force=args.force))
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    from pyrl.data.demo_files.agreement import warn_of
-    from pyrl.data.demo_files.scanning import scan
+    from pyrl.data.formats.agreement import warn_of
+    from pyrl.data.formats.scanning import scan
     from pyrl.demos.from_minari import readable
     from pyrl.demos.summary import summarize
 

@@ -25,9 +25,9 @@ from pyrl.config.schema import (
     key_path,
     within,
 )
-from pyrl.data.demo_files.contents import DemoFile
-from pyrl.data.demo_files.scanning import scan
 from pyrl.data.demo_set import DemoOrder, DemoSet
+from pyrl.data.formats.contents import DemoFile
+from pyrl.data.formats.scanning import scan
 from pyrl.errors import InputError, Problems, suggest
 from pyrl.registry import BUFFERS, entries, look_up
 from pyrl.spaces import EnvSpec

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
-from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
+from pyrl.data.formats.contents import DemoFile, EpisodeEntry
+from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec, EnvSpec, Obs
 from pyrl.utils.pulse import pulse

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrl.data.buffer_config import Augmentation
-from pyrl.data.demo_files.agreement import check_success
-from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
-from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
-from pyrl.data.demo_files.writing import Episode
+from pyrl.data.formats.agreement import check_success
+from pyrl.data.formats.contents import DemoFile, EpisodeEntry
+from pyrl.data.formats.reading import EpisodeReader, open_scanned
+from pyrl.data.formats.writing import Episode
 from pyrl.demos.convert import (
     Conversion,
     Source,

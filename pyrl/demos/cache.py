@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pyrl.data.demo_files.contents import CACHED_SUFFIX, lock_path
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.contents import CACHED_SUFFIX, lock_path
+from pyrl.data.formats.scanning import scan
 from pyrl.errors import InputError
 
 logger = logging.getLogger(__name__)

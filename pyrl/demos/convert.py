@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyrl.data.demo_files.agreement import Doubts, check_success, differences, other_arguments
-from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout
-from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
-from pyrl.data.demo_files.writing import Episode
+from pyrl.data.formats.agreement import Doubts, check_success, differences, other_arguments
+from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout
+from pyrl.data.formats.reading import EpisodeReader, open_scanned
+from pyrl.data.formats.writing import Episode
 from pyrl.demos.parts import WARN_BELOW_SUCCESS, Tally, demo_setup, parts_for, settings_hash
 from pyrl.demos.tape import Tape
 from pyrl.errors import InputError

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pyrl.config.schema import Cfg
-from pyrl.data.demo_files.contents import FORMAT_VERSION, stamp
+from pyrl.data.formats.contents import FORMAT_VERSION, stamp
 from pyrl.registry import WRAPPERS, entries
 from pyrl.sim.make import find_backend
 from pyrl.sim.settings import EnvSettings

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pyrl.data.demo_files.contents import FORMAT_VERSION
-from pyrl.data.demo_files.hdf5 import list_arrays, open_hdf5
-from pyrl.data.demo_files.minari_sets import HDF5_STEPS, METADATA, SPACES, needs_translation, task_of
-from pyrl.data.demo_files.sidecar import read_json
-from pyrl.data.demo_files.writing import Episode, write_demos
+from pyrl.data.formats.contents import FORMAT_VERSION
+from pyrl.data.formats.hdf5 import list_arrays, open_hdf5
+from pyrl.data.formats.minari import HDF5_STEPS, METADATA, SPACES, needs_translation, task_of
+from pyrl.data.formats.sidecar import read_json
+from pyrl.data.formats.writing import Episode, write_demos
 from pyrl.demos.cache import cache_path, is_made, make_once
 from pyrl.errors import InputError
 from pyrl.sim.gymnasium_spaces import ActionConverter, ObservationConverter

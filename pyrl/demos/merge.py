@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from pyrl.config.schema import format_bytes
-from pyrl.data.demo_files.agreement import MUST_AGREE, SHOULD_AGREE, differences, known_identity, warn_of
-from pyrl.data.demo_files.contents import DemoFile, Layout
-from pyrl.data.demo_files.reading import open_scanned
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.sidecar import read_sidecar, sidecar_path
-from pyrl.data.demo_files.writing import create_hdf5, write_header
+from pyrl.data.formats.agreement import MUST_AGREE, SHOULD_AGREE, differences, known_identity, warn_of
+from pyrl.data.formats.contents import DemoFile, Layout
+from pyrl.data.formats.reading import open_scanned
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.sidecar import read_sidecar, sidecar_path
+from pyrl.data.formats.writing import create_hdf5, write_header
 from pyrl.demos.parts import Tally
 from pyrl.errors import InputError, Problems, RunError
 from pyrl.spaces import TASK_ARGUMENTS

@@ -13,7 +13,7 @@ import h5py
 from filelock import FileLock, Timeout
 
 from pyrl.config.schema import format_bytes
-from pyrl.data.demo_files.writing import Episode, create_hdf5, write_episode, write_header
+from pyrl.data.formats.writing import Episode, create_hdf5, write_episode, write_header
 from pyrl.demos.fingerprint import fingerprint
 from pyrl.errors import InputError, RunError
 from pyrl.sim.env import Env

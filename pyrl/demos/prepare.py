@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pyrl.data.buffer_config import BufferConfig, Recording
-from pyrl.data.demo_files.agreement import (
+from pyrl.data.formats.agreement import (
     Doubts,
     check_agreement,
     check_learnable,
@@ -20,11 +20,11 @@ from pyrl.data.demo_files.agreement import (
     warn_of,
     warn_of_repeats,
 )
-from pyrl.data.demo_files.contents import DemoFile
-from pyrl.data.demo_files.layouts import column_name
-from pyrl.data.demo_files.reading import EpisodeReader, open_scanned, require_unchanged
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.search import find_files
+from pyrl.data.formats.contents import DemoFile
+from pyrl.data.formats.layouts import column_name
+from pyrl.data.formats.reading import EpisodeReader, open_scanned, require_unchanged
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.search import find_files
 from pyrl.demos.augment import (
     RETRACED,
     augment,

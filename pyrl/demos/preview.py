@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry
-from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
+from pyrl.data.formats.contents import DemoFile, EpisodeEntry
+from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.vec.jobs import run_jobs

@@ -11,9 +11,9 @@ import h5py
 import numpy as np
 
 from pyrl.data.buffer_config import Recording
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.sidecar import sidecar_path
-from pyrl.data.demo_files.writing import Episode, write_episode, write_raw_episode
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.sidecar import sidecar_path
+from pyrl.data.formats.writing import Episode, write_episode, write_raw_episode
 from pyrl.demos.cache import cache_path, is_made, make_once
 from pyrl.demos.convert import Conversion, convert
 from pyrl.demos.fingerprint import source_of

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from pyrl.data.demo_files.contents import DemoFile
+from pyrl.data.formats.contents import DemoFile
 from pyrl.spaces import TASK_ARGUMENTS
 
 

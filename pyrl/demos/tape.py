@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrl.data.demo_files.writing import Episode
+from pyrl.data.formats.writing import Episode
 from pyrl.errors import InputError
 from pyrl.sim.env import Env, Step
 from pyrl.spaces import Array, Obs

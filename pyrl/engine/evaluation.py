@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from pyrl.config.schema import Cfg, CountOrAll, Positive, PositiveCount
-from pyrl.data.demo_files.writing import Episode, write_demos
+from pyrl.data.formats.writing import Episode, write_demos
 from pyrl.distributed import Group
 from pyrl.engine.playing import Actor, Assignment, play
 from pyrl.engine.run_folder import RunFolder

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pyrl.data.batch import SampleSpec
-from pyrl.data.demo_files.reading import unchanged
+from pyrl.data.formats.reading import unchanged
 from pyrl.distributed import Group
 from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.evaluation import EvaluationSite

@@ -11,7 +11,7 @@ from pyrl.agents.base import AgentContext
 from pyrl.config.schema import format_bytes
 from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
 from pyrl.data.buffer_config import BufferConfig
-from pyrl.data.demo_files.contents import stamp
+from pyrl.data.formats.contents import stamp
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.engine.checkpoints import Checkpoint
 from pyrl.engine.idle_keys import report_idle_in_job

@@ -72,7 +72,7 @@ def _setups(
 
 
 def _spec_without_env(recipe: "Recipe") -> EnvSpec:
-    from pyrl.data.demo_files.search import find_files
+    from pyrl.data.formats.search import find_files
     from pyrl.demos.prepare import spec_from_demos
 
     demos = recipe.demos

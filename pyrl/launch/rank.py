@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from pyrl.data.demo_files.reading import unchanged
+from pyrl.data.formats.reading import unchanged
 from pyrl.distributed import Group, LostRankError
 from pyrl.engine.job import Job, RunResult
 from pyrl.engine.scoring import score_checkpoint

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pyrl.config.text import config_source, flatten
-from pyrl.data.demo_files.search import find_files
+from pyrl.data.formats.search import find_files
 from pyrl.engine.job import Job
 from pyrl.engine.run_folder import RunFolder
 from pyrl.errors import InputError

@@ -1,1 +1,1 @@
-"""Networks, action heads and the policy."""
+"""Backbones, encoders and action heads, and the actor and critic that are made of them."""

@@ -10,17 +10,16 @@ from torch import Tensor, nn
 from pyrl.config.placeholders import resolve_placeholders
 from pyrl.config.schema import Cfg, PositiveCount, invalid, key_path
 from pyrl.errors import InputError
-from pyrl.networks.columns import describe_columns
 from pyrl.networks.distributions import Distribution
 from pyrl.networks.inputs import TensorObs, blank_obs, join, keys_read, with_actions
-from pyrl.networks.mlp import LinearMLP
+from pyrl.networks.mlp import LinearMLP, describe_columns
 from pyrl.networks.visuomotor import EncoderDecoder, Visuomotor
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import STATE, EnvSpec
 
 logger = logging.getLogger(__name__)
 
-_DRY_RUN_ROWS = 2
+_DRY_RUN_SAMPLES = 2
 
 
 class Trunk(nn.Module):
@@ -169,12 +168,13 @@ def build_critic(
     if share_with is not None:
         device = next(share_with.parameters()).device
         critic.to(device)
-    actions = torch.zeros(_DRY_RUN_ROWS, len(spec.action_low), device=device) if takes_actions else None
+    actions = torch.zeros(_DRY_RUN_SAMPLES, len(spec.action_low), device=device) if takes_actions else None
     values = _dry_run(critic, spec, key, lambda obs: critic(obs, actions), device)
-    if values.shape != (_DRY_RUN_ROWS, len(critic.values)):
-        width = values.numel() // (_DRY_RUN_ROWS * len(critic.values))
+    if values.shape != (_DRY_RUN_SAMPLES, len(critic.values)):
+        width = values.numel() // (_DRY_RUN_SAMPLES * len(critic.values))
         raise invalid(
-            key, f"must give one value a row, of shape (B, 1), but gives {width}. End its mlp_spec with 1."
+            key,
+            f"must give one value per sample, of shape (B, 1), but gives {width}. End its mlp_spec with 1.",
         )
     return critic
 
@@ -197,7 +197,7 @@ def _dry_run(
     was_training = network.training
     network.eval()
     try:
-        return call(blank_obs(spec, _DRY_RUN_ROWS, device))
+        return call(blank_obs(spec, _DRY_RUN_SAMPLES, device))
     except (RuntimeError, KeyError, IndexError) as error:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in spec.obs.items())
         raise invalid(

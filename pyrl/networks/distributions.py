@@ -38,7 +38,7 @@ class Gaussian:
     """A diagonal normal. Its actions are clipped to `bounds`; its density takes no notice of that."""
 
     mean: Tensor
-    # Either one row for the whole batch, or one for each row.
+    # Either one row for the whole batch, or one for each sample.
     log_std: Tensor
     bounds: tuple[Tensor, Tensor] | None = None
 

@@ -28,8 +28,8 @@ class Head(nn.Module):
     def forward(self, outputs: Tensor) -> Distribution:
         if outputs.shape[1:] != (self.input_width,):
             raise InputError(
-                f"{self._where} ({type(self).__name__}) takes {self.input_width} numbers a row, but the "
-                f"network before it gives {' x '.join(map(str, outputs.shape[1:])) or 'a scalar'}. "
+                f"{self._where} ({type(self).__name__}) takes {self.input_width} numbers per sample, but "
+                f"the network before it gives {' x '.join(map(str, outputs.shape[1:])) or 'a scalar'}. "
                 f"End that network's mlp_spec with {self._placeholder!r}."
             )
         # Under autocast the outputs are 16 bits wide, which is too coarse for probability ratios.
@@ -99,10 +99,11 @@ class _LearnedStdHead(ContinuousHead):
         if log_std_bound[0] > log_std_bound[1]:
             raise invalid("log_std_bound", f"is {list(log_std_bound)}. Put the lower limit first.")
         if predict_std:
-            no_effect("init_log_std", because="with predict_std=True, the network gives the spread")
+            no_effect("init_log_std", because="with predict_std=True, the network gives the log std")
         elif not log_std_bound[0] <= init_log_std <= log_std_bound[1]:
             no_effect(
-                "init_log_std", because="it is outside log_std_bound, so the spread stays at that limit"
+                "init_log_std",
+                because="it is outside log_std_bound, so the log std stays at that limit",
             )
         self.log_std_bound = log_std_bound
         self.log_std = (
@@ -110,7 +111,7 @@ class _LearnedStdHead(ContinuousHead):
         )
 
     def split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The location, and the clamped log of the spread."""
+        """The location, and the clamped log of the standard deviation."""
         location, log_std = outputs.chunk(2, -1) if self.log_std is None else (outputs, self.log_std)
         return location, log_std.clamp(*self.log_std_bound)
 

@@ -68,8 +68,8 @@ def keys_read(network: nn.Module, keys: Iterable[str]) -> set[str]:
     return {key for key in offered if reads is None or reads(key)}
 
 
-def blank_obs(spec: EnvSpec, rows: int, device: torch.device | None = None) -> TensorObs:
+def blank_obs(spec: EnvSpec, count: int, device: torch.device | None = None) -> TensorObs:
     return {
-        key: torch.zeros((rows, *array.shape), dtype=getattr(torch, array.dtype), device=device)
+        key: torch.zeros((count, *array.shape), dtype=getattr(torch, array.dtype), device=device)
         for key, array in spec.obs.items()
     }

@@ -13,7 +13,7 @@ _CONSTANT_STD = 1e-6
 
 
 class RunningStats(nn.Module):
-    """The mean and variance of all rows seen so far. `width` is the length of a row."""
+    """The mean and variance of all samples seen so far, each of `width` numbers."""
 
     mean: Tensor
     var: Tensor
@@ -31,7 +31,7 @@ class RunningStats(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor, group: Group | None = None) -> None:
-        """Take in (N, width) or (N,) values: the rows of all ranks as one batch. N may differ, or be 0."""
+        """Take in (N, width) or (N,) values. All ranks' samples count as one batch; N may differ or be 0."""
         # Sums about the old mean, in float64, can be added over ranks and lose nothing to cancellation.
         offsets = values.reshape(-1, len(self.mean)).double() - self.mean
         sums = torch.stack([torch.ones_like(offsets).sum(0), offsets.sum(0), offsets.square().sum(0)])

@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyrl.config.schema import Cfg, invalid
-from pyrl.networks.columns import FEATURES
 from pyrl.networks.inputs import TensorObs, as_rows, join, keys_read
-from pyrl.networks.mlp import LinearMLP
+from pyrl.networks.mlp import FEATURES, LinearMLP
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import STATE, EnvSpec
 

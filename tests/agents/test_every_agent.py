@@ -16,7 +16,7 @@ from pyrl.agents.common.schedules import Schedule
 from pyrl.agents.imitation import Cloning
 from pyrl.config.schema import config_parameters
 from pyrl.errors import InputError, RunError
-from pyrl.networks.pointnet import gradients as point_gradients
+from pyrl.networks.pointnet import fused
 from pyrl.registry import AGENTS, entries
 from tests.agents.helpers import (
     CLOUD_SPEC,
@@ -217,7 +217,7 @@ def prepared_update(kind, spec, device="cpu", queued=False, **options):
 )
 def test_one_host_sync_for_each_gradient_step(kind, options, steps, spec, monkeypatch):
     # PointNet lists its winners this way on a GPU.
-    monkeypatch.setattr(point_gradients, "distinct_winners", point_gradients.repeated_winners)
+    monkeypatch.setattr(fused, "distinct_winners", fused.repeated_winners)
     assert host_syncs(prepared_update(kind, spec, **options)) == ["tolist"] * steps
 
 
@@ -227,7 +227,7 @@ def test_one_host_sync_for_each_gradient_step(kind, options, steps, spec, monkey
     [("PPO", dict(critic_warmup_epoch=1, max_kl=9.0), 3), ("BC", {}, 0), ("SAC", {}, 0)],
 )
 def test_queued_steps_wait_only_at_the_end_of_an_epoch(kind, options, epochs, spec, monkeypatch):
-    monkeypatch.setattr(point_gradients, "distinct_winners", point_gradients.repeated_winners)
+    monkeypatch.setattr(fused, "distinct_winners", fused.repeated_winners)
     syncs = host_syncs(prepared_update(kind, spec, queued=True, **options))
     assert len(syncs) == 2 * epochs
 

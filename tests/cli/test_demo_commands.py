@@ -13,7 +13,7 @@ from PIL import Image
 
 import pyrl
 from pyrl.cli.main import main
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.scanning import scan
 from tests.data.demo_samples import in_order, labels, write_ours, write_recording, write_robomimic
 from tests.runs import REPOSITORY, rows, toy_config
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from pyrl.cli import permute_cameras
 from pyrl.cli.main import main
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.writing import Episode, write_demos
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.writing import Episode, write_demos
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec, EnvSpec
 from pyrl.utils.files import guarded_output, write_text

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
 from pyrl.data.buffer_config import BufferConfig
-from pyrl.data.demo_files.writing import Episode, write_demos
+from pyrl.data.formats.writing import Episode, write_demos
 from pyrl.demos.prepare import prepare_demos, spec_from_demos
 from pyrl.spaces import ArraySpec, EnvSpec
 

@@ -10,7 +10,7 @@ import pytest
 
 from pyrl.config.placeholders import resolve_placeholders
 from pyrl.data.buffer_config import BufferConfig
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.scanning import scan
 from pyrl.demos.merge import merge
 from pyrl.demos.prepare import prepare_demos, spec_from_demos
 from pyrl.errors import InputError

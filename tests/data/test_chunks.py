@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.data.demo_files.chunks import RowReader
+from pyrl.data.formats.reading import RowReader
 from pyrl.errors import InputError
 from tests.data.demo_samples import in_order
 

@@ -9,9 +9,10 @@ import h5py
 import numpy as np
 import pytest
 
-from pyrl.data.demo_files.contents import Layout
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.search import find_files
+from pyrl.data.batch import SampleSpec
+from pyrl.data.formats.contents import Layout
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.search import find_files
 from pyrl.demos.prepare import read_start_states, spec_from_demos
 from pyrl.errors import InputError
 from tests.data.demo_samples import (
@@ -45,7 +46,7 @@ def test_a_recording_may_have_any_kind_of_observation(tmp_path, more, keys):
     path = write_recording(tmp_path / "a.h5", more=more)
     assert list(scan(path).obs) == keys and scan(path).steps == 6
     for key in keys:
-        batch = in_order(path, ("obs", "actions", "next_obs", "dones"))
+        batch = in_order(path, SampleSpec(("obs", "actions", "next_obs", "dones")))
         assert batch.obs[key][:, 0].tolist() == [0, 2, 4] * 2
         assert batch.next_obs[key][:, 0].tolist() == [2, 4, 6] * 2
         assert batch.dones.tolist() == [False, False, True] * 2
@@ -240,7 +241,7 @@ def test_maniskill3s_mark_of_failure_counts(tmp_path):
 READ_EVERY_EPISODE = """
 import sys, threading
 from pathlib import Path
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.scanning import scan
 from pyrl.data.demo_order import Piece
 from pyrl.data.demo_set import DemoSet
 import psutil

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
-from pyrl.data.demo_files.reading import EpisodeReader
 from pyrl.data.demo_set import DemoSet
 from pyrl.data.demo_stream import Uploader
+from pyrl.data.formats.reading import EpisodeReader
 from pyrl.errors import InputError
 from tests.data.demo_samples import (
     CLONING,

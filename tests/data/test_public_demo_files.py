@@ -4,10 +4,10 @@ import h5py
 import numpy as np
 import pytest
 
-from pyrl.data.demo_files.hdf5 import open_hdf5
-from pyrl.data.demo_files.reading import EpisodeReader
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.sidecar import read_sidecar
+from pyrl.data.formats.hdf5 import open_hdf5
+from pyrl.data.formats.reading import EpisodeReader
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.sidecar import read_sidecar
 from pyrl.demos.summary import summarize
 from pyrl.errors import InputError
 from tests.data.demo_samples import TRANSITIONS, in_order, prepare

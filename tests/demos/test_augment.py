@@ -11,7 +11,7 @@ import pytest
 import pyrl
 from pyrl.cli.main import main
 from pyrl.data.buffer_config import Augmentation, BufferConfig, Recording
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.scanning import scan
 from pyrl.demos import augment, parts
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import plan_episode

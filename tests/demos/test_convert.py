@@ -13,8 +13,8 @@ import pytest
 
 from pyrl.config.imports import CustomImports
 from pyrl.data.buffer_config import BufferConfig, Recording
-from pyrl.data.demo_files.hdf5 import list_arrays, open_hdf5
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.hdf5 import list_arrays, open_hdf5
+from pyrl.data.formats.scanning import scan
 from pyrl.demos.cache import cache_path, make_once
 from pyrl.demos.convert import Conversion, convert
 from pyrl.demos.parts import parts_for

@@ -11,7 +11,7 @@ from PIL import Image
 
 from pyrl.cli.main import main
 from pyrl.data.buffer_config import Recording
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.scanning import scan
 from pyrl.demos.convert import Conversion, convert, read_sources, replay
 from pyrl.demos.record import record_raw
 from pyrl.errors import InputError

@@ -15,7 +15,7 @@ import tests.gymnasium_tasks  # noqa: F401
 import tests.toys  # noqa: F401
 from pyrl.cli.main import main
 from pyrl.data.buffer_config import BufferConfig
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.scanning import scan
 from pyrl.demos.prepare import prepare_demos
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env

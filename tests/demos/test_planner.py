@@ -9,8 +9,8 @@ import pytest
 
 from pyrl.cli.main import main
 from pyrl.data.buffer_config import Recording
-from pyrl.data.demo_files.contents import Layout
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.contents import Layout
+from pyrl.data.formats.scanning import scan
 from pyrl.demos.record import plan_episode
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.experts.planner import Waypoint, find_planner

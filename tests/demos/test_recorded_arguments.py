@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pyrl.data.buffer_config import Augmentation, BufferConfig, Recording
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.writing import write_raw_episode
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.writing import write_raw_episode
 from pyrl.demos.augment import augment
 from pyrl.demos.convert import Conversion, conversion_hash, convert, read_sources, replay
 from pyrl.demos.merge import merge

@@ -54,7 +54,7 @@ def test_the_folder_holds_what_the_manual_says(trained):
 
 
 def test_an_evaluation_writes_scores_videos_and_trajectories(trained):
-    from pyrl.data.demo_files.scanning import scan
+    from pyrl.data.formats.scanning import scan
 
     folder = trained.work_dir / "eval_4100"
     summary = json.loads((folder / "summary.json").read_text())

@@ -13,7 +13,7 @@ import pyrl
 from pyrl.config.load import load_config
 from pyrl.data.batch import SampleSpec
 from pyrl.data.buffer_config import BufferConfig
-from pyrl.data.demo_files.search import find_files
+from pyrl.data.formats.search import find_files
 from pyrl.engine.recipe import read_recipe
 from pyrl.sim.make import make_env
 from tests.agents.helpers import mlp

@@ -12,8 +12,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from pyrl.networks.pointnet import kernels as point_kernels
+from pyrl.networks.pointnet.fused import Layer
 from pyrl.networks.pointnet.pooling import kernels
-from pyrl.networks.pointnet.search import Layer
 
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.int64: "*i64", int: "i32", float: "fp32"}
 

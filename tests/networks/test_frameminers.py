@@ -3,7 +3,7 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import build_critic
-from pyrl.networks.poses import matrix_to_quaternion, move_poses, quaternion_to_matrix
+from pyrl.networks.pointnet.frameminers import matrix_to_quaternion, move_poses, quaternion_to_matrix
 from pyrl.policies.actor import build_policy
 from tests.networks.helpers import CLOUD, agent_cfg, as_tensors, make_spec, pointnet, random_obs
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pyrl.errors import InputError
-from pyrl.networks.keypoints import PointKeypoints
+from pyrl.networks.pointnet.keypoints import PointKeypoints
 
 
 def test_a_keypoint_that_favours_red_is_the_middle_of_the_red_points():

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from pyrl.networks.pointnet import pooling as point_pooling
-from pyrl.networks.pointnet.gradients import backpropagate
+from pyrl.networks.pointnet.fused import Peaks, backpropagate, find_peaks
 from pyrl.networks.pointnet.model import PointLayers, _unpack
 from pyrl.networks.pointnet.pooling import Passes, checked_kernels, kernels, pool_with
-from pyrl.networks.pointnet.search import Peaks, find_peaks
 from tests.conftest import REPOSITORY
 
 # Widths from the input on; clouds; points. They cover padding, hidden layers too wide for the kernels, none

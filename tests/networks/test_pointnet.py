@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyrl.networks import matmul as products
-from pyrl.networks.pointnet import gradients as point_gradients
-from pyrl.networks.pointnet import search as point_search
+from pyrl.networks import matmul
+from pyrl.networks.pointnet import fused
 from pyrl.networks.pointnet.model import PointLayers, PointNet
 
 
@@ -85,19 +84,19 @@ def test_gradients_reach_the_learned_transforms(feature_transform):
 
 @pytest.mark.parametrize("values", [32 * 7, 32 * 50, 32 * 120])
 def test_pieces_of_a_cloud_or_of_a_batch_give_the_same(monkeypatch, values):
-    monkeypatch.setattr(point_search, "CPU_PIECE_VALUES", values)
-    monkeypatch.setattr(point_gradients, "CPU_PIECE_PAIRS", 64)
+    monkeypatch.setattr(fused, "CPU_CHUNK_VALUES", values)
+    monkeypatch.setattr(fused, "CPU_CHUNK_PAIRS", 64)
     assert_same_as_plain(trained_looking([8, 32]), clouds(5, 50))
 
 
 def test_the_gpu_way_of_listing_winners_gives_the_same(monkeypatch):
-    monkeypatch.setattr(point_gradients, "distinct_winners", point_gradients.repeated_winners)
+    monkeypatch.setattr(fused, "distinct_winners", fused.repeated_winners)
     assert_same_as_plain(trained_looking([8, 16, 32]), clouds(4, 50))
 
 
 @pytest.mark.parametrize("onednn", [True, False])
 def test_real_clouds_at_full_size_in_float32(golden, monkeypatch, onednn):
-    monkeypatch.setattr(products, "_mkl_is_held_back", lambda: onednn)
+    monkeypatch.setattr(matmul, "_mkl_is_held_back", lambda: onednn)
     with h5py.File(golden / "converted_pointcloud.h5", "r") as file:
         obs = {key: torch.tensor(file[f"traj_1/dict_str_obs/dict_str_{key}"][:6]) for key in ("xyz", "rgb")}
     network = trained_looking([64, 128, 512], dtype=torch.float32)
@@ -161,7 +160,7 @@ def test_byte_colours_equal_float_colours():
 
 
 def test_the_wide_layer_is_never_formed_for_the_whole_batch(monkeypatch):
-    monkeypatch.setattr(point_search, "CPU_PIECE_VALUES", 400 * 128 // torch.get_num_threads())
+    monkeypatch.setattr(fused, "CPU_CHUNK_VALUES", 400 * 128 // torch.get_num_threads())
     with LargestTensor() as operations:
         trained_looking([8, 16, 128])(clouds(16, 400)).sum().backward()
     assert operations.largest == 400 * 128

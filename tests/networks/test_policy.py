@@ -125,7 +125,7 @@ def test_a_users_own_network_serves_as_encoder_or_backbone(own_networks, nn_cfg)
         (
             STATE,
             mlp(5, 1),
-            r"head_cfg \(GaussianHead\) takes 2 numbers a row, but the network before it gives 1",
+            r"head_cfg \(GaussianHead\) takes 2 numbers per sample, but the network before it gives 1",
         ),
         (STATE, mlp(5), "needs an input width and an output width"),
         (STATE, mlp(5, 4, 2, act_cfg=dict(type="Relu")), "act_cfg.type is 'Relu'.*Did you mean"),

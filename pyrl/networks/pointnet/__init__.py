@@ -1,1 +1,1 @@
-"""PointNet, its fused CPU path and its Triton kernels."""
+"""Point-cloud networks: PointNet with its fused CPU path and its Triton kernels, and others."""

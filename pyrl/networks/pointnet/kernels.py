@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from pyrl.networks.pointnet import gradients as point_gradients
-from pyrl.networks.pointnet.search import Layer, Peaks
+from pyrl.networks.pointnet import fused
+from pyrl.networks.pointnet.fused import Layer, Peaks
 
 # A hidden layer's weight stays in a program's shared memory, so wider ones are left to torch. The last
 # layer may have any width.
@@ -53,13 +53,13 @@ def find_peaks(points: Tensor, layers: Sequence[Layer], with_winners: bool, exac
     winners = torch.empty_like(standardized, dtype=torch.int64)
     tiling, at_once = _tiling(points)["search"], max(1, POINTS_AT_ONCE // count)
     for start in range(0, clouds, at_once):
-        piece = slice(start, start + at_once)
-        rows = points[piece].flatten(0, 1).contiguous()
+        chunk = slice(start, start + at_once)
+        rows = points[chunk].flatten(0, 1).contiguous()
         for layer in hidden[:-1]:
             rows = _run_hidden(rows, layer, exact)
         halves, factors = _searchable(rows, hidden[-1:], gram, last.eps, exact)
         _search[(len(rows) // count * triton.cdiv(channels, tiling["CHANNELS"]),)](
-            *(halves, factors, centred, last.gain, standardized[piece], winners[piece], count),
+            *(halves, factors, centred, last.gain, standardized[chunk], winners[chunk], count),
             *(inputs, channels, halves.shape[2], min(halves.shape[2], WIDEST_HIDDEN), exact, with_winners),
             **tiling,
         )
@@ -75,10 +75,10 @@ def backpropagate(
     to_points: bool,
     exact: bool,
 ) -> tuple[Tensor | None, list[Tensor | None]]:
-    """As `point_gradients.backpropagate`, on one row for each channel and cloud."""
+    """As `fused.backpropagate`, on one row for each channel and cloud."""
     *hidden, last = layers
     if not hidden or not all(map(_fits, hidden)):
-        return point_gradients.backpropagate(points, layers, winners, standardized, grad, to_points)
+        return fused.backpropagate(points, layers, winners, standardized, grad, to_points)
     (clouds, count, _), (channels, inputs) = points.shape, last.weight.shape
     places = (winners.T + torch.arange(0, clouds * count, count, device=points.device)).flatten()
     activations = [points.flatten(0, 1).index_select(0, places)]
@@ -377,7 +377,7 @@ def _last_backward(
     EXACT: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The closed form of `point_gradients._LastLayer`. A tile has one channel's winners in several clouds."""
+    """The closed form of `fused._LastLayer`. A tile has one channel's winners in several clouds."""
     columns = tl.arange(0, PAD_IN)
     g, g_rest, g_scale = _split_tile(_load(gram, columns, IN, IN, PAD_IN))
     gram_grad = tl.zeros([PAD_IN, PAD_IN], tl.float32)

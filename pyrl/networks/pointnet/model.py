@@ -11,8 +11,8 @@ from pyrl.config.schema import Cfg, Positive, PositiveCount, invalid, key_path
 from pyrl.networks.inputs import POINT_KEYS, TensorObs, point_features, require_width
 from pyrl.networks.layers import RELU, make_activation, make_norm, needs_bias
 from pyrl.networks.mlp import LinearMLP
+from pyrl.networks.pointnet.fused import Layer
 from pyrl.networks.pointnet.pooling import pool_points
-from pyrl.networks.pointnet.search import Layer
 from pyrl.registry import NETWORKS
 
 POINT_NORM: Cfg = {"type": "LN1d", "eps": 1e-6}

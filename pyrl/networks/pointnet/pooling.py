@@ -15,8 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from pyrl.networks.matmul import product_dtype
-from pyrl.networks.pointnet.gradients import backpropagate
-from pyrl.networks.pointnet.search import Layer, Peaks, find_peaks
+from pyrl.networks.pointnet.fused import Layer, Peaks, backpropagate, find_peaks
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class Passes(NamedTuple):
 
 def pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
     """(B, points, inputs) to (B, outputs), with the same values whether or not gradients are on."""
-    # torch.compile would unroll the loops over pieces. As a decorator, `disable` would slow every import.
+    # torch.compile would unroll the loops over chunks. As a decorator, `disable` would slow every import.
     pool = torch.compiler.disable(_pool_points) if torch.compiler.is_compiling() else _pool_points
     return pool(points, layers)
 
@@ -84,14 +83,16 @@ def checked_kernels(
 def _largest_error(passes: Passes, widths: Sequence[int], to_points: bool, device: torch.device) -> float:
     """Of the outputs and of every gradient, against float64 on the CPU."""
     # A generator of its own leaves the run's random streams alone.
-    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
-    wanted = [draw(3, 150, widths[0])]
+    randn = partial(
+        torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu"
+    )
+    wanted = [randn(3, 150, widths[0])]
     for inputs, outputs in pairwise(widths):
-        wanted += [draw(outputs, inputs), draw(outputs), draw(outputs)]
+        wanted += [randn(outputs, inputs), randn(outputs), randn(outputs)]
     given = [tensor.to(device, torch.float32) for tensor in wanted]
     for tensor in wanted[not to_points :] + given[not to_points :]:
         tensor.requires_grad_()
-    epsilons, weights = [1e-6] * (len(widths) - 1), draw(3, widths[-1])
+    epsilons, weights = [1e-6] * (len(widths) - 1), randn(3, widths[-1])
     plain = wanted[0]
     for weight, gain, bias, eps in _layers(wanted[1:], epsilons):
         plain = functional.layer_norm(functional.linear(plain, weight), gain.shape, gain, bias, eps).relu()

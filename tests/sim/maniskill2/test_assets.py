@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pyrl.cli.main import main
-from pyrl.data.demo_files.scanning import scan
-from pyrl.data.demo_files.writing import write_episode, write_raw_episode
+from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.writing import write_episode, write_raw_episode
 from pyrl.demos.tape import Tape
 from pyrl.registry import WRAPPERS
 from pyrl.sim.maniskill2.cameras import EmbreeCameras

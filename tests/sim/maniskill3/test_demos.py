@@ -11,8 +11,8 @@ from mani_skill.utils.wrappers import RecordEpisode
 
 from pyrl.cli.main import main
 from pyrl.data.buffer_config import Augmentation
-from pyrl.data.demo_files.contents import Layout
-from pyrl.data.demo_files.scanning import scan
+from pyrl.data.formats.contents import Layout
+from pyrl.data.formats.scanning import scan
 from pyrl.demos import augment
 from pyrl.demos.convert import read_sources, replay
 from pyrl.errors import InputError

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pyrl.data.demo_files.contents import FORMAT_NAME, FORMAT_VERSION
+from pyrl.data.formats.contents import FORMAT_NAME, FORMAT_VERSION
 from pyrl.spaces import STATE, Array, EnvSpec, Obs
 from pyrl.utils.files import atomic_path, explain_full_disk
 from pyrl.version import __version__

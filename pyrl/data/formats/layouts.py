@@ -10,10 +10,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pyrl.data.demo_files.contents import FORMAT_NAME, FORMAT_VERSION, Layout
-from pyrl.data.demo_files.hdf5 import Stored
-from pyrl.data.demo_files.minari_sets import METADATA, task_of
-from pyrl.data.demo_files.sidecar import ListedEpisode, parse_json, read_json, read_sidecar
+from pyrl.data.formats.contents import FORMAT_NAME, FORMAT_VERSION, Layout
+from pyrl.data.formats.hdf5 import Stored
+from pyrl.data.formats.minari import METADATA, task_of
+from pyrl.data.formats.sidecar import ListedEpisode, parse_json, read_json, read_sidecar
 from pyrl.errors import InputError
 from pyrl.spaces import STATE, TASK_ARGUMENTS, ArraySpec, EnvSpec
 

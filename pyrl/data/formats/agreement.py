@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pyrl.data.demo_files.contents import DemoFile, Layout
-from pyrl.data.demo_files.reading import EpisodeReader, open_scanned
+from pyrl.data.formats.contents import DemoFile, Layout
+from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError, Problems
 from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments, with_unset_changes
 

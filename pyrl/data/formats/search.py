@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pyrl.config.schema import format_bytes
-from pyrl.data.demo_files.contents import is_cached
-from pyrl.data.demo_files.hdf5 import other_format
-from pyrl.data.demo_files.minari_sets import METADATA, main_file
+from pyrl.data.formats.contents import is_cached
+from pyrl.data.formats.hdf5 import other_format
+from pyrl.data.formats.minari import METADATA, main_file
 from pyrl.errors import InputError, Problems
 
 logger = logging.getLogger(__name__)

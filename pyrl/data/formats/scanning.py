@@ -11,10 +11,10 @@ import h5py
 import numpy as np
 
 from pyrl.config.schema import format_bytes
-from pyrl.data.demo_files.contents import DemoFile, EpisodeEntry, Layout, stamp
-from pyrl.data.demo_files.hdf5 import Stored, list_arrays, open_hdf5
-from pyrl.data.demo_files.layouts import Columns, group_columns, outline
-from pyrl.data.demo_files.sidecar import ListedEpisode, sidecar_path
+from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout, stamp
+from pyrl.data.formats.hdf5 import Stored, list_arrays, open_hdf5
+from pyrl.data.formats.layouts import Columns, group_columns, outline
+from pyrl.data.formats.sidecar import ListedEpisode, sidecar_path
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pyrl.data.demo_files.sidecar import parse_json, read_json
+from pyrl.data.formats.sidecar import parse_json, read_json
 
 METADATA = "metadata.json"
 HDF5_STEPS = "main_data.hdf5"

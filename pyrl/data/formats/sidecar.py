@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pyrl.config.schema import format_bytes
-from pyrl.data.demo_files.hdf5 import LFS_POINTER, LFS_REMEDY
+from pyrl.data.formats.hdf5 import LFS_POINTER, LFS_REMEDY
 from pyrl.errors import InputError
 from pyrl.spaces import task_arguments
 
@@ -60,7 +60,7 @@ def parse_json(text: Any, where: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise InputError(f"{where} is not UTF-8 text: {error}. Save it as UTF-8.") from None
     except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{where} is not valid JSON: {error}. Mend it, or restore the original.") from None
+        raise InputError(f"{where} is not valid JSON: {error}. Fix it, or restore the original.") from None
     if not isinstance(document, dict):
         raise InputError(f"{where} must hold a JSON object. Restore the original.")
     return document
