@@ -110,7 +110,7 @@ def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
 def _record(args: argparse.Namespace) -> None:
     from pyrl.data.buffer_config import Recording
     from pyrl.data.formats.sidecar import sidecar_path
-    from pyrl.demos.fingerprint import source_of
+    from pyrl.demos.cache import source_of
     from pyrl.demos.parts import settings_hash
     from pyrl.demos.record import find_maker, record_raw, record_ready
 
@@ -175,9 +175,9 @@ def _merge(args: argparse.Namespace) -> None:
 
 def _inspect(args: argparse.Namespace) -> None:
     from pyrl.data.formats.agreement import warn_of
+    from pyrl.data.formats.contents import summarize
     from pyrl.data.formats.scanning import scan
     from pyrl.demos.from_minari import readable
-    from pyrl.demos.summary import summarize
 
     file = scan(readable(one_file(args.file, "FILE", "Inspect")))
     warn_of([file], lambda _: iter(()))

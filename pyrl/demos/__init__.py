@@ -1,1 +1,1 @@
-"""Recording, converting and caching demonstrations."""
+"""Recording, converting, retracing, merging and caching demonstrations."""

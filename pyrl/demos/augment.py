@@ -23,8 +23,8 @@ from pyrl.demos.convert import (
     conversion_hash,
     read_sources,
 )
+from pyrl.demos.episode_recorder import EpisodeRecorder
 from pyrl.demos.parts import Parts, Tally, parts_for, unobserved
-from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.experts.panda import arm_noise_scale
@@ -239,7 +239,10 @@ def _retrace(env: Env, attempt: _Try) -> Episode | None:
     from pyrl.sim.retracing.retracer import retrace
 
     _require_own_actions(env)
-    tape, scene = Tape(env, attempt.seed, attempt.options, attempt.start), env.backend.open_scene(env)
+    recorder, scene = (
+        EpisodeRecorder(env, attempt.seed, attempt.options, attempt.start),
+        env.backend.open_scene(env),
+    )
     # A new start may hold an object with fewer parts than the recorded one.
     if {name for part in attempt.route for name in (part.landmark, part.held)} - {None, *scene.landmarks}:
         return None
@@ -247,12 +250,12 @@ def _retrace(env: Env, attempt: _Try) -> Episode | None:
     last_success, limit = None, attempt.step_limit
     for label, room in retrace(scene, attempt.route):
         action = np.clip(label + rng.normal(0, room * scale), env.spec.action_low, env.spec.action_high)
-        step = tape.step(action, label=label)
+        step = recorder.step(action, label=label)
         if step.info.get("strict_success", step.info.get("success")):
-            last_success, limit = len(tape), min(limit, len(tape) + _HOLD_STEPS)
-        if len(tape) >= limit:
+            last_success, limit = len(recorder), min(limit, len(recorder) + _HOLD_STEPS)
+        if len(recorder) >= limit:
             break
-    return tape.episode(last_success) if last_success else None
+    return recorder.episode(last_success) if last_success else None
 
 
 def _require_own_actions(env: Env) -> None:

@@ -13,8 +13,8 @@ from pyrl.data.formats.agreement import Doubts, check_success, differences, othe
 from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout
 from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.data.formats.writing import Episode
+from pyrl.demos.episode_recorder import EpisodeRecorder
 from pyrl.demos.parts import WARN_BELOW_SUCCESS, Tally, demo_setup, parts_for, settings_hash
-from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.settings import EnvSettings, as_json
@@ -133,7 +133,7 @@ def as_recorded(file: DemoFile, setup: WorkerSetup) -> Iterator[WorkerSetup]:
         raise InputError(
             f"{file.path} is replayed with the arguments of its recording, "
             f"{file.episodes[0].arguments!r:.300}, laid over env_cfg. {error} If a recorded path lies "
-            "elsewhere here, give its key in env_cfg. Other arguments can be mended in "
+            "elsewhere here, give its key in env_cfg. Other arguments can be fixed in "
             f"{file.sidecar or 'the raw recording'}."
         ) from error
 
@@ -157,9 +157,9 @@ def replay(env: Env, source: Source) -> Episode | None:
     return episode if source.keep_failed or episode.success is None or episode.success.any() else None
 
 
-def _start(env: Env, source: Source) -> Tape:
+def _start(env: Env, source: Source) -> EpisodeRecorder:
     first = None if source.states is None else source.states[0]
-    return Tape(env, source.seed, source.entry.reset_options, first, source.state_parts)
+    return EpisodeRecorder(env, source.seed, source.entry.reset_options, first, source.state_parts)
 
 
 def _replay_as_recorded(env: Env, source: Source) -> Episode:
@@ -168,14 +168,14 @@ def _replay_as_recorded(env: Env, source: Source) -> Episode:
             f"its actions have shape {source.actions.shape[1:]}, but those of {source.control_mode} have "
             f"{env.spec.action.shape}. Restore the .json that was recorded with it."
         )
-    tape = _start(env, source)
+    recorder = _start(env, source)
     later_states = iter(() if source.states is None else source.states[1:])
     succeeds = False
     for action, label in zip(source.actions, source.labels, strict=True):
         state = next(later_states, None)
-        info = tape.step(action, label=label, lands_in=state).info
+        info = recorder.step(action, label=label, lands_in=state).info
         succeeds = succeeds or bool(info.get("success", True) or info.get("success_in_state"))
-    episode = tape.episode()
+    episode = recorder.episode()
     if not source.has_every_state or source.success is None:
         return episode
     if source.success.any() and not succeeds:
@@ -207,10 +207,10 @@ def _replay_converted(env: Env, source: Source) -> Episode:
     env.reset(source.seed, exact=not source.has_every_state, options=dict(source.entry.reset_options))
     states = None if source.states is None else env.fit_states(source.states, source.state_parts)
     actions = env.backend.convert_actions(env, source.control_mode, source.actions, states)
-    tape = _start(env, source)
+    recorder = _start(env, source)
     for action in actions:
-        tape.step(action)
-    return tape.episode()
+        recorder.step(action)
+    return recorder.episode()
 
 
 def read_sources(

@@ -1,6 +1,5 @@
 """Translates a Minari data set, once, into a file that holds what an env of its spaces would give."""
 
-import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,7 +14,7 @@ from pyrl.data.formats.hdf5 import list_arrays, open_hdf5
 from pyrl.data.formats.minari import HDF5_STEPS, METADATA, SPACES, needs_translation, task_of
 from pyrl.data.formats.sidecar import read_json
 from pyrl.data.formats.writing import Episode, write_demos
-from pyrl.demos.cache import cache_path, is_made, make_once
+from pyrl.demos.cache import cache_path, digest, is_made, make_once
 from pyrl.errors import InputError
 from pyrl.sim.gymnasium_spaces import ActionConverter, ObservationConverter
 from pyrl.utils.progress import progress_bar
@@ -43,7 +42,7 @@ def _translation(path: Path) -> Path:
     # Minari rewrites the metadata whenever episodes are added.
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in (path, data / METADATA)]
     key = repr((str(data), stamps, FORMAT_VERSION, __version__))
-    return cache_path(f"minari-{data.parent.name}", hashlib.blake2b(key.encode(), digest_size=6).hexdigest())
+    return cache_path(f"minari-{data.parent.name}", digest(key))
 
 
 def _translate(path: Path, output: Path) -> None:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from pyrl.config.schema import format_bytes
 from pyrl.data.formats.writing import Episode, create_hdf5, write_episode, write_header
-from pyrl.demos.fingerprint import fingerprint
+from pyrl.demos.cache import fingerprint
 from pyrl.errors import InputError, RunError
 from pyrl.sim.env import Env
 from pyrl.sim.settings import EnvSettings

@@ -34,9 +34,8 @@ from pyrl.demos.augment import (
     require_retracing,
     sources_of,
 )
-from pyrl.demos.cache import cache_path, is_made, make_once
+from pyrl.demos.cache import cache_path, is_made, make_once, source_of
 from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert, replay_doubts
-from pyrl.demos.fingerprint import source_of
 from pyrl.demos.from_minari import awaits_translation, readable
 from pyrl.demos.parts import settings_hash
 from pyrl.demos.record import cached_raw_file, record_ready, with_defaults

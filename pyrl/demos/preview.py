@@ -21,13 +21,13 @@ from pyrl.utils.video import VideoWriter
 FRAME_SIZE = 320
 PICTURE_COLUMNS, PICTURE_ROWS = 3, 2
 VIDEO_FPS = 20
-_FRAMES_A_JOB = 50
+_FRAMES_PER_JOB = 50
 _BACKGROUND = (58, 62, 72)
 # Rows: right, up and towards the viewer, for a view from above and to the front right of a robot's base.
 _VIEW = np.array([[0.866, 0.5, 0.0], [-0.211, 0.366, 0.906], [0.453, -0.785, 0.423]])
 
 
-class _Shot(NamedTuple):
+class _Clip(NamedTuple):
     episode: EpisodeEntry
     states: Array
     parts: dict[str, int]
@@ -60,7 +60,7 @@ def stored_frames(file: DemoFile, episode: EpisodeEntry, steps: Iterable[int]) -
             return
         extent = np.concatenate([points(step)[:, :2] for step in picture_steps(episode)])
         for step in steps:
-            yield _draw_cloud(points(step), read("rgb", step), extent.min(0), extent.max(0))
+            yield _plot_cloud(points(step), read("rgb", step), extent.min(0), extent.max(0))
 
 
 def read_states(file: DemoFile, episode: EpisodeEntry) -> Array:
@@ -68,7 +68,7 @@ def read_states(file: DemoFile, episode: EpisodeEntry) -> Array:
         states = EpisodeReader(handle, file, episode).states()
     if states is None or len(states) <= episode.length or episode.seed is None:
         raise InputError(
-            f"{file.path} has no images, point clouds, or states with seeds, so there is nothing to draw. "
+            f"{file.path} has no images, point clouds, or states with seeds, so there is nothing to show. "
             "Inspect a file that was converted to point clouds or images."
         )
     return states
@@ -79,10 +79,10 @@ def simulated_frames(
 ) -> Iterator[Array]:
     with open_scanned(file) as handle:
         parts = EpisodeReader(handle, file, episode).state_parts()
-    shots = (
-        _Shot(episode, states[i : i + _FRAMES_A_JOB], parts) for i in range(0, len(states), _FRAMES_A_JOB)
+    clips = (
+        _Clip(episode, states[i : i + _FRAMES_PER_JOB], parts) for i in range(0, len(states), _FRAMES_PER_JOB)
     )
-    return itertools.chain.from_iterable(run_jobs(setup, _film, shots, num_procs=1))
+    return itertools.chain.from_iterable(run_jobs(setup, _render_clip, clips, num_procs=1))
 
 
 def write_picture(path: Path, frames: Iterable[Array]) -> None:
@@ -97,11 +97,11 @@ def write_video(path: Path, frames: Iterable[Array]) -> None:
             video.add(frame)
 
 
-def _film(env: Env, shot: _Shot) -> list[Array]:
-    assert shot.episode.seed is not None
-    env.reset(shot.episode.seed, exact=True, options=dict(shot.episode.reset_options) or None)
+def _render_clip(env: Env, clip: _Clip) -> list[Array]:
+    assert clip.episode.seed is not None
+    env.reset(clip.episode.seed, exact=True, options=dict(clip.episode.reset_options) or None)
     frames = []
-    for state in env.fit_states(shot.states, shot.parts):
+    for state in env.fit_states(clip.states, clip.parts):
         env.set_state(state)
         frames.append(env.render(FRAME_SIZE))
     return frames
@@ -140,7 +140,7 @@ def _side_by_side(images: list[Array]) -> Array:
     )
 
 
-def _draw_cloud(points: Array, colours: Array, low: Array, high: Array) -> Array:
+def _plot_cloud(points: Array, colours: Array, low: Array, high: Array) -> Array:
     scale = 0.9 * FRAME_SIZE / max(float((high - low).max()), 1e-6)
     far_first = np.argsort(points[:, 2])
     pixels = (points[far_first, :2] - (low + high) / 2) * [scale, -scale] + FRAME_SIZE / 2

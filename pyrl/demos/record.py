@@ -14,9 +14,9 @@ from pyrl.data.buffer_config import Recording
 from pyrl.data.formats.scanning import scan
 from pyrl.data.formats.sidecar import sidecar_path
 from pyrl.data.formats.writing import Episode, write_episode, write_raw_episode
-from pyrl.demos.cache import cache_path, is_made, make_once
+from pyrl.demos.cache import cache_path, is_made, make_once, source_of
 from pyrl.demos.convert import Conversion, convert
-from pyrl.demos.fingerprint import source_of
+from pyrl.demos.episode_recorder import EpisodeRecorder
 from pyrl.demos.parts import (
     WARN_BELOW_SUCCESS,
     Parts,
@@ -26,7 +26,6 @@ from pyrl.demos.parts import (
     settings_hash,
     unobserved,
 )
-from pyrl.demos.tape import Tape
 from pyrl.errors import InputError
 from pyrl.sim.env import Env
 from pyrl.sim.experts.base import Expert, find_expert
@@ -44,8 +43,8 @@ _ADJECTIVES = {"scripted": "scripted", "planner": "planned"}
 # For a task with no time limit.
 MAX_EPISODE_STEPS = 10_000
 # Recording stops once this many episodes have failed for each that succeeded, and as many more.
-_FAILURES_A_SUCCESS = 20
-_STEPS_A_PUSH = 4
+_FAILURES_PER_SUCCESS = 20
+_STEPS_PER_PUSH = 4
 # As a share of `push`. Sizes are spread evenly over the orders of magnitude in between.
 _SMALLEST_PUSH = 0.05
 _FEWER_FAILURES = (
@@ -117,7 +116,7 @@ def record_raw(output: Path, setup: WorkerSetup, recording: Recording, num_procs
     recording = with_defaults(recording, setup.env_cfg["env_name"], noisy=False)
     if recording.noise or recording.push:
         logger.warning(
-            "A raw file holds the actions as executed, so a policy cloned from it learns the disturbances "
+            "A raw file holds the actions as executed, so behaviour cloning learns the disturbances "
             "too. Add --ready to keep the expert's own actions as labels."
         )
     bare = planning_setup(setup) if recording.expert == "planner" else demo_setup(unobserved(setup))
@@ -155,7 +154,7 @@ def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: i
         replace_dropped=True,
     )
     for _ in progress:
-        if parts.dropped >= _FAILURES_A_SUCCESS * (len(parts.kept) + 1):
+        if parts.dropped >= _FAILURES_PER_SUCCESS * (len(parts.kept) + 1):
             progress.close()
             raise InputError(
                 f"The {_TITLES[recording.expert]} of {task} succeeded in {len(parts.kept)} of "
@@ -171,43 +170,43 @@ def _record(parts: Parts, setup: WorkerSetup, recording: Recording, num_procs: i
 
 def plan_episode(env: Env, recording: Recording) -> Episode | None:
     """The whole plan, or as much as the time limit allows. None unless it ends in success."""
-    tape = Tape(env, recording.seed)
+    recorder = EpisodeRecorder(env, recording.seed)
     try:
         for action in find_planner(env.settings.env_name)(env).actions():
-            if tape.step(action).truncated:
+            if recorder.step(action).truncated:
                 break
     except PlanningError:
         return None
-    info = tape.last.info if len(tape) else {}
-    return tape.episode() if info.get("strict_success", info.get("success")) else None
+    info = recorder.last.info if len(recorder) else {}
+    return recorder.episode() if info.get("strict_success", info.get("success")) else None
 
 
 def record_episode(env: Env, recording: Recording) -> Episode | None:
     """One episode up to its last successful step, or None if the task defines success and it failed."""
-    tape = Tape(env, recording.seed)
+    recorder = EpisodeRecorder(env, recording.seed)
     expert = find_expert(env.settings.env_name)(env)
     rng = np.random.default_rng(derive_seed(recording.seed, "expert noise"))
     limit = env.horizon or MAX_EPISODE_STEPS
     last_success = None
-    while len(tape) < limit:
-        label = _checked(expert.act(tape.obs), env.spec, type(expert).__name__)
+    while len(recorder) < limit:
+        label = _checked(expert.act(recorder.obs), env.spec, type(expert).__name__)
         executed = expert.disturb(label, recording.noise, rng) if recording.noise else label
-        if recording.push and len(tape) < recording.push_steps:
-            executed = _pushed(expert, executed, recording, len(tape))
-        step = tape.step(executed, label=label)
+        if recording.push and len(recorder) < recording.push_steps:
+            executed = _pushed(expert, executed, recording, len(recorder))
+        step = recorder.step(executed, label=label)
         if step.info.get("success"):
-            last_success, limit = len(tape), min(limit, len(tape) + (recording.hold_steps or 0))
+            last_success, limit = len(recorder), min(limit, len(recorder) + (recording.hold_steps or 0))
         elif step.terminated:
             break
         if step.truncated:
             break
-    episode = tape.episode(last_success)
+    episode = recorder.episode(last_success)
     return episode if last_success or episode.success is None else None
 
 
 def _pushed(expert: Expert, action: Array, recording: Recording, step: int) -> Array:
     """One disturbance for several steps, which carries the robot further off course than noise does."""
-    rng = np.random.default_rng(derive_seed(recording.seed, "expert push", step // _STEPS_A_PUSH))
+    rng = np.random.default_rng(derive_seed(recording.seed, "expert push", step // _STEPS_PER_PUSH))
     return expert.disturb(action, recording.push * _SMALLEST_PUSH ** rng.random(), rng)
 
 

@@ -56,7 +56,7 @@ def test_inspect_draws_an_episode(demos, golden, name, width):
         ("inspect a.h5 --picture p.png --episode 2", "--episode is 2"),
         ("inspect a.h5 --picture a.h5", "must be a file that ends in .png"),
         ("inspect a.h5 --video a.h5/v.mp4", "no writable folder"),
-        ("inspect a.h5 --picture p.png", "nothing to draw"),
+        ("inspect a.h5 --picture p.png", "nothing to show"),
         ("merge a.h5 a.h5 slow.h5 --force", "control_mode is 'slow', and the other's is 'fast'"),
         ("merge out.h5 a.h5 raw.h5", "its layout is 'ManiSkill2'"),
         ("merge a.h5 a.h5 --force", "would replace the input"),

@@ -242,16 +242,16 @@ READ_EVERY_EPISODE = """
 import sys, threading
 from pathlib import Path
 from pyrl.data.formats.scanning import scan
-from pyrl.data.demo_order import Piece
-from pyrl.data.demo_set import DemoSet
+from pyrl.data.batch import SampleSpec
+from pyrl.data.demo_set import DemoSet, Segment
 import psutil
 
 before = psutil.Process().memory_info().rss
 file = scan(Path(sys.argv[1]))
-demos = DemoSet([file], file.spec, ("obs", "actions"))
-demos.read([Piece(n, 0, length) for n, length in enumerate(demos.lengths)], 100, threading.Event())
+demos = DemoSet([file], file.spec, SampleSpec())
+demos.read([Segment(n, 0, length) for n, length in enumerate(demos.lengths)], 100, threading.Event())
 peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-print(demos.rows, int(peak.split()[1]) * 1024 - before)
+print(demos.steps, int(peak.split()[1]) * 1024 - before)
 """
 
 

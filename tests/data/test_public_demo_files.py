@@ -4,11 +4,11 @@ import h5py
 import numpy as np
 import pytest
 
+from pyrl.data.formats.contents import summarize
 from pyrl.data.formats.hdf5 import open_hdf5
 from pyrl.data.formats.reading import EpisodeReader
 from pyrl.data.formats.scanning import scan
 from pyrl.data.formats.sidecar import read_sidecar
-from pyrl.demos.summary import summarize
 from pyrl.errors import InputError
 from tests.data.demo_samples import TRANSITIONS, in_order, prepare
 

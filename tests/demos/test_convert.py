@@ -276,6 +276,6 @@ def test_a_recording_cannot_set_pyrls_own_keys_and_a_wrong_argument_is_blamed_on
     options = EnvSettings.from_cfg(setup_for().env_cfg).options_as_recorded(scan(path).episodes[0].arguments)
     assert options == dict(points="many")
     with pytest.raises(
-        InputError, match="raw.h5 is replayed with the arguments of its .*mended in .*raw.json"
+        InputError, match="raw.h5 is replayed with the arguments of its .*fixed in .*raw.json"
     ):
         convert(scan(path), tmp_path / "out.h5", setup_for(), Conversion(), num_procs=1)

@@ -5,7 +5,7 @@ from unittest import mock
 import gymnasium as gym
 import pytest
 
-from pyrl.demos.fingerprint import fingerprint
+from pyrl.demos.cache import fingerprint
 from pyrl.registry import WRAPPERS
 
 SOURCE = """

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from pyrl.cli.main import main
+from pyrl.data.batch import SampleSpec
 from pyrl.data.buffer_config import Recording
 from pyrl.data.formats.scanning import scan
 from pyrl.demos.convert import Conversion, convert, read_sources, replay
@@ -52,7 +53,7 @@ def convert_state(raw, output, *flags):
 def test_convert_state_gives_what_maniskill2_learn_gave(raw, golden, tmp_path):
     flags = ["--obs-mode", "state", "--control-mode", "pd_ee_delta_pose"]
     assert convert_state(raw, tmp_path / "out.h5", *flags) == 0
-    fields = ("obs", "actions", "rewards", "dones")
+    fields = SampleSpec(("obs", "actions", "rewards", "dones"))
     ours, theirs = (in_order(path, fields) for path in (tmp_path / "out.h5", golden / "converted_state.h5"))
     np.testing.assert_allclose(ours.obs["state"], theirs.obs["state"], atol=1e-5)
     np.testing.assert_array_equal(ours.actions, theirs.actions)

@@ -12,10 +12,10 @@ from pyrl.data.formats.scanning import scan
 from pyrl.data.formats.writing import write_raw_episode
 from pyrl.demos.augment import augment
 from pyrl.demos.convert import Conversion, conversion_hash, convert, read_sources, replay
+from pyrl.demos.episode_recorder import EpisodeRecorder
 from pyrl.demos.merge import merge
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import record_raw
-from pyrl.demos.tape import Tape
 from pyrl.engine.curriculum import ReverseCurriculum
 from pyrl.engine.settings import CurriculumSettings
 from pyrl.errors import InputError
@@ -41,17 +41,17 @@ def cabinets(tmp_path_factory):
     for link in (0, 1):
         arguments = dict(model_ids=["1001"], fixed_target_link_idx=link)
         with closing(make_env(env_cfg | arguments)) as env:
-            tape, task = Tape(env, seed=3), env.native
+            recorder, task = EpisodeRecorder(env, seed=3), env.native
             for step in range(4):
                 task.cabinet.set_qpos(
                     np.eye(3)[task.target_joint_idx_q] * task.target_qpos * (step > 0) * 1.05
                 )
-                info = tape.step(np.zeros(env.spec.action.shape)).info
+                info = recorder.step(np.zeros(env.spec.action.shape)).info
         assert info["success"]
         paths.append(folder / "set" / "1001" / f"link_{link}" / "trajectory.h5")
         paths[-1].parent.mkdir(parents=True)
         with h5py.File(paths[-1], "w") as file:
-            write_raw_episode(file.create_group("traj_0"), tape.episode())
+            write_raw_episode(file.create_group("traj_0"), recorder.episode())
         kwargs = dict(arguments, control_mode=env_cfg["control_mode"], asset_root="/on/another/machine")
         flags = {key: bool(info[key]) for key in ("success", "open_enough", "cabinet_static")}
         document = dict(

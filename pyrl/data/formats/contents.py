@@ -3,11 +3,11 @@
 import enum
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pyrl.spaces import ArraySpec, EnvSpec
+from pyrl.spaces import TASK_ARGUMENTS, ArraySpec, EnvSpec
 
 FORMAT_NAME = "pyrl demonstrations"
 FORMAT_VERSION = 1
@@ -99,3 +99,33 @@ def is_cached(path: Path) -> bool:
     """Whether pyrl made the file for its cache. The first release marked those by their locks alone."""
     is_hashed = re.search(r"-[0-9a-f]{12}\.h5$", path.name) is not None
     return path.name.endswith(CACHED_SUFFIX) or (is_hashed and lock_path(path).exists())
+
+
+def summarize(file: DemoFile) -> dict[str, Any]:
+    """What `pyrl demos inspect` shows, as plain data. None stands for what the file does not record."""
+    lengths = [episode.length for episode in file.episodes]
+    outcomes = [episode.success for episode in file.episodes]
+    successes = outcomes.count(True) if any(outcome is not None for outcome in outcomes) else None
+    identity = dict(file.identity)
+    identity.pop("env_name", None)
+    if not identity.get(TASK_ARGUMENTS):
+        identity.pop(TASK_ARGUMENTS, None)
+    return {
+        "path": str(file.path),
+        "layout": file.layout.value,
+        "origin": file.origin,
+        "task": file.task,
+        "control_mode": identity.pop("control_mode", None),
+        "settings": identity,
+        "episodes": len(lengths),
+        "steps": sum(lengths),
+        "lengths": {"min": min(lengths), "mean": sum(lengths) / len(lengths), "max": max(lengths)},
+        "successes": successes,
+        "success_rate": None if successes is None else successes / len(lengths),
+        "obs": {key: asdict(entry) for key, entry in file.obs.items()},
+        "actions": asdict(file.action),
+        "fields": sorted(file.fields),
+        "has_states": any(name.startswith("env_") for name in file.episodes[0].columns),
+        "file_bytes": file.path.stat().st_size,
+        "memory_bytes": sum(lengths) * sum(entry.nbytes for entry in (*file.obs.values(), file.action)),
+    }

@@ -18,7 +18,7 @@ from pyrl.data.formats.hdf5 import open_hdf5
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
-_DEPTH_UNITS_A_METRE = {Layout.MANISKILL2: 1024, Layout.MANISKILL3: 1000}
+_DEPTH_UNITS_PER_METRE = {Layout.MANISKILL2: 1024, Layout.MANISKILL3: 1000}
 # How many times its usual length a read may be, to take in a whole chunk.
 _LONGEST_READ = 2
 # Colours may overshoot 1 a little. Beyond this they are on another scale, and would all read as white.
@@ -136,7 +136,7 @@ class EpisodeReader:
                     )
                 values = np.rint(np.clip(values, 0, 1, out=values) * 255, out=values)
         elif name.endswith("depth") and self.file.layout.is_raw:
-            values = values / np.float32(_DEPTH_UNITS_A_METRE[self.file.layout])
+            values = values / np.float32(_DEPTH_UNITS_PER_METRE[self.file.layout])
         return values.astype(dtype, copy=False)
 
     def _damaged(self, what: str) -> InputError:

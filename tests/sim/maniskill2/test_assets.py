@@ -11,7 +11,7 @@ import pytest
 from pyrl.cli.main import main
 from pyrl.data.formats.scanning import scan
 from pyrl.data.formats.writing import write_episode, write_raw_episode
-from pyrl.demos.tape import Tape
+from pyrl.demos.episode_recorder import EpisodeRecorder
 from pyrl.registry import WRAPPERS
 from pyrl.sim.maniskill2.cameras import EmbreeCameras
 from pyrl.sim.maniskill2.control import joint_targets
@@ -91,18 +91,18 @@ def test_a_model_s_id_may_be_a_number(stand_ins):
 
 
 def played(env, action, steps, before_each=lambda: None):
-    tape = Tape(env, 0)
+    recorder = EpisodeRecorder(env, 0)
     for _ in range(steps):
         before_each()
-        step = tape.step(action)
-    return tape.episode(), step
+        step = recorder.step(action)
+    return recorder.episode(), step
 
 
 def replayed(env, episode):
-    tape = Tape(env, 0, start=episode.states[0])
+    recorder = EpisodeRecorder(env, 0, start=episode.states[0])
     for action, state in zip(episode.actions, episode.states[1:], strict=True):
-        step = tape.step(action, lands_in=state)
-    return tape.episode(), step
+        step = recorder.step(action, lands_in=state)
+    return recorder.episode(), step
 
 
 def test_a_replay_rewards_the_turning_of_a_faucet(stand_ins):

@@ -11,7 +11,7 @@ from pyrl.sim.env import Env, Step
 from pyrl.spaces import Array, Obs
 
 
-class Tape:
+class EpisodeRecorder:
     """One episode, from its reset on. The env must not hide terminations: see `demo_setup`."""
 
     def __init__(
