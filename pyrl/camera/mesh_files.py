@@ -62,7 +62,7 @@ class _Neighbours(FilePathResolver):
         try:
             return super().get(unquote(name))
         except OSError:
-            self.flaws += (f"{Path(self.parent, name)} cannot be read, so its mesh is drawn without it.",)
+            self.flaws += (f"{Path(self.parent, name)} cannot be read, so its mesh is rendered without it.",)
             raise
 
 
@@ -89,7 +89,7 @@ def _trimesh_shapes(path: Path) -> Iterator[Shape]:
 
 def _mesh(vertices: Array, faces: Array, normals: Array | None, uvs: Array | None, matrix: Array) -> Mesh:
     """`matrix` places the part within its file, and `uvs` start at the bottom left."""
-    # SAPIEN skips so small a transform, and thus draws the Panda's fourth link 3 mm from where its file says.
+    # SAPIEN skips so small a transform: the Panda's fourth link appears 3 mm from where its file says.
     if np.abs(matrix - np.eye(4)).max() <= _IGNORED_TRANSFORM:
         matrix = np.eye(4)
     vertices = vertices @ matrix[:3, :3].T + matrix[:3, 3]
@@ -126,7 +126,7 @@ def _gltf_material(source: Any, flaws: tuple[str, ...]) -> Material:
         roughness=said("roughnessFactor", 1.0),
         metallic=said("metallicFactor", 1.0),
         emission=_colour(said("emissiveFactor", 0)),
-        # SAPIEN takes a wholly transparent material for a modelling mistake, and draws it opaque.
+        # SAPIEN takes a wholly transparent material for a modelling mistake, and renders it opaque.
         opacity=float(rgba[3]) or 1.0,
         flaws=flaws if said("normalTexture") is None else (*flaws, NO_NORMAL_MAPS),
         **textures,

@@ -147,7 +147,7 @@ def _read_mtl(path: Path, mesh: Path, materials: dict[str | None, dict[str, Any]
         elif key in _NUMBERS:
             values[_NUMBERS[key]] = float(numbers[0])
         elif key in ("d", "tr"):
-            # SAPIEN takes a wholly transparent material for a modelling mistake, and draws it opaque.
+            # SAPIEN takes a wholly transparent material for a modelling mistake, and renders it opaque.
             values["opacity"] = (float(numbers[-1]) if key == "d" else 1 - float(numbers[0])) or 1.0
         elif key in _MAPS:
             field, srgb = _MAPS[key]

@@ -1,8 +1,8 @@
-"""Draws a uniform sample of a scene's point cloud without casting a ray for most of its pixels.
+"""Takes a uniform sample of a scene's point cloud without casting a ray for most of its pixels.
 
 Every pixel gets a random ticket. The sample is the pixels with the lowest tickets among those that show
 something above the floor, so only pixels whose ticket is under a limit need a ray. If the limit was too
-low, it is raised. A good guess of it saves time, and does not change which pixels are drawn.
+low, it is raised. A good guess of it saves time, and does not change which pixels are sampled.
 """
 
 import math

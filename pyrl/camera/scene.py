@@ -1,4 +1,4 @@
-"""What the camera draws: rigid bodies made of triangle meshes, and lights. Lengths are in metres."""
+"""What the camera renders: rigid bodies made of triangle meshes, and lights. Lengths are in metres."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Texture:
     alpha: Array | None = None
 
 
-# Images are read only when they are drawn, so a mesh's geometry depends on none.
+# Images are read only when they are rendered, so a mesh's geometry depends on none.
 TextureSource = Callable[[], Texture]
 
 
@@ -53,13 +53,13 @@ class Material:
     emission_texture: TextureSource | None = None
     # Below 1, what is behind shows through: by this much, or else by the colour texture's alpha.
     opacity: float = 1.0
-    # Warnings about what it will be drawn without.
+    # Warnings about what it will be rendered without.
     flaws: tuple[str, ...] = ()
 
 
 # What SAPIEN gives a mesh whose file says nothing. No file changes its `specular`.
 FILE_MATERIAL = Material((0.6, 0.6, 0.6), specular=0.5)
-NO_NORMAL_MAPS = "The Embree camera leaves out normal maps. env_cfg.camera_backend='vulkan' draws them."
+NO_NORMAL_MAPS = "The Embree camera leaves out normal maps. env_cfg.camera_backend='vulkan' renders them."
 
 
 @dataclass(frozen=True)

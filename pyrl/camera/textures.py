@@ -1,4 +1,4 @@
-"""Reads images as textures, once they are drawn, and samples them."""
+"""Reads images as textures, once they are rendered, and samples them."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -7,19 +7,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyrl.camera.backdrop import Backdrop, is_backdrop
-from pyrl.camera.outlines import EDGES
 from pyrl.camera.rig import Rig, rig_of
 from pyrl.camera.scene import Body, Lens, Lights, Material, Shape, Texture
-from pyrl.camera.shading import Shader, Surface, blend, material_column, surface_rows, textures_of
-from pyrl.camera.solids import solid_of
+from pyrl.camera.shading import (
+    Backdrop,
+    Shader,
+    Surface,
+    blend,
+    is_backdrop,
+    material_column,
+    surface_rows,
+    textures_of,
+)
+from pyrl.camera.solids import EDGES, solid_of
 from pyrl.camera.textures import sample_alpha, sample_texture
 from pyrl.camera.tracing import Hits, Tracer
 from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
 
-# Pictures are drawn in bands of about this many pixels, whose temporaries stay in the cache.
+# Pictures are rendered in bands of about this many pixels, whose temporaries stay in the cache.
 _BAND_PIXELS = 8192
 
 
@@ -89,7 +96,7 @@ class World:
             for backdrop in backdrops:
                 (lens, pose), band = views[camera], slice(start, stop)
                 eye, rays = pose[:3, 3].astype(np.float32), tracer.directions(start, stop)
-                rgb[band], depth[band] = backdrop.draw(lens, eye, rays, self._shader)
+                rgb[band], depth[band] = backdrop.render(lens, eye, rays, self._shader)
                 for channel, label in enumerate(backdrop.labels):
                     labels[band, channel] = (depth[band] > 0) * np.int32(label)
                 behind = depth.take(hits.pixel)

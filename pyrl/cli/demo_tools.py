@@ -64,7 +64,9 @@ def _convert_state(args: argparse.Namespace) -> None:
     from pyrl.spaces import task_arguments
 
     if args.render:
-        raise InputError("--render is not supported. Film an episode with `pyrl demos inspect --video`.")
+        raise InputError(
+            "--render is not supported. Record a video of an episode with `pyrl demos inspect --video`."
+        )
     if args.output_name.exists() and not args.force:
         logger.warning("%s exists, so nothing is done. Add --force to convert again.", args.output_name)
         return

@@ -73,10 +73,10 @@ def add_parser(subparsers: Any) -> None:
     parser = add_command(commands, "inspect", _inspect, "show what a file holds")
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--picture", type=user_path, metavar="OUT.png", help="draw six steps of an episode")
-    parser.add_argument("--video", type=user_path, metavar="OUT.mp4", help="film an episode")
+    parser.add_argument("--picture", type=user_path, metavar="OUT.png", help="render six steps of an episode")
+    parser.add_argument("--video", type=user_path, metavar="OUT.mp4", help="record a video of an episode")
     parser.add_argument("--episode", type=int, default=0, help="which one, counted from 0 (default: 0)")
-    parser.add_argument("--config", help="draw with this config's simulator, not from stored observations")
+    parser.add_argument("--config", help="render with this config's simulator, not from stored observations")
     add_cfg_options(parser)
     add_force(parser)
 
@@ -182,12 +182,12 @@ def _inspect(args: argparse.Namespace) -> None:
     file = scan(readable(one_file(args.file, "FILE", "Inspect")))
     warn_of([file], lambda _: iter(()))
     if args.picture or args.video:
-        _draw(file, args)
+        _render(file, args)
     summary = summarize(file)
     print(json.dumps(summary, indent=2) if args.json else _as_text(summary))
 
 
-def _draw(file: "DemoFile", args: argparse.Namespace) -> None:
+def _render(file: "DemoFile", args: argparse.Namespace) -> None:
     from pyrl.config.load import load_config
     from pyrl.demos import preview
     from pyrl.demos.convert import as_recorded

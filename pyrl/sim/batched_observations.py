@@ -1,6 +1,6 @@
 """The observations of `observations.py` for a batch of envs at once, in torch, on any device.
 
-Every tensor has a row for each env. Nothing here waits for the device or loops over envs.
+The first axis of every tensor is the env. Nothing here waits for the device or loops over envs.
 """
 
 from collections.abc import Iterable, Mapping
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pyrl.errors import InputError
-from pyrl.sim.observations import CAMERA_ORDER, GOAL_SPREAD, NOT_COPIED, Readings
+from pyrl.sim.observations import GOAL_SPREAD, NOT_COPIED, Readings, check_cloud_settings, order_images
 from pyrl.sim.settings import EnvSettings
-from pyrl.spaces import STATE
+from pyrl.spaces import STATE, leaves
 
 
 class Clouds(NamedTuple):
@@ -52,17 +51,12 @@ def pointcloud_observations(
     agent, extra = readings["agent"], readings["extra"]
     hands = [extra["tcp_pose"]] if "tcp_pose" in extra else []
     goal_poses = [extra["goal_pose"]] if "goal_pose" in extra else []
-    if settings.obs_frame == "ee" and not hands:
-        raise InputError(f"env_cfg.obs_frame is 'ee', but {settings.env_name} has no tcp_pose. Use 'base'.")
+    check_cloud_settings(settings, extra)
     from_origin = _inverse(hands[0] if settings.obs_frame == "ee" else agent["base_pose"])
     to_frame, goal = _matrices(from_origin), _goal_positions(extra)
 
     xyz, rgb = sample_clouds(clouds, settings.n_points, generator)
-    if (count := settings.n_goal_points) > 0:
-        if goal is None:
-            raise InputError(
-                f"env_cfg.n_goal_points is {count}, but {settings.env_name} shows no goal. Set it to -1."
-            )
+    if goal is not None and (count := settings.n_goal_points) > 0:
         offsets = xyz.new_empty(len(xyz), count, 3).uniform_(-GOAL_SPREAD, GOAL_SPREAD, generator=generator)
         green = rgb.new_zeros(offsets.shape)
         green[..., 1] = 255
@@ -88,16 +82,8 @@ def pointcloud_observations(
 def rgbd_observations(
     readings: Readings, images: Mapping[str, Images], settings: EnvSettings
 ) -> dict[str, Tensor]:
-    """`images` are by camera name. The hand and base cameras come first, then any others."""
-    names = [name for name in CAMERA_ORDER if name in images]
-    ordered = [images[name] for name in names + [name for name in images if name not in names]]
-    sizes = sorted({(each.rgb.shape[2], each.rgb.shape[1]) for each in ordered})
-    if len(sizes) > 1 and settings.img_size is None:
-        raise InputError(
-            f"The cameras' images differ in size ({sizes}), so they cannot be stacked. "
-            "Give them one size in env_cfg.sensor_configs, or set env_cfg.img_size."
-        )
-    size, extra = settings.img_size or sizes[0], dict(readings["extra"])
+    ordered, size = order_images(images, settings, "sensor_configs")
+    extra = dict(readings["extra"])
     goal = _goal_positions(extra)
     if goal is not None and "tcp_pose" in extra:
         extra["tcp_to_goal_pos"] = goal - extra["tcp_pose"][:, :3]
@@ -110,17 +96,14 @@ def rgbd_observations(
 
 def flatten(values: Iterable[Any]) -> Tensor:
     """Tensors and nested dicts of them, in order, as one float32 row for each env."""
-    return torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in _leaves(values)], 1)
+    return torch.cat(
+        [leaf.reshape(len(leaf), -1).float() for value in values for _, leaf in leaves(value)], 1
+    )
 
 
 def transform(matrices: Tensor, points: Tensor) -> Tensor:
     """Apply (B, 4, 4) to (B, P, 3)."""
     return torch.baddbmm(matrices[:, None, :3, 3], points, matrices[:, :3, :3].mT)
-
-
-def _leaves(values: Iterable[Any]) -> Iterable[Tensor]:
-    for value in values:
-        yield from _leaves(value.values()) if isinstance(value, Mapping) else [value]
 
 
 def _goal_positions(extra: Mapping[str, Any]) -> Tensor | None:

@@ -36,7 +36,7 @@ class StartStates(NamedTuple):
 class DemoStart(NamedTuple):
     demo: int
     step: int
-    # The demonstration's own seed, since a task may draw its objects' shapes from it.
+    # The demonstration's own seed, since a task may sample its objects' shapes from it.
     seed: int
     state: Array
     step_limit: int

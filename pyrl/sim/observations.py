@@ -1,4 +1,4 @@
-"""The one place where simulator output becomes an observation, in the layout of ManiSkill2-Learn.
+"""Turns one env's simulator output into an observation, in the layout of ManiSkill2-Learn.
 
 `readings` are a ManiSkill observation's "agent" and "extra" dicts. Poses are a position and a
 quaternion (w, x, y, z).
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrl.errors import InputError
-from pyrl.sim.observations_math import compose, flatten, invert, invert_pose, pose_to_matrix, resize
+from pyrl.sim.poses import compose, invert, invert_pose, pose_to_matrix
 from pyrl.sim.settings import EnvSettings
-from pyrl.spaces import STATE, Array, Obs
+from pyrl.spaces import STATE, Array, Obs, leaves
 
 Readings = Mapping[str, Mapping[str, Any]]
 
@@ -22,7 +22,7 @@ GROUND_HEIGHT = 1e-4
 GOAL_SPREAD = 0.01
 _NEAR_METRES = 0.02
 _GOAL_COLOUR = np.array([[0, 255, 0]], np.uint8)
-CAMERA_ORDER = ("hand_camera", "base_camera")
+_CAMERA_ORDER = ("hand_camera", "base_camera")
 # Entries of "extra" that a point-cloud state holds in the observation's frame, or not at all.
 NOT_COPIED = frozenset(
     ("tcp_pose", "goal_pos", "goal_pose", "tcp_to_goal_pos", "tcp_to_goal_pose", "joint_axis", "link_pos")
@@ -50,8 +50,10 @@ class Image(NamedTuple):
     segmentation: Array | None = None
 
 
-def state_observation(state: Array | Mapping[str, Any]) -> Obs:
-    return {STATE: flatten([state])}
+def flatten(parts: Any) -> Array:
+    """A number, an array or nested dicts of them, in order, as one float32 vector."""
+    values = [(), *(value for _, value in leaves(parts))]
+    return np.concatenate(values, axis=None, dtype=np.float32, casting="unsafe")
 
 
 def relative_poses(extra: Mapping[str, Any]) -> dict[str, Array]:
@@ -92,7 +94,7 @@ def _offset(shift: Array, turn: Array | None = None) -> Array:
 
 
 def sample_cloud(cloud: Cloud, valid: Array, count: int, rng: np.random.Generator) -> Cloud:
-    """Drop invalid points and the ground. If more than `count` are left, draw that many in random order."""
+    """Drop invalid points and the ground. If more than `count` are left, sample that many in random order."""
     rows = np.flatnonzero(valid & (cloud.xyz[:, 2] > GROUND_HEIGHT))
     return cloud.take(rng.choice(rows, count, replace=False) if len(rows) > count else rows)
 
@@ -106,8 +108,7 @@ def pointcloud_observation(
     hand_poses = np.asarray(extra.get("tcp_pose", ())).reshape(-1, 7)
     hands = [pose_to_matrix(pose) for pose in hand_poses]
     goals = [pose_to_matrix(extra["goal_pose"])] if "goal_pose" in extra else []
-    if settings.obs_frame == "ee" and not hands:
-        raise InputError(f"env_cfg.obs_frame is 'ee', but {settings.env_name} has no tcp_pose. Use 'base'.")
+    check_cloud_settings(settings, extra)
     origin = hands[0] if settings.obs_frame == "ee" else base
     to_frame = invert(origin)
 
@@ -119,8 +120,16 @@ def pointcloud_observation(
         poses = [goal, *(compose(goal, invert_pose(hand)) for hand in hand_poses)]
         obs["frame_goal_related_poses"] = np.array(poses, np.float32)
     obs["to_frames"] = np.array([invert(frame) @ origin for frame in (base, *hands, *goals)], np.float32)
-    obs[STATE] = flatten([cloud_state(readings, obs)])
+    obs[STATE] = flatten(cloud_state(readings, obs))
     return obs
+
+
+def check_cloud_settings(settings: EnvSettings, extra: Mapping[str, Any]) -> None:
+    name, count = settings.env_name, settings.n_goal_points
+    if settings.obs_frame == "ee" and "tcp_pose" not in extra:
+        raise InputError(f"env_cfg.obs_frame is 'ee', but {name} has no tcp_pose. Use 'base'.")
+    if count > 0 and "goal_pos" not in extra and "goal_pose" not in extra:
+        raise InputError(f"env_cfg.n_goal_points is {count}, but {name} has no goal to show. Set it to -1.")
 
 
 def cloud_state(readings: Readings, obs: Obs) -> dict[str, Any]:
@@ -133,11 +142,26 @@ def cloud_state(readings: Readings, obs: Obs) -> dict[str, Any]:
     }
 
 
-def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: EnvSettings) -> Obs:
-    """`images` are by camera name. The hand and base cameras come first, then any others."""
-    names = [name for name in CAMERA_ORDER if name in images]
+def order_images(
+    images: Mapping[str, Any], settings: EnvSettings, key: str
+) -> tuple[list[Any], tuple[int, int]]:
+    """The hand and base cameras' images, then any others; and the size to stack them at.
+
+    `key` is where `env_cfg` sets the cameras' sizes.
+    """
+    names = [name for name in _CAMERA_ORDER if name in images]
     ordered = [images[name] for name in names + [name for name in images if name not in names]]
-    size = settings.img_size or _common_size(ordered)
+    sizes = sorted({(image.rgb.shape[-2], image.rgb.shape[-3]) for image in ordered})
+    if len(sizes) > 1 and settings.img_size is None:
+        raise InputError(
+            f"The cameras' images differ in size ({sizes}), so they cannot be stacked. "
+            f"Give them one size in env_cfg.{key}, or set env_cfg.img_size."
+        )
+    return ordered, settings.img_size or sizes[0]
+
+
+def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: EnvSettings) -> Obs:
+    ordered, size = order_images(images, settings, "camera_cfgs")
     goal_colours, goal_depths = _pop_goal_images(dict(readings["extra"]))
     obs = {
         "rgb": _stack([image.rgb for image in ordered] + goal_colours, size, np.uint8),
@@ -146,7 +170,7 @@ def rgbd_observation(readings: Readings, images: Mapping[str, Image], settings: 
     segmentations = [image.segmentation for image in ordered if image.segmentation is not None]
     if segmentations:
         obs["segs"] = _stack(segmentations, size, segmentations[0].dtype, blend=False)
-    obs[STATE] = flatten([image_state(readings)])
+    obs[STATE] = flatten(image_state(readings))
     return obs
 
 
@@ -180,11 +204,7 @@ def _points(
     # Homogeneous and by coordinate, so that one product moves them all.
     points = np.empty((4, len(xyz) + count), np.float32)
     points[:3, : len(xyz)], points[3] = xyz.T, 1
-    if count:
-        if goal is None:
-            raise InputError(
-                f"env_cfg.n_goal_points is {count}, but {settings.env_name} has no goal. Set it to -1."
-            )
+    if count and goal is not None:
         points[:3, len(xyz) :] = (goal + rng.uniform(-GOAL_SPREAD, GOAL_SPREAD, (count, 3))).T
         rgb = np.concatenate([rgb, _GOAL_COLOUR.repeat(count, axis=0)])
     obs = {"xyz": points.T.dot(to_frame[:3].T.astype(np.float32)), "rgb": rgb}
@@ -220,16 +240,6 @@ def _landmarks(base: Array, hands: Sequence[Array], extra: Mapping[str, Any], to
     return np.concatenate(rows, dtype=np.float32)
 
 
-def _common_size(images: Sequence[Image]) -> tuple[int, int]:
-    sizes = sorted({(image.rgb.shape[1], image.rgb.shape[0]) for image in images})
-    if len(sizes) > 1:
-        raise InputError(
-            f"The cameras' images differ in size ({sizes}), so they cannot be stacked. "
-            "Give them one size in env_cfg.camera_cfgs, or set env_cfg.img_size."
-        )
-    return sizes[0]
-
-
 def _pop_goal_images(extra: dict[str, Any]) -> tuple[list[Array], list[Array]]:
     """Take out the soft-body tasks' pictures of the goal, as colour and depth images."""
     colours = list(extra.pop("target_rgb", ()))
@@ -245,3 +255,20 @@ def _stack(images: Sequence[Array], size: tuple[int, int], dtype: Any, blend: bo
     planes = [resize(image, size, blend).transpose(2, 0, 1) for image in images]
     stacked = np.empty((sum(map(len, planes)), size[1], size[0]), dtype)
     return np.concatenate(planes, out=stacked, casting="unsafe")
+
+
+def resize(image: Array, size: tuple[int, int], blend: bool = True) -> Array:
+    """Resize (H, W, C) to `size` = (width, height): bilinearly in float32, or by the nearest pixel."""
+    if size == (image.shape[1], image.shape[0]):
+        return image
+    for axis, length in ((1, size[0]), (0, size[1])):
+        centres = (np.arange(length) + 0.5) * (image.shape[axis] / length)
+        if not blend:
+            image = image.take(centres.astype(int), axis)
+            continue
+        positions = np.clip(centres - 0.5, 0, image.shape[axis] - 1)
+        before = positions.astype(int)
+        weight = (positions - before).astype(np.float32).reshape((-1, 1) if axis else (-1, 1, 1))
+        first = image.take(before, axis).astype(np.float32, copy=False)
+        image = first + (image.take(before + 1, axis, mode="clip") - first) * weight
+    return image

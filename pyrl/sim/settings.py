@@ -13,8 +13,8 @@ from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments
 MAX_POINTS = 1_000_000
 MAX_PIXELS_A_SIDE = 4096
 BATCHED_BACKENDS = ("gpu", "physx_cuda", "cuda")
-# Without these a seed draws among all models and links, so a recording that lacks them needs them unset.
-_NARROW_THE_DRAW = {"model_ids", "fixed_target_link_idx"}
+# Without these a seed chooses among all models and links, so a recording that lacks them needs them unset.
+_NARROW_THE_CHOICE = {"model_ids", "fixed_target_link_idx"}
 _PATH_KEYS = ("_root", "_dir", "_path", "_file", "_json")
 
 
@@ -91,7 +91,7 @@ class EnvSettings:
             and not (key in own and as_json(own[key]) == value)
             and not _is_elsewhere(key, value, has_own=key in own)
         }
-        unset = (task_arguments(own).keys() & _NARROW_THE_DRAW) - task_arguments(recorded).keys()
+        unset = (task_arguments(own).keys() & _NARROW_THE_CHOICE) - task_arguments(recorded).keys()
         return {k: v for k, v in own.items() if k not in unset} | changed if changed or unset else None
 
     def refuse_relative_poses(self) -> None:

@@ -26,7 +26,7 @@ _INSTALLERS = ("micromamba", "mamba", "conda")
 
 
 def ensure_vulkan(force: bool = False) -> str:
-    """Returns a sentence on what will draw."""
+    """Returns a sentence on what will render."""
     fall_back_to_software(visible_gpu())
     report = probe_vulkan(visible_gpu())
     if report.lit and not force:

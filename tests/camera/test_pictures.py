@@ -8,8 +8,8 @@ from hypothesis.extra.numpy import arrays
 from trimesh.transformations import rotation_matrix
 
 from pyrl.camera import primitives, world
-from pyrl.camera.outlines import outline_of
 from pyrl.camera.scene import Lens, Lights, Texture
+from pyrl.camera.solids import outline_of
 from pyrl.camera.textures import load_texture, sample_texture
 from pyrl.camera.world import World
 from tests.camera.scenes import WHITE, looking_down, plain_picture, random_scene, shape

@@ -56,7 +56,7 @@ def machine(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "run_probe", run_probe)
     for module in (doctor, vulkan):
         monkeypatch.setattr(module, "probe_vulkan", probe_vulkan)
-    for name in ("_may_have_hardware", "_has_nvidia_card"):
+    for name in ("_may_have_hardware", "_has_nvidia_gpu"):
         monkeypatch.setattr(vulkan, name, lambda: bool(machine.cards))
     return machine
 

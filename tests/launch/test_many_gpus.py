@@ -119,7 +119,7 @@ def test_the_demo_commands_use_every_visible_gpu(machine, monkeypatch):
 def test_maniskill3_is_capped_for_state_too_unless_it_renders_elsewhere(monkeypatch):
     monkeypatch.setattr(ManiSkill2Backend, "is_installed", False)
     monkeypatch.setattr(maniskill3.ManiSkill3Backend, "is_installed", True)
-    monkeypatch.setattr(maniskill3, "draws_on_card", lambda _: True)
+    monkeypatch.setattr(maniskill3, "has_gpu_driver", lambda _: True)
     setup = WorkerSetup(dict(env_name="PickCube-v1", camera_backend="vulkan"), gpus=("0", "1"))
     assert setup.max_procs() == 32 and setup.on_gpus(()).max_procs() is None
     assert replace(setup, env_cfg={**setup.env_cfg, "render_backend": "none"}).max_procs() is None

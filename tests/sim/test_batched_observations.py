@@ -89,7 +89,7 @@ def test_goal_points_are_green_and_lie_around_each_envs_own_goal():
     distances = (obs["xyz"][:, 4:] - obs["frame_related_states"][:, 2:3]).norm(dim=2)
     assert 0.01 < distances.max() < 0.01 * 3**0.5 + 1e-5
     assert obs["rgb"][:, 4:].flatten(0, 1).unique(dim=0).tolist() == [[0, 255, 0]]
-    with pytest.raises(InputError, match="n_goal_points is 50, but Task-v1 shows no goal"):
+    with pytest.raises(InputError, match="n_goal_points is 50, but Task-v1 has no goal to show"):
         pointcloud_observations(random_readings(["tcp_pose"]), clouds, settings, torch.Generator())
 
 

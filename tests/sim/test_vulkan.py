@@ -22,7 +22,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / driver).write_text("{}")
         monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / (driver or "absent.json")))
         monkeypatch.setattr(vulkan, "_child_code", lambda: f"import os, signal, time; {probe}")
-        monkeypatch.setattr(vulkan, "_has_nvidia_card", lambda: cards)
+        monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: cards)
         monkeypatch.setattr(vulkan, "_DEVICE_FILES", (str(tmp_path),) if cards else ())
 
     probe_vulkan.cache_clear()

@@ -11,7 +11,7 @@ from pyrl.errors import InputError, RunError
 from pyrl.sim import vulkan_software
 from pyrl.sim.make import make_env
 from pyrl.sim.vulkan import choice as vulkan
-from pyrl.sim.vulkan.choice import VulkanReport, bundled_driver, draws_on_card, offer_bundled_driver
+from pyrl.sim.vulkan.choice import VulkanReport, bundled_driver, has_gpu_driver, offer_bundled_driver
 from pyrl.sim.vulkan_software import ensure_vulkan
 
 DRIVER = "share/vulkan/icd.d/lvp_icd.x86_64.json"
@@ -36,7 +36,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "venv"))
     monkeypatch.setattr(vulkan_software, "probe_vulkan", probe)
-    monkeypatch.setattr(vulkan, "_has_nvidia_card", lambda: False)
+    monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: False)
     monkeypatch.setattr(vulkan, "_system_drivers", list)
     return tmp_path
 
@@ -81,11 +81,11 @@ def test_a_failed_installation_leaves_nothing(machine):
 def test_a_named_driver_and_a_cards_own_come_before_the_software_one(machine, monkeypatch):
     add_installer(machine, "micromamba")
     ensure_vulkan()
-    monkeypatch.setattr(vulkan, "_has_nvidia_card", lambda: True)
-    assert not draws_on_card("0")
+    monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: True)
+    assert not has_gpu_driver("0")
     monkeypatch.setattr(vulkan, "_system_drivers", lambda: [machine / "nvidia_icd.json"])
     offer_bundled_driver()
-    assert "VK_ICD_FILENAMES" not in os.environ and draws_on_card("0") and not draws_on_card(None)
+    assert "VK_ICD_FILENAMES" not in os.environ and has_gpu_driver("0") and not has_gpu_driver(None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("VK_ICD_FILENAMES", "mine.json")
     offer_bundled_driver()
@@ -96,12 +96,12 @@ def test_a_named_driver_and_a_cards_own_come_before_the_software_one(machine, mo
 def test_the_software_driver_replaces_a_gpus_that_cannot_render(machine, monkeypatch, renders):
     add_installer(machine, "micromamba")
     ensure_vulkan()
-    monkeypatch.setattr(vulkan, "_has_nvidia_card", lambda: True)
+    monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(vulkan, "_system_drivers", lambda: [machine / "nvidia_icd.json"])
     monkeypatch.setattr(vulkan, "probe_vulkan", cache(lambda _: VulkanReport(renders, problem="it crashed")))
     assert ("it crashed" in (vulkan.fall_back_to_software("0") or "")) != renders
     assert os.environ.get("VK_ICD_FILENAMES") == (None if renders else str(bundled_driver()))
-    assert draws_on_card("0") == renders
+    assert has_gpu_driver("0") == renders
 
 
 @pytest.mark.skipif(importlib.util.find_spec("mani_skill") is not None, reason="ManiSkill3 is installed")

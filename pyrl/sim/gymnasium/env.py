@@ -57,7 +57,7 @@ class GymnasiumEnv(Env):
             frame = self._env.render() if self._env.render_mode == "rgb_array" else None
         except Exception as error:
             # Renderers have errors of their own for a missing display, and none is worth a run's scores.
-            raise InputError(f"{self.settings.env_name} cannot draw a frame: {_cause(error)}") from error
+            raise InputError(f"{self.settings.env_name} cannot render a frame: {_cause(error)}") from error
         if frame is None:
             raise InputError(f"{self.settings.env_name} has no 'rgb_array' render mode.")
         picture = Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB")
@@ -81,7 +81,7 @@ class GymnasiumEnv(Env):
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError(
                 f"{self.settings.env_name}'s reset gave a {type(result).__name__}, but must give "
-                "(observation, info). Mend the env, or the wrapper that changes its reset."
+                "(observation, info). Fix the env, or the wrapper that changes its reset."
             )
         self._first_obs = result[0]
         return self._convert(result[0])
@@ -137,18 +137,18 @@ def _make_task(settings: EnvSettings) -> tuple[gym.Env[Any, Any], int | None]:
 
 def _options(creator: Any, registered: Mapping[str, Any], settings: EnvSettings) -> dict[str, Any]:
     given = settings.simulator_options
-    # What the task was registered with is not the user's to mend, even where it belies an annotation.
+    # What the task was registered with is not the user's to fix, even where it belies an annotation.
     options = check_arguments(creator, given, "env_cfg", supplied=registered.keys() - given.keys())
     parameters, takes_any_key = config_parameters(creator)
     metadata = getattr(creator, "metadata", None)
     if isinstance(metadata, Mapping):
-        draws = "rgb_array" in metadata.get("render_modes", ()) and (
+        renders = "rgb_array" in metadata.get("render_modes", ()) and (
             takes_any_key or "render_mode" in parameters
         )
     else:
         # A function that makes the env has no metadata.
-        draws = "render_mode" in parameters
-    return {**options, "render_mode": "rgb_array"} if draws else options
+        renders = "render_mode" in parameters
+    return {**options, "render_mode": "rgb_array"} if renders else options
 
 
 def apply_wrappers(env: gym.Env[Any, Any], settings: EnvSettings) -> gym.Env[Any, Any]:

@@ -57,16 +57,16 @@ def as_gymnasium(old_env: Any) -> gymnasium.Env[Any, Any]:
         env = shimmy.GymV26CompatibilityV0(env=old_env)
     else:
         if not hasattr(old_env, "seed"):
-            # With no generator of its own, such an env draws from NumPy's global one.
+            # With no generator of its own, such an env samples from NumPy's global one.
             old_env.seed = np.random.seed
-        env = _DrawnOnRequest(shimmy.GymV21CompatibilityV0(env=old_env))
+        env = _RenderedOnRequest(shimmy.GymV21CompatibilityV0(env=old_env))
     # Gymnasium's wrappers would take gym's spec for one of their own.
     env.unwrapped.spec = None
     return env
 
 
-class _DrawnOnRequest(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Given a render mode, shimmy would draw every step of training too."""
+class _RenderedOnRequest(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Given a render mode, shimmy would render every step of training too."""
 
     @property
     def render_mode(self) -> str | None:  # type: ignore[override]

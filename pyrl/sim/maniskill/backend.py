@@ -37,7 +37,7 @@ class ManiSkillBackend(Backend):
         return self.is_installed
 
     def task_names(self) -> Iterable[str]:
-        return self._module("options").task_names() if self.is_installed else ()
+        return self._module("task").task_names() if self.is_installed else ()
 
     def task_class(self, env_name: str) -> type | None:
         # Whoever has registered a task has imported ManiSkill, so there is no need to import it here.

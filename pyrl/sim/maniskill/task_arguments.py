@@ -1,5 +1,6 @@
 """Checks the keys of `env_cfg` that go to a ManiSkill task's constructor, in either version."""
 
+import copy
 import gzip
 import inspect
 import json
@@ -10,7 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from pyrl.config.schema import Count, NonNegative, Positive, check_value
-from pyrl.errors import InputError
+from pyrl.errors import InputError, Problems, suggest
+from pyrl.sim.settings import EnvSettings
 
 _SCALARS = (bool, int, float, str)
 # A task's own arguments that take more, or less, than their default suggests.
@@ -51,7 +53,24 @@ def _type_of(parameter: inspect.Parameter, is_stock: bool) -> Any:
     return kind | None if default is None else kind
 
 
-def check_argument(key: str, value: Any, annotation: Any) -> Any:
+def check_arguments(
+    settings: EnvSettings,
+    types: Mapping[str, Any],
+    problems: Problems,
+    hints: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """A checked copy of the simulator's options. `hints` are for keys that a user may wrongly expect."""
+    checked = {}
+    for key, value in copy.deepcopy(settings.simulator_options).items():
+        with problems.gather():
+            if key not in types:
+                hint = (hints or {}).get(key) or suggest(key, types.keys() | EnvSettings.own_keys())
+                raise InputError(f"env_cfg.{key} is not a known key for {settings.env_name}. {hint}")
+            checked[key] = _check_argument(key, value, types[key])
+    return checked
+
+
+def _check_argument(key: str, value: Any, annotation: Any) -> Any:
     plain = os.fspath(value) if isinstance(value, os.PathLike) else value
     plain = plain.tolist() if hasattr(plain, "tolist") else plain
     checked = check_value(plain, annotation, f"env_cfg.{key}")
@@ -74,7 +93,7 @@ def blaming_input(task: str, options: Mapping[str, Any]) -> Iterator[None]:
     except (json.JSONDecodeError, gzip.BadGzipFile, UnicodeDecodeError) as error:
         frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
         path = next((names["filename"] for names in frames if "filename" in names), "one of its JSON files")
-        raise InputError(f"{task} cannot read {path} ({error}). Mend it, or download it again.") from error
+        raise InputError(f"{task} cannot read {path} ({error}). Fix it, or download it again.") from error
     except (TypeError, ValueError, LookupError, AttributeError, AssertionError, OSError) as error:
         if not options:
             raise

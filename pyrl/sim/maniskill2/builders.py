@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,7 @@ from pyrl.camera import mesh_files, primitives
 from pyrl.camera.scene import Mesh, Shape
 from pyrl.sim.maniskill2.simulator import sapien
 from pyrl.sim.maniskill2.urdf import UrdfVisual, read_visuals
-from pyrl.sim.maniskill2.visuals import RecordedMaterial, RecordedVisual
-
-if TYPE_CHECKING:
-    from pyrl.sim.maniskill2.stage import Stage
+from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedVisual
 
 _ONES = (1.0, 1.0, 1.0)
 _ORIGIN = sapien.Pose()
@@ -39,12 +36,46 @@ class Forwarding:
             super().__setattr__(name, value)
 
 
+class VisualRecorder(Forwarding):
+    """The part of a `Scene` that hands out builders, and keeps the visuals of what they build."""
+
+    def __init__(self, scene: Any, edits: Edits, read_lazily: bool, refusals: list[str]) -> None:
+        super().__init__(scene)
+        self.edits = edits
+        edits.faded.clear()
+        self.read_lazily = read_lazily
+        # Features in use that cannot be rendered. They are an error only once a picture is asked for.
+        self.refusals = list(refusals)
+        self.visuals: dict[int, list[RecordedVisual]] = {}
+        self._actors: dict[int, Any] = {}
+        self._visual_count = 0
+
+    def add_visuals(self, actor: Any, visuals: list[RecordedVisual]) -> None:
+        for visual in visuals:
+            visual.visual_id, visual.actor_id = self.generate_unique_render_id(), actor.id
+        self.visuals[actor.id], self._actors[actor.id] = visuals, actor
+        self.edits.count += 1
+
+    def generate_unique_render_id(self) -> int:
+        self._visual_count += 1
+        return self._visual_count
+
+    def create_actor_builder(self) -> "ActorBuilder":
+        return ActorBuilder(self.real.create_actor_builder(), self)
+
+    def create_articulation_builder(self) -> "ArticulationBuilder":
+        return ArticulationBuilder(self.real.create_articulation_builder(), self)
+
+    def create_urdf_loader(self) -> "UrdfLoader":
+        return UrdfLoader(self.real.create_urdf_loader(), self)
+
+
 class ActorBuilder(Forwarding):
     """Also stands in for a `LinkBuilder`. `color` and `material` share a position, as in SAPIEN."""
 
-    def __init__(self, real: Any, stage: "Stage") -> None:
+    def __init__(self, real: Any, recorder: VisualRecorder) -> None:
         super().__init__(real)
-        self._stage = stage
+        self._recorder = recorder
         self.visuals: list[RecordedVisual] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -127,13 +158,13 @@ class ActorBuilder(Forwarding):
 
     def dress(self, actor: Any) -> Any:
         """Give `actor` its own copy of the visuals."""
-        self._stage.add_visuals(actor, [replace(visual) for visual in self.visuals])
+        self._recorder.add_visuals(actor, [replace(visual) for visual in self.visuals])
         return actor
 
     def _material(self, look: Any) -> RecordedMaterial:
         if isinstance(look, RecordedMaterial):
             return look
-        material = RecordedMaterial(self._stage.edits)
+        material = RecordedMaterial(self._recorder.edits)
         material.base_color = [*look, 1.0][:4]
         return material
 
@@ -159,26 +190,28 @@ class ActorBuilder(Forwarding):
         name: str,
         sizes: dict[str, Any],
     ) -> "ActorBuilder":
-        stage, pose, scale = self._stage, sapien.Pose(pose.p, pose.q), np.array(scale, np.float32)
+        recorder, pose, scale = self._recorder, sapien.Pose(pose.p, pose.q), np.array(scale, np.float32)
         self.visuals.append(
             RecordedVisual(
-                kind, load, pose, scale, material, name, stage.edits, stage.read_lazily, sizes=sizes
+                kind, load, pose, scale, material, name, recorder.edits, recorder.read_lazily, sizes=sizes
             )
         )
         return self
 
 
 class ArticulationBuilder(Forwarding):
-    def __init__(self, real: Any, stage: "Stage") -> None:
+    def __init__(self, real: Any, recorder: VisualRecorder) -> None:
         super().__init__(real)
-        self._stage = stage
-        self._links = [ActorBuilder(link, stage) for link in real.get_link_builders()]
+        self._recorder = recorder
+        self._links = [ActorBuilder(link, recorder) for link in real.get_link_builders()]
 
     def get_link_builders(self) -> list[ActorBuilder]:
         return list(self._links)
 
     def create_link_builder(self, parent: ActorBuilder | None = None) -> ActorBuilder:
-        self._links.append(ActorBuilder(self.real.create_link_builder(parent and parent.real), self._stage))
+        self._links.append(
+            ActorBuilder(self.real.create_link_builder(parent and parent.real), self._recorder)
+        )
         return self._links[-1]
 
     def add_urdf_visuals(self, visuals: dict[str, list[UrdfVisual]]) -> "ArticulationBuilder":
@@ -204,9 +237,9 @@ class ArticulationBuilder(Forwarding):
 class UrdfLoader(Forwarding):
     """With no renderer SAPIEN drops a URDF's primitives, colours and names, so it is read again here."""
 
-    def __init__(self, real: Any, stage: "Stage") -> None:
+    def __init__(self, real: Any, recorder: VisualRecorder) -> None:
         super().__init__(real)
-        self._stage = stage
+        self._recorder = recorder
 
     def load(self, filename: str, config: dict[str, Any] | None = None) -> Any:
         return self._dress(self._read(Path(filename)), self.real.load(filename, config or {}))
@@ -222,20 +255,20 @@ class UrdfLoader(Forwarding):
 
     def load_file_as_articulation_builder(self, filename: str, config: dict[str, Any] | None = None) -> Any:
         builder = ArticulationBuilder(
-            self.real.load_file_as_articulation_builder(filename, config or {}), self._stage
+            self.real.load_file_as_articulation_builder(filename, config or {}), self._recorder
         )
         return builder.add_urdf_visuals(self._read(Path(filename)))
 
     def _read(self, source: Path | str) -> dict[str, list[UrdfVisual]]:
         if self.real.collision_is_visual:
-            self._stage.refusals.append("a URDF loaded with collision_is_visual")
+            self._recorder.refusals.append("a URDF loaded with collision_is_visual")
         return read_visuals(source, self.real.scale, self.real.package_dir)
 
     def _dress(self, visuals: dict[str, list[UrdfVisual]], articulation: Any) -> Any:
         if articulation is None:
             return None
         for link in sorted(articulation.get_links(), key=lambda link: link.id):
-            builder = ActorBuilder(None, self._stage)
+            builder = ActorBuilder(None, self._recorder)
             for visual in visuals.get(link.name, ()):
                 builder.add_urdf_visual(visual)
             builder.dress(link)

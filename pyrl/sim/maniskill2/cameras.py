@@ -9,9 +9,9 @@ import numpy as np
 
 from pyrl.camera.points import PointSampler
 from pyrl.errors import InputError
-from pyrl.sim.maniskill2.stage import StageCamera
+from pyrl.sim.maniskill.observing import side_by_side
+from pyrl.sim.maniskill2.headless import HeadlessCamera
 from pyrl.sim.observations import GROUND_HEIGHT, Cloud, Image, sample_cloud
-from pyrl.sim.observations_math import resize
 from pyrl.spaces import Array
 
 
@@ -102,24 +102,24 @@ def _to_bytes(rgba: Array) -> Array:
     return np.clip(rgba[..., :3] * 255, 0, 255).astype(np.uint8)
 
 
-def film(task: Any, size: int, with_sensors: bool) -> Array:
+def video_frame(task: Any, size: int, with_sensors: bool) -> Array:
     """A frame `size` high. It comes from the task's own `render`, which is what shows the goal marker."""
     with _render_cameras_resized(task, size):
         frame = task.render()
-    panels = [] if frame is None else [_with_height(frame, size)]
+    panels = [] if frame is None else [frame]
     if with_sensors or not panels:
-        embree = any(isinstance(sensor.camera, StageCamera) for sensor in task._cameras.values())
+        embree = any(isinstance(sensor.camera, HeadlessCamera) for sensor in task._cameras.values())
         images = (EmbreeCameras if embree else VulkanCameras)(task).images().values()
-        for image in images:
-            column = np.concatenate([image.rgb, _grey(image.depth)])
-            panels.append(_with_height(column, size))
-    return np.concatenate(panels, axis=1)
+        panels += [np.concatenate([image.rgb, _grey(image.depth)]) for image in images]
+    return side_by_side(panels, size)
 
 
 @contextmanager
 def _render_cameras_resized(task: Any, size: int) -> Iterator[None]:
-    """Embree then draws only the pixels that the frame keeps. A Vulkan camera's size is fixed."""
-    cameras = [each.camera for each in task._render_cameras.values() if isinstance(each.camera, StageCamera)]
+    """Embree then renders only the pixels that the frame keeps. A Vulkan camera's size is fixed."""
+    cameras = [
+        each.camera for each in task._render_cameras.values() if isinstance(each.camera, HeadlessCamera)
+    ]
     lenses = [camera.lens for camera in cameras]
     for camera in cameras:
         camera.lens = camera.lens.resized(size)
@@ -128,11 +128,6 @@ def _render_cameras_resized(task: Any, size: int) -> Iterator[None]:
     finally:
         for camera, lens in zip(cameras, lenses, strict=True):
             camera.lens = lens
-
-
-def _with_height(image: Array, height: int) -> Array:
-    width = max(1, round(image.shape[1] * height / image.shape[0]))
-    return resize(image, (width, height)).astype(np.uint8, copy=False)
 
 
 def _grey(depth: Array) -> Array:

@@ -3,7 +3,6 @@
 import copy
 import time
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,23 @@ import numpy as np
 from pyrl.errors import InputError
 from pyrl.sim import observations
 from pyrl.sim.env import Env, Step
+from pyrl.sim.maniskill.observing import identity_of, state_names
 from pyrl.sim.maniskill.task_arguments import blaming_input
-from pyrl.sim.maniskill2 import cameras, options
+from pyrl.sim.maniskill2 import cameras
 from pyrl.sim.maniskill2.backend import SOFT_BODY_TASKS
-from pyrl.sim.maniskill2.options import TaskPlan
 from pyrl.sim.maniskill2.patches import make_task
-from pyrl.sim.maniskill2.visuals import undrawable
-from pyrl.sim.observations_math import flatten
+from pyrl.sim.maniskill2.task import (
+    TaskPlan,
+    check_assets,
+    check_cameras,
+    check_choice,
+    is_soft_body,
+    plan_task,
+)
+from pyrl.sim.maniskill2.visuals import cannot_render
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan.choice import choose_camera_backend, renderer_options, visible_gpu
-from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs, name_columns
+from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs
 
 # Metres past the hole's centre. PegInsertionSide sets no such limit, so a peg behind the box counts there.
 _DEEPEST_PEG_HEAD = 0.075
@@ -30,8 +36,8 @@ class ManiSkill2Env(Env):
     def __init__(self, settings: EnvSettings) -> None:
         # Merely finding a soft-body task imports torch and Warp.
         if settings.env_name in SOFT_BODY_TASKS and _camera_backend_of(settings) == "embree":
-            raise undrawable(f"soft bodies ({settings.env_name})")
-        self._plan = plan = options.plan_task(settings)
+            raise cannot_render(f"soft bodies ({settings.env_name})")
+        self._plan = plan = plan_task(settings)
         super().__init__(settings, plan.horizon)
         if settings.relative_poses and not plan.obs_mode.startswith("state"):
             raise InputError(
@@ -71,13 +77,12 @@ class ManiSkill2Env(Env):
     @property
     def has_large_state(self) -> bool:
         """A soft body's has 25 numbers for each particle."""
-        return options.is_soft_body(type(self.native))
+        return is_soft_body(type(self.native))
 
     def render(self, size: int) -> Array:
-        filmed = (
-            self.native if self._uses_vulkan or self._camera_backend == "embree" else self._posed_double()
-        )
-        return cameras.film(filmed, size, with_sensors=self.settings.render_mode == "cameras")
+        has_renderer = self._uses_vulkan or self._camera_backend == "embree"
+        task = self.native if has_renderer else self._posed_double()
+        return cameras.video_frame(task, size, with_sensors=self.settings.render_mode == "cameras")
 
     def close(self) -> None:
         for task in (self.native, self._double):
@@ -85,36 +90,21 @@ class ManiSkill2Env(Env):
                 task.close()
 
     def _describe(self) -> EnvSpec:
-        settings, space = self.settings, self.native.action_space
-        identity: dict[str, Any] = {
-            "env_name": settings.env_name,
-            "control_mode": self.native.control_mode,
-            "obs_mode": self._plan.obs_mode,
-            "reward_mode": self.native.reward_mode,
-            "versions": {name: version(name) for name in ("mani_skill2", "sapien")},
-        }
-        if self._plan.is_visual:
-            identity["camera_backend"] = self._camera_backend
-        if self._plan.obs_mode.startswith("pointcloud"):
-            identity |= {key: getattr(settings, key) for key in ("obs_frame", "n_points", "n_goal_points")}
-        raw = self.native.get_obs()
+        task, plan, raw = self.native, self._plan, self.native.get_obs()
         obs = self._observe(raw)
-        return EnvSpec(
-            obs=describe_obs(obs),
-            state_names=self._name_state(raw, obs),
-            action_low=tuple(space.low.tolist()),
-            action_high=tuple(space.high.tolist()),
-            horizon=self.horizon,
-            identity=identity,
-        )
-
-    def _name_state(self, raw: Any, obs: Obs) -> dict[str, tuple[int, int]]:
-        if self._plan.is_visual:
+        if plan.is_visual:
             parts = observations.cloud_state(raw, obs) if "xyz" in obs else observations.image_state(raw)
         else:
-            parts = self.native._get_obs_state_dict() | self._relative_poses()
-        # A task with a get_obs of its own may lay its state out in another way.
-        return name_columns(parts) if np.array_equal(flatten([parts]), obs.get(STATE, ())) else {}
+            parts = task._get_obs_state_dict() | self._relative_poses()
+        camera = self._camera_backend if plan.is_visual else None
+        return EnvSpec(
+            obs=describe_obs(obs),
+            state_names=state_names(parts, obs),
+            action_low=tuple(task.action_space.low.tolist()),
+            action_high=tuple(task.action_space.high.tolist()),
+            horizon=self.horizon,
+            identity=identity_of(task, "mani_skill2", self.settings, plan.obs_mode, camera),
+        )
 
     def _reset(self, seed: int, exact: bool, options: dict[str, Any] | None) -> Obs:
         self._episode = (int(seed), dict(options or {}))
@@ -139,7 +129,7 @@ class ManiSkill2Env(Env):
         if not self._plan.is_visual:
             if self._plan.obs_mode == "none":
                 return {}
-            return observations.state_observation({"state": raw, **self._relative_poses()})
+            return {STATE: observations.flatten({"state": raw, **self._relative_poses()})}
         started = time.perf_counter()
         if self._plan.obs_mode.startswith("pointcloud"):
             cloud = self._camera.cloud(self._rng)
@@ -155,7 +145,7 @@ class ManiSkill2Env(Env):
         return {"relative": observations.relative_poses(self.native._get_obs_extra())}
 
     def _posed_double(self) -> Any:
-        """State observations run with no renderer, so Vulkan films a copy that is put in the same state."""
+        """State observations run with no renderer, so Vulkan renders a copy that is put in the same state."""
         if self._double is None:
             self._double = _build(self.settings, self._plan, vulkan=True)
         if self._double_episode is not self._episode:
@@ -176,13 +166,11 @@ def _build(settings: EnvSettings, plan: TaskPlan, vulkan: bool) -> Any:
         arguments["renderer_kwargs"] = {**renderer_options(), **(arguments.get("renderer_kwargs") or {})}
 
     def check(task: Any) -> None:
-        options.check_assets(settings, task)
+        check_assets(settings, task)
         if arguments.get("control_mode") is not None and task._agent_cfg is not None:
-            options.check_choice(
-                settings, "control_mode", arguments["control_mode"], task._agent_cfg.controllers
-            )
+            check_choice(settings, "control_mode", arguments["control_mode"], task._agent_cfg.controllers)
         for key in ("camera_cfgs", "render_camera_cfgs"):
-            options.check_cameras(arguments.get(key), getattr(task, f"_{key}"), f"env_cfg.{key}")
+            check_cameras(arguments.get(key), getattr(task, f"_{key}"), f"env_cfg.{key}")
 
     with blaming_input(settings.env_name, settings.simulator_options):
         try:

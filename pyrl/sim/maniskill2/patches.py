@@ -2,7 +2,7 @@
 
 Our envs are instances of a subclass of the task, in which `_Tuned` sits just above `BaseEnv`, so a task's
 own overrides all still run. Without Vulkan they also get an engine that has no renderer and whose scenes
-are `Stage`s.
+are `HeadlessScene`s.
 """
 
 import functools
@@ -15,13 +15,13 @@ import trimesh
 from numpy.random import default_rng
 
 from pyrl.sim.maniskill2.builders import Forwarding
+from pyrl.sim.maniskill2.headless import HeadlessScene
 from pyrl.sim.maniskill2.simulator import agents, base_controller, controllers, sapien, sapien_env
-from pyrl.sim.maniskill2.stage import Stage
 from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedTexture
 
 _BaseEnv = sapien_env.BaseEnv
-# By the id of the real scene, which a stage keeps alive.
-_stages: "weakref.WeakValueDictionary[int, Stage]" = weakref.WeakValueDictionary()
+# By the id of the real scene, which a headless one keeps alive.
+_headless_scenes: "weakref.WeakValueDictionary[int, HeadlessScene]" = weakref.WeakValueDictionary()
 
 
 def make_task(task: type, options: dict[str, Any], *, vulkan: bool, check: Callable[[Any], None]) -> Any:
@@ -144,7 +144,7 @@ class _Engine(Forwarding):
     def set_renderer(self, renderer: _Renderer) -> None:
         pass
 
-    def create_scene(self, *args: Any, **kwargs: Any) -> Stage:
+    def create_scene(self, *args: Any, **kwargs: Any) -> HeadlessScene:
         # All engines of a process share one renderer, which another env may have set.
         renderer = self.real.get_renderer()
         self.real.set_renderer(None)
@@ -152,28 +152,30 @@ class _Engine(Forwarding):
             scene = self.real.create_scene(*args, **kwargs)
         finally:
             self.real.set_renderer(renderer)
-        stage = _stages[id(scene)] = Stage(scene, self._edits, self._read_lazily, self._refusals)
-        return stage
+        headless = _headless_scenes[id(scene)] = HeadlessScene(
+            scene, self._edits, self._read_lazily, self._refusals
+        )
+        return headless
 
 
 @functools.cache
 def _redirect_actor_visuals() -> None:
     """Actors are made by C++, so their class is patched. Those of other scenes go to SAPIEN as before."""
 
-    def redirect(name: str, on_stage: Callable[[Stage, int], Any]) -> None:
+    def redirect(name: str, when_headless: Callable[[HeadlessScene, int], Any]) -> None:
         original = getattr(sapien.ActorBase, name)
 
         def method(actor: Any) -> Any:
-            stage = _stages.get(id(actor.get_scene()))
-            return original(actor) if stage is None else on_stage(stage, actor.id)
+            headless = _headless_scenes.get(id(actor.get_scene()))
+            return original(actor) if headless is None else when_headless(headless, actor.id)
 
         setattr(sapien.ActorBase, name, method)
 
-    def show(visibility: float, stage: Stage, key: int) -> None:
+    def show(visibility: float, headless: HeadlessScene, key: int) -> None:
         """To SAPIEN, hiding is a visibility of 0, which `set_visibility` undoes."""
-        for visual in stage.visuals.get(key, ()):
+        for visual in headless.visuals.get(key, ()):
             visual.set_visibility(visibility)
 
     redirect("hide_visual", functools.partial(show, 0.0))
     redirect("unhide_visual", functools.partial(show, 1.0))
-    redirect("get_visual_bodies", lambda stage, key: list(stage.visuals.get(key, ())))
+    redirect("get_visual_bodies", lambda headless, key: list(headless.visuals.get(key, ())))

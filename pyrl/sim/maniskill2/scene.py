@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from pyrl.sim.maniskill2.control import ArmControl
 from pyrl.sim.maniskill2.simulator import sapien
-from pyrl.sim.observations_math import invert
+from pyrl.sim.poses import invert
 from pyrl.sim.retracing.scene import Landmark, Scene, body_landmark
 from pyrl.spaces import Array
 

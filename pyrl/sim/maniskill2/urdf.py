@@ -11,7 +11,7 @@ from trimesh.transformations import euler_matrix
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
-# SAPIEN draws a cylinder as a capsule of the same length, whose axis is x where the URDF's is z.
+# SAPIEN renders a cylinder as a capsule of the same length, whose axis is x where the URDF's is z.
 _X_TO_Z = euler_matrix(0, np.pi / 2, 0)
 
 

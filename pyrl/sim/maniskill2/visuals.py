@@ -30,9 +30,9 @@ _ONLY_REPEATS = (
 )
 
 
-def undrawable(feature: str) -> InputError:
+def cannot_render(feature: str) -> InputError:
     return InputError(
-        f"The Embree camera cannot draw {feature}. Set env_cfg.camera_backend='vulkan'; "
+        f"The Embree camera cannot render {feature}. Set env_cfg.camera_backend='vulkan'; "
         "`pyrl doctor` says whether Vulkan works here."
     )
 
@@ -163,7 +163,7 @@ class RecordedVisual:
     material: RecordedMaterial | None
     name: str
     edits: Edits
-    # Reading mesh files is slow, and state observations do not need them. Until it is drawn, such a
+    # Reading mesh files is slow, and state observations do not need them. Until it is rendered, such a
     # visual then offers one shape for the whole file instead of one for each material.
     read_lazily: bool
     visual_id: int = 0
@@ -214,7 +214,7 @@ class RecordedVisual:
         ]
 
     def shapes(self) -> list[Shape]:
-        """What the camera draws for it."""
+        """What the camera renders for it."""
         if self.visibility <= 0:
             return []
         where = placement(self.local_pose.to_transformation_matrix(), self.scale)

@@ -12,7 +12,7 @@ from pyrl.sim.env import Env, Step
 from pyrl.sim.maniskill.backend import ManiSkillBackend
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.episodes import InfoKeys
-from pyrl.sim.vulkan.choice import draws_on_card, fall_back_to_software, offer_bundled_driver
+from pyrl.sim.vulkan.choice import fall_back_to_software, has_gpu_driver, offer_bundled_driver
 from pyrl.spaces import Array
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class ManiSkill3Backend(ManiSkillBackend):
         first = gpus[0].token if gpus else None
         if problem := fall_back_to_software(first):
             logger.warning("%s", problem)
-        logger.info("Cameras use Vulkan, on the %s.", "GPU" if draws_on_card(first) else "CPU")
+        logger.info("Cameras use Vulkan, on the %s.", "GPU" if has_gpu_driver(first) else "CPU")
         return {"camera_backend": "vulkan"}
 
     def renders_on_gpu(self, settings: EnvSettings, gpu: str, records_video: bool) -> bool:
@@ -80,4 +80,4 @@ class ManiSkill3Backend(ManiSkillBackend):
 
 
 def uses_gpu_renderer(gpu: str | None, render_backend: str | None) -> bool:
-    return draws_on_card(gpu) and render_backend not in ("none", "cpu", "sapien_cpu")
+    return has_gpu_driver(gpu) and render_backend not in ("none", "cpu", "sapien_cpu")

@@ -8,10 +8,8 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.sim.env import Env, Step
-from pyrl.sim.maniskill3.building import build_task, check_gpu_physics, own_renderer
-from pyrl.sim.maniskill3.filming import film
-from pyrl.sim.maniskill3.observing import Observer
-from pyrl.sim.maniskill3.options import plan_task
+from pyrl.sim.maniskill3.observing import Observer, video_frame
+from pyrl.sim.maniskill3.task import build_task, check_gpu_physics, own_renderer, plan_task
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan.choice import visible_gpu
 from pyrl.spaces import Array, EnvSpec, Obs
@@ -67,7 +65,7 @@ class ManiSkill3Env(Env):
         return self._observe(self.native.get_obs())
 
     def render(self, size: int) -> Array:
-        return film(self.native, size, with_sensors=self.settings.render_mode == "cameras")
+        return video_frame(self.native, size, with_sensors=self.settings.render_mode == "cameras")
 
     def close(self) -> None:
         self.native.close()

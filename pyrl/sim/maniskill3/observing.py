@@ -1,22 +1,22 @@
-"""From a ManiSkill3 task to our observations. One env in a process and thousands on a card share it."""
+"""From a ManiSkill3 task to observations and video frames, for one env in a process or thousands on a GPU."""
 
 import time
 from collections.abc import Mapping
-from importlib.metadata import version
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pyrl.errors import InputError
 from pyrl.sim import batched_observations, observations
 from pyrl.sim.batched_observations import Clouds, Images
-from pyrl.sim.maniskill3.options import TaskPlan
+from pyrl.sim.maniskill.observing import identity_of, side_by_side, state_names
 from pyrl.sim.maniskill3.simulator import camera
+from pyrl.sim.maniskill3.task import TaskPlan
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.torch_env import describe_batch, select_envs
-from pyrl.spaces import STATE, EnvSpec, Obs, name_columns
+from pyrl.spaces import STATE, Array, EnvSpec, Obs
 
 # Positions come in whole millimetres, so a height cannot tell the table from what lies on it.
 _SCENERY = ("ground", "table-workspace")
@@ -26,7 +26,7 @@ _METRES = 1e-3
 
 
 class Observer:
-    """Takes over this one task's cameras, so that they draw when asked and not within every step."""
+    """Takes over this one task's cameras, so that they render when asked and not within every step."""
 
     def __init__(self, task: Any, plan: TaskPlan, settings: EnvSettings) -> None:
         self._task, self._plan, self._settings = task, plan, settings
@@ -35,7 +35,7 @@ class Observer:
         if plan.is_visual:
             if not any(isinstance(sensor, camera.Camera) for sensor in task._sensors.values()):
                 raise InputError(f"{plan.name} has no cameras. Set env_cfg.obs_mode='state'.")
-            self._draw = task._get_obs_sensor_data
+            self._render = task._get_obs_sensor_data
             task._get_obs_sensor_data = lambda *_: {}
 
     def seed(self, seed: int) -> None:
@@ -46,8 +46,8 @@ class Observer:
         if not self._plan.is_visual:
             return {STATE: select_envs(raw, envs).float()}
         started = time.perf_counter()
-        # With a card that draws for physics on the CPU, the pictures are on that card.
-        seen = {**self._readings(raw), "pictures": self._draw(), "lenses": raw["sensor_param"]}
+        # With a GPU that renders for physics on the CPU, the pictures are on that GPU.
+        seen = {**self._readings(raw), "pictures": self._render(), "lenses": raw["sensor_param"]}
         seen = select_envs(seen, envs, self._task.device)
         if self._plan.obs_mode == "pointcloud":
             clouds = self._clouds(seen["pictures"], seen["lenses"])
@@ -64,17 +64,6 @@ class Observer:
 
     def describe(self) -> EnvSpec:
         task, plan, settings = self._task, self._plan, self._settings
-        identity: dict[str, Any] = {
-            "env_name": plan.name,
-            "control_mode": task.control_mode,
-            "obs_mode": plan.obs_mode,
-            "reward_mode": task.reward_mode,
-            "versions": {name: version(name) for name in ("mani_skill", "sapien")},
-        }
-        if plan.is_visual:
-            identity["camera_backend"] = "vulkan"
-        if plan.obs_mode == "pointcloud":
-            identity |= {key: getattr(settings, key) for key in ("obs_frame", "n_points", "n_goal_points")}
         raw = task.get_obs()
         obs = self.observe(raw)
         return EnvSpec(
@@ -82,7 +71,9 @@ class Observer:
             action_low=tuple(task.single_action_space.low.tolist()),
             action_high=tuple(task.single_action_space.high.tolist()),
             horizon=settings.time_limit(plan.horizon),
-            identity=identity,
+            identity=identity_of(
+                task, "mani_skill", settings, plan.obs_mode, "vulkan" if plan.is_visual else None
+            ),
             state_names=self._name_state(raw, _first_row(obs)),
         )
 
@@ -102,8 +93,7 @@ class Observer:
             )
         else:
             parts = _first_row(self._task._get_obs_state_dict(self._task.get_info()))
-        # A task with a get_obs of its own may lay its state out in another way.
-        return name_columns(parts) if np.array_equal(observations.flatten([parts]), obs[STATE]) else {}
+        return state_names(parts, obs)
 
     def _clouds(self, pictures: dict[str, Any], lenses: dict[str, Any]) -> Clouds:
         xyz, rgb, labels = [], [], []
@@ -125,3 +115,27 @@ def _first_row(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _first_row(entry) for key, entry in value.items()}
     return value[0].cpu().numpy() if isinstance(value, Tensor) and value.ndim else value
+
+
+def video_frame(task: Any, size: int, with_sensors: bool) -> Array:
+    """A frame `size` high, from the task's own render cameras, which also show the goal marker."""
+    _resize_render_cameras(task, size)
+    panels = [task.render_rgb_array()] if task._human_render_cameras else []
+    if task._sensors and (with_sensors or not panels):
+        for hidden in task._hidden_objects:
+            hidden.hide_visual()
+        task.scene.update_render(update_sensors=True, update_human_render_cameras=False)
+        task.capture_sensor_data()
+        panels += [sensor.get_obs()["rgb"] for sensor in task._sensors.values()]
+    if not panels:
+        raise InputError(f"{type(task).__name__} has no cameras.")
+    return side_by_side([panel[0].cpu().numpy() for panel in panels], size)
+
+
+def _resize_render_cameras(task: Any, size: int) -> None:
+    """A camera's size is fixed, so a new one takes its place and renders only the pixels that are kept."""
+    cameras = task._human_render_cameras
+    for name, config in [(name, each.config) for name, each in cameras.items()]:
+        if config.height != size and config.intrinsic is None:
+            width = max(1, round(size * config.width / config.height))
+            cameras[name] = camera.Camera(replace(config, width=width, height=size), task.scene)

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from pyrl.errors import InputError
 from pyrl.sim.maniskill3.backend import uses_gpu_renderer
-from pyrl.sim.maniskill3.building import build_task, load_gpu_physics, own_renderer
 from pyrl.sim.maniskill3.observing import Observer
-from pyrl.sim.maniskill3.options import TaskPlan, plan_task
 from pyrl.sim.maniskill3.simulator import vector
+from pyrl.sim.maniskill3.task import TaskPlan, build_task, load_gpu_physics, own_renderer, plan_task
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.episodes import InfoKeys
 from pyrl.sim.vec.torch_env import TorchVecEnv
@@ -79,19 +78,19 @@ class ManiSkill3VecEnv(TorchVecEnv):
 def backend_arguments(plan: TaskPlan, num_envs: int, device: torch.device) -> dict[str, Any]:
     if device.type != "cuda":
         return {"num_envs": 1, "sim_backend": "physx_cpu", "render_backend": own_renderer(plan)}
-    on_card = uses_gpu_renderer(visible_gpu(), plan.arguments.get("render_backend"))
-    if plan.is_visual and not on_card:
+    on_gpu = uses_gpu_renderer(visible_gpu(), plan.arguments.get("render_backend"))
+    if plan.is_visual and not on_gpu:
         raise InputError(
-            f"env_cfg.obs_mode is {plan.obs_mode!r} with sim_backend='gpu', which needs the card's Vulkan "
+            f"env_cfg.obs_mode is {plan.obs_mode!r} with sim_backend='gpu', which needs the GPU's Vulkan "
             "driver, but a software one is in use, or env_cfg.render_backend turns it off. "
             "Run `pyrl doctor`, or use obs_mode='state'."
         )
-    # A rank sees every card of the job, and without an index ManiSkill3 takes the first.
-    card = device.index or 0
+    # A rank sees every GPU of the job, and without an index ManiSkill3 takes the first.
+    gpu = device.index or 0
     return {
         "num_envs": num_envs,
-        "sim_backend": f"physx_cuda:{card}",
-        "render_backend": f"sapien_cuda:{card}" if on_card else "none",
+        "sim_backend": f"physx_cuda:{gpu}",
+        "render_backend": f"sapien_cuda:{gpu}" if on_gpu else "none",
         # Some tasks rebuild their scene at every reset, which a partial reset cannot do.
         "reconfiguration_freq": 0,
     }
@@ -99,7 +98,7 @@ def backend_arguments(plan: TaskPlan, num_envs: int, device: torch.device) -> di
 
 @contextmanager
 def _without_display() -> Iterator[None]:
-    """With a display, Vulkan starts only on the card that drives it."""
+    """With a display, Vulkan starts only on the GPU that drives it."""
     display = os.environ.pop("DISPLAY", None)
     try:
         yield

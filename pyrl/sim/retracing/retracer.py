@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from pyrl.sim.observations_math import invert
+from pyrl.sim.poses import invert
 from pyrl.sim.retracing.route import Stretch, angle, moved, offset
 from pyrl.sim.retracing.scene import Scene
 from pyrl.spaces import Array

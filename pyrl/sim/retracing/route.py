@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from pyrl.sim.observations_math import invert
+from pyrl.sim.poses import invert
 from pyrl.sim.retracing.scene import Scene
 from pyrl.spaces import Array
 

@@ -16,7 +16,7 @@ from scipy.spatial.transform import Rotation
 
 from pyrl.errors import InputError
 from pyrl.sim.observations import named_poses
-from pyrl.sim.observations_math import invert
+from pyrl.sim.poses import invert
 from pyrl.spaces import Array
 
 _SAME_PLACE_METRES = 5e-4

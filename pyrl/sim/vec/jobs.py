@@ -1,4 +1,4 @@
-"""Runs independent pieces of work, such as converting an episode, in supervised simulator processes."""
+"""Runs independent jobs, such as converting an episode, in supervised simulator processes."""
 
 import os
 from collections.abc import Callable, Generator, Iterable

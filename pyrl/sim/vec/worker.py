@@ -134,7 +134,7 @@ class Worker:
         environment = {
             **_ONE_THREAD,
             "CUDA_VISIBLE_DEVICES": gpus[self.index % len(gpus)] if gpus else "",
-            # With a display, Vulkan starts only on the card that drives it.
+            # With a display, Vulkan starts only on the GPU that drives it.
             "DISPLAY": None,
         }
         os.ftruncate(self._stack_fd, 0)

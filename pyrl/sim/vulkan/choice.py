@@ -18,7 +18,7 @@ PROBE_SECONDS = 120.0
 _SOFTWARE_DRIVERS = ("lvp", "lavapipe", "swiftshader")
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*")
 _INSTALL_DRIVER = (
-    "Install the GPU's Vulkan driver and the loader (libvulkan1). In a container with an NVIDIA card, set "
+    "Install the GPU's Vulkan driver and the loader (libvulkan1). In a container with an NVIDIA GPU, set "
     "NVIDIA_DRIVER_CAPABILITIES=all; if the driver's JSON file is elsewhere, name it in VK_ICD_FILENAMES."
 )
 SHARED_BUS = "this machine's GPUs share a PCI bus number, which is all that SAPIEN 2 tells them apart by"
@@ -29,7 +29,7 @@ INSTALL_LAVAPIPE = "run `make setup-ms3`, or `python -m pyrl.sim.vulkan_software
 class VulkanReport:
     works: bool
     hardware: bool = False
-    # False where a driver draws, but drops directional lights.
+    # False where a driver renders, but drops directional lights.
     lit: bool = False
     device: str = ""
     problem: str = ""
@@ -37,16 +37,16 @@ class VulkanReport:
 
 
 def choose_camera_backend(requested: str, gpu: str | None, shares_bus: bool = False) -> tuple[str, str]:
-    """ManiSkill2's, for simulators that see only the card `gpu`, and a sentence that says why."""
+    """ManiSkill2's, for simulators that see only the GPU `gpu`, and a sentence that says why."""
     if requested == "embree":
         return "embree", "Cameras use Embree, on the CPU, as env_cfg.camera_backend asks."
     if requested == "auto" and not _may_have_hardware():
         return "embree", "Cameras use Embree, on the CPU, because there is no hardware Vulkan driver."
-    if not gpu and _has_nvidia_card() and _may_have_hardware():
+    if not gpu and _has_nvidia_gpu() and _may_have_hardware():
         if requested == "vulkan":
             raise InputError(
                 "env_cfg.camera_backend is 'vulkan', but the simulators are given no GPU, and Vulkan would "
-                "take any card. Name one with --sim-gpu-ids, or set env_cfg.camera_backend='embree'."
+                "take any GPU. Name one with --sim-gpu-ids, or set env_cfg.camera_backend='embree'."
             )
         return "embree", "Cameras use Embree, on the CPU, because the simulators are given no GPU."
     if requested == "auto" and shares_bus:
@@ -78,7 +78,7 @@ def fall_back_to_software(gpu: str | None) -> str | None:
     """
     drivers = [bundled_driver(), *(file for file in _system_drivers() if _is_software(file))]
     software = next(filter(None, drivers), None)
-    if software is None or _named_drivers() or not draws_on_card(gpu) or (report := probe_vulkan(gpu)).works:
+    if software is None or _named_drivers() or not has_gpu_driver(gpu) or (report := probe_vulkan(gpu)).works:
         return None
     os.environ["VK_ICD_FILENAMES"] = str(software)
     probe_vulkan.cache_clear()
@@ -100,25 +100,25 @@ def offer_bundled_driver() -> None:
         os.environ["VK_ICD_FILENAMES"] = str(driver)
 
 
-def draws_on_card(gpu: str | None) -> bool:
-    """Whether SAPIEN 3 has a driver for this NVIDIA card. It brings the JSON file if the machine has none."""
-    if not (gpu and _has_nvidia_card()) or _bundled_driver_for(gpu):
+def has_gpu_driver(gpu: str | None) -> bool:
+    """Whether SAPIEN 3 has a driver for this NVIDIA GPU. It brings the JSON file if the machine has none."""
+    if not (gpu and _has_nvidia_gpu()) or _bundled_driver_for(gpu):
         return False
     return not _named_drivers() or _may_have_hardware()
 
 
 def _bundled_driver_for(gpu: str | None) -> Path | None:
-    # An environment that was set up on a cluster's login node also serves the nodes that have cards.
-    has_own = gpu and _has_nvidia_card() and any("nvidia" in file.name for file in _system_drivers())
+    # An environment that was set up on a cluster's login node also serves the nodes that have GPUs.
+    has_own = gpu and _has_nvidia_gpu() and any("nvidia" in file.name for file in _system_drivers())
     return None if _named_drivers() or has_own else bundled_driver()
 
 
 @cache
 def probe_vulkan(gpu: str | None, time_limit: float = PROBE_SECONDS) -> VulkanReport:
-    """Render one frame in a child that sees only the card `gpu`. A bad driver may crash or hang it."""
+    """Render one frame in a child that sees only the GPU `gpu`. A bad driver may crash or hang it."""
     if importlib.util.find_spec("sapien") is None:
         return VulkanReport(False, problem="SAPIEN is not installed", remedy="Install pyrl[maniskill2].")
-    if not driver_files() and not _bundled_driver_for(gpu) and not (has_maniskill3() and draws_on_card(gpu)):
+    if not driver_files() and not _bundled_driver_for(gpu) and not (has_maniskill3() and has_gpu_driver(gpu)):
         return VulkanReport(False, problem="no Vulkan driver is installed", remedy=_INSTALL_DRIVER)
     environment = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
     try:
@@ -157,14 +157,14 @@ def _read_report(child: "subprocess.CompletedProcess[str]") -> VulkanReport:
 
 
 def visible_gpu() -> str | None:
-    """The card that this process renders on: the first that CUDA_VISIBLE_DEVICES leaves it."""
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES", "0" if _has_nvidia_card() else "")
+    """The GPU that this process renders on: the first that CUDA_VISIBLE_DEVICES leaves it."""
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES", "0" if _has_nvidia_gpu() else "")
     return mask.split(",")[0].strip() or None
 
 
 def renderer_options() -> dict[str, Any]:
-    """Arguments for SAPIEN 2's renderer that keep it on this process's card, and off any display."""
-    on_nvidia = visible_gpu() is not None and _has_nvidia_card()
+    """Arguments for SAPIEN 2's renderer that keep it on this process's GPU, and off any display."""
+    on_nvidia = visible_gpu() is not None and _has_nvidia_gpu()
     return {"offscreen_only": True, **({"device": "cuda:0"} if on_nvidia else {})}
 
 
@@ -187,13 +187,13 @@ def _system_drivers() -> list[Path]:
 
 
 def _may_have_hardware() -> bool:
-    has_card = any(any(Path("/").glob(pattern[1:])) for pattern in _DEVICE_FILES)
-    return has_card and not all(map(_is_software, driver_files()))
+    has_gpu = any(any(Path("/").glob(pattern[1:])) for pattern in _DEVICE_FILES)
+    return has_gpu and not all(map(_is_software, driver_files()))
 
 
 def _is_software(driver: Path) -> bool:
     return any(word in driver.name.lower() for word in _SOFTWARE_DRIVERS)
 
 
-def _has_nvidia_card() -> bool:
+def _has_nvidia_gpu() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*"))

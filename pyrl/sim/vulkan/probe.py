@@ -8,7 +8,7 @@ import struct
 from importlib.metadata import version
 from typing import Any
 
-from pyrl.sim.vulkan.choice import draws_on_card, offer_bundled_driver, renderer_options, visible_gpu
+from pyrl.sim.vulkan.choice import has_gpu_driver, offer_bundled_driver, renderer_options, visible_gpu
 from pyrl.spaces import Array
 
 _CPU_DEVICE = 4
@@ -19,8 +19,8 @@ _SIZE = 32
 def main() -> None:
     offer_bundled_driver()
     devices = _devices()
-    colours = _draw_with_sapien_2() if version("sapien").startswith("2.") else _draw_with_sapien_3()
-    # SAPIEN does not say which device it took. It prefers hardware, and NVIDIA's when it is told a card.
+    colours = _render_with_sapien_2() if version("sapien").startswith("2.") else _render_with_sapien_3()
+    # SAPIEN does not say which device it took. It prefers hardware, and NVIDIA's when it is told a GPU.
     is_hardware, _, name = max(devices, key=lambda device: device[:2])
     lit = bool(colours[_SIZE // 2, _SIZE // 2, 0] > 0.2)
     print(json.dumps({"lit": lit, "hardware": is_hardware, "device": name}), flush=True)
@@ -52,7 +52,7 @@ def _devices() -> list[tuple[bool, bool, str]]:
     return devices
 
 
-def _draw_with_sapien_2() -> Array:
+def _render_with_sapien_2() -> Array:
     sapien = importlib.import_module("sapien.core")
     engine, renderer = sapien.Engine(), sapien.SapienRenderer(**renderer_options())
     engine.set_renderer(renderer)
@@ -60,9 +60,9 @@ def _draw_with_sapien_2() -> Array:
     return _photograph_lit_box(sapien, scene).get_float_texture("Color")
 
 
-def _draw_with_sapien_3() -> Array:
+def _render_with_sapien_3() -> Array:
     sapien = importlib.import_module("sapien")
-    devices = [sapien.Device("cuda:0")] if draws_on_card(visible_gpu()) else []
+    devices = [sapien.Device("cuda:0")] if has_gpu_driver(visible_gpu()) else []
     renderer = sapien.render.RenderSystem(*devices)
     scene = sapien.Scene([sapien.physx.PhysxCpuSystem(), renderer])
     return _photograph_lit_box(sapien, scene).get_picture("Color")

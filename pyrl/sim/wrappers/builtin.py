@@ -1,5 +1,5 @@
 """Registers pyrl's own wrappers."""
 
-from pyrl.sim.wrappers import peg_offsets, remember_points, thin_cloud
+from pyrl.sim.wrappers import clouds, peg_offsets
 
-__all__ = ["peg_offsets", "remember_points", "thin_cloud"]
+__all__ = ["clouds", "peg_offsets"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from pyrl.errors import InputError
 from pyrl.registry import WRAPPERS
-from pyrl.sim.observations_math import invert, pose_to_matrix
+from pyrl.sim.poses import invert, pose_to_matrix
 from pyrl.spaces import Array
 
 _STATE_SIZE = 50

@@ -214,7 +214,7 @@ def test_vulkan_is_started_on_the_given_card_and_not_at_all_for_states(monkeypat
         asked.append((vulkan, options.get("renderer_kwargs")))
 
     monkeypatch.setattr(adapter, "make_task", spy)
-    monkeypatch.setattr(vulkan, "_has_nvidia_card", lambda: True)
+    monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     make("rgbd", camera_backend="vulkan")
     make("state", camera_backend="vulkan")

@@ -17,8 +17,7 @@ from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
 from pyrl.sim.maniskill3 import backend as our_backend
-from pyrl.sim.maniskill3.building import build_task, own_renderer
-from pyrl.sim.maniskill3.options import plan_task
+from pyrl.sim.maniskill3.task import build_task, own_renderer, plan_task
 from pyrl.sim.maniskill3.vec_env import ManiSkill3VecEnv, backend_arguments
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.setup import WorkerSetup, open_vec_env
@@ -129,17 +128,17 @@ def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
     state, cloud = (plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode=m))) for m in ("state", "pointcloud"))
     card = torch.device("cuda:3")
     for has_driver, plan, renderer in ((True, cloud, "cuda:3"), (False, state, None)):
-        monkeypatch.setattr(our_backend, "draws_on_card", lambda _, answer=has_driver: answer)
+        monkeypatch.setattr(our_backend, "has_gpu_driver", lambda _, answer=has_driver: answer)
         arguments = backend_arguments(plan, 4096, card)
         read = backend.parse_sim_and_render_backend(arguments["sim_backend"], arguments["render_backend"])
         assert (read.device, read.sim_device, read.render_device) == (card, "cuda:3", renderer)
         assert (read.sim_backend, arguments["num_envs"]) == ("physx_cuda", 4096)
-    with pytest.raises(InputError, match="needs the card's Vulkan driver"):
+    with pytest.raises(InputError, match="needs the GPU's Vulkan driver"):
         backend_arguments(cloud, 4096, card)
 
 
 def test_render_backend_none_is_honoured_on_a_gpu_that_has_a_driver(monkeypatch):
-    monkeypatch.setattr(our_backend, "draws_on_card", lambda _: True)
+    monkeypatch.setattr(our_backend, "has_gpu_driver", lambda _: True)
     plan = plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode="state", render_backend="none")))
     assert backend_arguments(plan, 4096, torch.device("cuda:3"))["render_backend"] == "none"
 

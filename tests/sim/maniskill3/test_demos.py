@@ -18,8 +18,7 @@ from pyrl.demos.convert import read_sources, replay
 from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
-from pyrl.sim.maniskill3.building import own_renderer
-from pyrl.sim.maniskill3.options import plan_task
+from pyrl.sim.maniskill3.task import own_renderer, plan_task
 from pyrl.sim.settings import EnvSettings
 
 pytestmark = pytest.mark.maniskill3

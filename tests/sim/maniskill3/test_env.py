@@ -13,9 +13,8 @@ from mani_skill.utils.registration import REGISTERED_ENVS, register_env
 from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
-from pyrl.sim.maniskill3.building import own_renderer
-from pyrl.sim.maniskill3.options import plan_task
 from pyrl.sim.maniskill3.simulator import assets
+from pyrl.sim.maniskill3.task import own_renderer, plan_task
 from pyrl.sim.settings import EnvSettings
 
 pytestmark = pytest.mark.maniskill3
@@ -168,7 +167,10 @@ def test_a_users_own_task_is_found_with_its_arguments():
         (dict(sensor_configs=dict(eye=dict(width=64))), "'eye' is neither a camera"),
         (dict(sim_config=dict(frequency=5)), "env_cfg.sim_config.*frequency"),
         (dict(sim_config=dict(sim_freq=70)), "env_cfg.sim_config.*not divisible"),
-        (dict(env_name="PushCube-v1", obs_mode="pointcloud", n_goal_points=5), "shows no goal. Set it to -1"),
+        (
+            dict(env_name="PushCube-v1", obs_mode="pointcloud", n_goal_points=5),
+            "has no goal to show. Set it to -1",
+        ),
     ],
 )
 def test_bad_keys_get_one_clear_error(keys, said):

@@ -7,7 +7,7 @@ from pyrl.config.load import load_config
 from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
-from pyrl.sim.wrappers.remember_points import RememberPoints
+from pyrl.sim.wrappers.clouds import RememberPoints
 from tests.sim.wrappers.scenes import GREY, RED, Slides, cloud, row_of
 
 SHADED_RED = (100, 10, 10)

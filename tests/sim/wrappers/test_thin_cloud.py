@@ -5,7 +5,7 @@ import pytest
 
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
-from pyrl.sim.wrappers.thin_cloud import ThinCloud
+from pyrl.sim.wrappers.clouds import ThinCloud
 from tests.sim.wrappers.scenes import GREY, RED, Slides, cloud, row_of
 
 GREEN = (20, 200, 20)

@@ -11,16 +11,16 @@ import numpy as np
 from pyrl.camera import primitives
 from pyrl.camera.scene import Body, Colour, Lens, Lights, Shape
 from pyrl.camera.world import Picture, View, World
-from pyrl.sim.maniskill2.builders import ActorBuilder, ArticulationBuilder, Forwarding, UrdfLoader
+from pyrl.sim.maniskill2.builders import VisualRecorder
 from pyrl.sim.maniskill2.simulator import sapien
-from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedVisual, undrawable
+from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedVisual, cannot_render
 from pyrl.spaces import Array
 
 # SAPIEN's cameras look along x with z up. These take other conventions' axes to SAPIEN's.
 _FROM_OPENCV = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]], np.float32)
 _OPENGL_TO_OPENCV = np.diag(np.array([1, -1, -1, 1], np.float32))
 # The Scene methods whose effect only Vulkan can show.
-_UNDRAWABLE = {
+_VULKAN_ONLY = {
     "add_spot_light": "spot lights",
     "add_active_light": "textured lights",
     "add_particle_entity": "particles",
@@ -29,39 +29,31 @@ _UNDRAWABLE = {
 }
 
 
-class Stage(Forwarding):
+class HeadlessScene(VisualRecorder):
     """Stands in for a `Scene`. Physics goes to the real one untouched."""
 
     def __init__(self, scene: Any, edits: Edits, read_lazily: bool, refusals: list[str]) -> None:
-        super().__init__(scene)
+        super().__init__(scene, edits, read_lazily, refusals)
         self.__dict__.update(step=scene.step, get_contacts=scene.get_contacts)
-        self.edits = edits
-        edits.faded.clear()
-        self.read_lazily = read_lazily
-        # Features in use that cannot be drawn. They are an error only once a picture is asked for.
-        self.refusals = list(refusals)
-        self.visuals: dict[int, list[RecordedVisual]] = {}
-        self._actors: dict[int, Any] = {}
-        self._cameras: list[StageCamera] = []
+        self._cameras: list[HeadlessCamera] = []
         self._lights: list[SimpleNamespace] = []
         self._ambient: Colour = (0.0, 0.0, 0.0)
-        self._visual_count = 0
-        self._drawn_at_edit = -1
-        # The last two, by what is hidden, since filming shows the goal marker for a moment.
+        self._built_at_edit = -1
+        # The last two, by what is hidden, since a video frame shows the goal marker for a moment.
         self._worlds: dict[object, tuple[World, list[Any]]] = {}
 
     def __getattr__(self, name: str) -> Any:
-        if name in _UNDRAWABLE:
-            return lambda *args, **kwargs: self.refusals.append(_UNDRAWABLE[name])
+        if name in _VULKAN_ONLY:
+            return lambda *args, **kwargs: self.refusals.append(_VULKAN_ONLY[name])
         return getattr(self.real, name)
 
     def world(self) -> World:
         """What there is to see now."""
         if self.refusals:
-            raise undrawable(self.refusals[0])
-        if self._drawn_at_edit != self.edits.count:
+            raise cannot_render(self.refusals[0])
+        if self._built_at_edit != self.edits.count:
             self._worlds.clear()
-            self._drawn_at_edit = self.edits.count
+            self._built_at_edit = self.edits.count
         shown = frozenset(self.edits.faded)
         if shown not in self._worlds:
             self._worlds = dict(list(self._worlds.items())[-1:]) | {shown: self._build_world()}
@@ -80,25 +72,6 @@ class Stage(Forwarding):
         for light in self._lights:
             (lights.point if light.is_point else lights.directional).append((light.vector, light.color))
         return World(list(bodies.values()), lights), [self._actors[key] for key in bodies]
-
-    def add_visuals(self, actor: Any, visuals: list[RecordedVisual]) -> None:
-        for visual in visuals:
-            visual.visual_id, visual.actor_id = self.generate_unique_render_id(), actor.id
-        self.visuals[actor.id], self._actors[actor.id] = visuals, actor
-        self.edits.count += 1
-
-    def generate_unique_render_id(self) -> int:
-        self._visual_count += 1
-        return self._visual_count
-
-    def create_actor_builder(self) -> ActorBuilder:
-        return ActorBuilder(self.real.create_actor_builder(), self)
-
-    def create_articulation_builder(self) -> ArticulationBuilder:
-        return ArticulationBuilder(self.real.create_articulation_builder(), self)
-
-    def create_urdf_loader(self) -> UrdfLoader:
-        return UrdfLoader(self.real.create_urdf_loader(), self)
 
     def add_ground(
         self,
@@ -178,19 +151,21 @@ class Stage(Forwarding):
 
     def add_camera(
         self, name: str, width: int, height: int, fovy: float, near: float, far: float
-    ) -> "StageCamera":
-        self._cameras.append(StageCamera(self, name, Lens.from_fov(width, height, fovy, near, far)))
+    ) -> "HeadlessCamera":
+        self._cameras.append(HeadlessCamera(self, name, Lens.from_fov(width, height, fovy, near, far)))
         return self._cameras[-1]
 
-    def add_mounted_camera(self, name: str, actor: Any, pose: Any, *lens: Any, **named: Any) -> "StageCamera":
+    def add_mounted_camera(
+        self, name: str, actor: Any, pose: Any, *lens: Any, **named: Any
+    ) -> "HeadlessCamera":
         camera = self.add_camera(name, *lens, **named)
         camera.parent, camera.local_pose = actor, pose
         return camera
 
-    def get_cameras(self) -> list["StageCamera"]:
+    def get_cameras(self) -> list["HeadlessCamera"]:
         return list(self._cameras)
 
-    def remove_camera(self, camera: "StageCamera") -> None:
+    def remove_camera(self, camera: "HeadlessCamera") -> None:
         self._cameras.remove(camera)
 
     def update_render(self) -> None:
@@ -202,16 +177,16 @@ def _colour(values: Any) -> Colour:
     return red, green, blue
 
 
-class StageCamera:
+class HeadlessCamera:
     """Stands in for a `CameraEntity`, so that a task's own rendering code works through Embree."""
 
-    def __init__(self, stage: Stage, name: str, lens: Lens) -> None:
+    def __init__(self, headless: HeadlessScene, name: str, lens: Lens) -> None:
         self.name = name
         self.lens = lens
         self.parent: Any = None
         self.local_pose = sapien.Pose()
         # A cycle would keep the physics scene alive after its env has dropped it.
-        self._stage = weakref.proxy(stage)
+        self._headless = weakref.proxy(headless)
         self._picture: Picture | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -244,7 +219,7 @@ class StageCamera:
         self, near: float, far: float, fx: float, fy: float, cx: float, cy: float, skew: float
     ) -> None:
         if skew:
-            self._stage.refusals.append("through a camera with skew")
+            self._headless.refusals.append("through a camera with skew")
         self.lens = Lens(self.width, self.height, fx, fy, cx, cy, near, far)
 
     def view(self) -> View:
@@ -260,7 +235,7 @@ class StageCamera:
         return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1]], np.float32)
 
     def take_picture(self) -> None:
-        self._picture = self._stage.world().photograph([self.view()])[0]
+        self._picture = self._headless.world().photograph([self.view()])[0]
 
     def get_uint32_texture(self, name: str) -> Array:
         return self.get_texture(name)
@@ -284,5 +259,5 @@ class StageCamera:
         elif name == "Segmentation":
             texture[..., :2] = picture.labels
         else:
-            raise undrawable(f"the camera texture {name!r}")
+            raise cannot_render(f"the camera texture {name!r}")
         return texture

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from pyrl.config.schema import Positive, PositiveCount, check_value
 from pyrl.errors import InputError, Problems, suggest
-from pyrl.sim.maniskill.task_arguments import check_argument, task_parameters
+from pyrl.sim.maniskill.task_arguments import check_arguments, task_parameters
 from pyrl.sim.maniskill2.backend import SOFT_BODY_TASKS
 from pyrl.sim.maniskill2.simulator import agents, import_soft_body_tasks, registration, sapien_env
-from pyrl.sim.maniskill2.visuals import undrawable
+from pyrl.sim.maniskill2.visuals import cannot_render
 from pyrl.sim.settings import MAX_PIXELS_A_SIDE, EnvSettings
 
 _VISUAL_MODES = ("pointcloud", "rgbd", "pointcloud_robot_seg", "rgbd_robot_seg")
@@ -60,12 +60,12 @@ class TaskPlan:
 
     def refuse_what_embree_cannot_build(self) -> None:
         if self.is_soft_body:
-            raise undrawable(f"soft bodies ({self.task.__name__})")
+            raise cannot_render(f"soft bodies ({self.task.__name__})")
         cameras = self.arguments.get("camera_cfgs") or {}
         if any(
             isinstance(cfg, Mapping) and cfg.get("use_stereo_depth") for cfg in [cameras, *cameras.values()]
         ):
-            raise undrawable("stereo depth (use_stereo_depth)")
+            raise cannot_render("stereo depth (use_stereo_depth)")
 
 
 def is_soft_body(task: type) -> bool:
@@ -80,18 +80,11 @@ def plan_task(settings: EnvSettings) -> TaskPlan:
     if settings.env_name not in registration.REGISTERED_ENVS:
         import_soft_body_tasks()
     spec = registration.REGISTERED_ENVS[settings.env_name]
-    options = dict(copy.deepcopy(settings.simulator_options))
     problems = Problems()
     parameters = task_parameters(spec.cls, sapien_env.BaseEnv)
     types = {name: _TYPES.get(name, each.annotation) for name, each in parameters.items()}
     types["enable_segmentation"] = bool
-    for key, value in options.items():
-        with problems.gather():
-            if key not in types:
-                hint = suggest(key, types.keys() | EnvSettings.own_keys())
-                raise InputError(f"env_cfg.{key} is not a known key for {settings.env_name}. {hint}")
-            options[key] = check_argument(key, value, types[key])
-    arguments = {**copy.deepcopy(spec.default_kwargs), **options}
+    arguments = {**copy.deepcopy(spec.default_kwargs), **check_arguments(settings, types, problems)}
     modes = [mode for mode in spec.cls.SUPPORTED_OBS_MODES if mode != "image"] + list(_VISUAL_MODES)
     obs_mode = arguments.get("obs_mode") or modes[0]
     choices = {
@@ -126,7 +119,7 @@ def check_choice(settings: EnvSettings, key: str, value: Any, valid: Collection[
 
 
 def check_assets(settings: EnvSettings, task: Any) -> None:
-    """What would otherwise fail without a cause, or only in the episode that draws the model."""
+    """What would otherwise fail without a cause, or only in the episode that samples the model."""
     models = getattr(task, "model_db", None)
     for model in getattr(task, "model_ids", ()) if isinstance(models, dict) else ():
         if isinstance(model, str) and model not in task.model_db:
