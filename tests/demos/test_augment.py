@@ -40,11 +40,12 @@ def run(source, output, *flags):
 
 def route_of(task, seed):
     from pyrl.sim.retracing.route import read_route
-    from pyrl.sim.retracing.scene import open_scene
 
     env = make_env(STATE | dict(env_name=task, control_mode="pd_joint_pos"))
     episode = plan_episode(env, Recording(num=1, seed=seed, expert="planner"))
-    return read_route(open_scene(env), episode.states, episode.actions[:, -1]), len(episode.actions)
+    return read_route(env.backend.open_scene(env), episode.states, episode.actions[:, -1]), len(
+        episode.actions
+    )
 
 
 def retraced(env, route, seed, noise=0.2):
@@ -84,11 +85,10 @@ def test_labels_are_clean_and_any_controller_serves():
 
 def test_a_grip_that_lasts_one_step_is_no_stretch_and_one_at_the_start_is_waited_for():
     from pyrl.sim.retracing.route import read_route
-    from pyrl.sim.retracing.scene import open_scene
 
     env = make_env(STATE | dict(control_mode="pd_joint_pos"))
     episode = plan_episode(env, Recording(num=1, seed=0, expert="planner"))
-    scene, grips = open_scene(env), episode.actions[:, -1]
+    scene, grips = env.backend.open_scene(env), episode.actions[:, -1]
     grasp, twitchy = int(grips.argmin()), grips.copy()
     twitchy[[0, 10, grasp + 20]] *= -1
     clean, same = (read_route(scene, episode.states, each) for each in (grips, twitchy))
