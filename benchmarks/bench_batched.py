@@ -11,7 +11,7 @@ from pyrl.agents.base import AgentContext
 from pyrl.config.load import load_config
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import read_recipe
-from pyrl.engine.threads import torch_threads
+from pyrl.engine.timing import torch_threads
 from pyrl.sim.vec.setup import WorkerSetup, open_vec_env
 
 INSTANCES, STEPS = 4096, 16

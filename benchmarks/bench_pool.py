@@ -13,7 +13,7 @@ from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, t
 from benchmarks.paused import REPOSITORY
 from pyrl.config.load import custom_imports
 from pyrl.engine.collector import Collector, State
-from pyrl.engine.threads import torch_threads
+from pyrl.engine.timing import torch_threads
 from pyrl.sim.vec.base import VecEnv
 from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup, open_vec_env
 

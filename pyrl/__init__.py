@@ -12,19 +12,31 @@ from pyrl.version import __version__
 if TYPE_CHECKING:
     import os
 
+    from pyrl.agents.base import Algorithm, Context  # noqa: F401
     from pyrl.config.load import ConfigSource
     from pyrl.data.batch import Batch, Rollout, Sampler, SampleSpec  # noqa: F401
     from pyrl.data.replay_buffer import ReplayBuffer  # noqa: F401
-    from pyrl.engine.job import RunResult
-    from pyrl.policies.actor import Policy
+    from pyrl.engine.hooks.base import Hook, RunInfo, RunResult  # noqa: F401
+    from pyrl.launch.simulators import make_env  # noqa: F401
+    from pyrl.policies.base import Policy
+    from pyrl.sim.backend import Backend  # noqa: F401
+    from pyrl.sim.env import Env, Step  # noqa: F401
+    from pyrl.sim.vec.base import VecEnv  # noqa: F401
+    from pyrl.sim.vec.torch_env import TorchVecEnv  # noqa: F401
 
 # The public names that are imported on first use, and their modules.
 _LAZY = {
+    "Algorithm": "pyrl.agents.base",
     "Backend": "pyrl.sim.backend",
     "Batch": "pyrl.data.batch",
+    "Context": "pyrl.agents.base",
     "Env": "pyrl.sim.env",
+    "Hook": "pyrl.engine.hooks.base",
+    "Policy": "pyrl.policies.base",
     "ReplayBuffer": "pyrl.data.replay_buffer",
     "Rollout": "pyrl.data.batch",
+    "RunInfo": "pyrl.engine.hooks.base",
+    "RunResult": "pyrl.engine.hooks.base",
     "SampleSpec": "pyrl.data.batch",
     "Sampler": "pyrl.data.batch",
     "Step": "pyrl.sim.env",
@@ -50,6 +62,7 @@ def run(config: "ConfigSource", **flags: Any) -> "RunResult":
     """Do what `pyrl run` does. `config` is a path, a shipped name or a dict.
 
     Flags are keyword arguments, as in `run("quickstart", seed=1, cfg_options={"eval_cfg.num": 20})`.
+    `hooks` takes a list of `Hook` objects.
     """
     from pyrl.config.schema import construct
     from pyrl.launch.options import RunOptions
@@ -63,6 +76,6 @@ def load_policy(checkpoint: "str | os.PathLike[str]", config: "ConfigSource | No
 
     A ManiSkill2-Learn checkpoint needs `config`: a path, or a dict with `agent_cfg` and `env_cfg`.
     """
-    from pyrl.engine.load_policy import load_policy
+    from pyrl.engine.restore import load_policy
 
     return load_policy(checkpoint, config)

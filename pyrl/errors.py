@@ -2,8 +2,10 @@
 
 import difflib
 import signal
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 
 class PyrlError(Exception):
@@ -68,6 +70,40 @@ class _SeveralProblems(InputError):
 
     def __str__(self) -> str:
         return "\n  - ".join([f"{len(self.messages)} problems:", *self.messages])
+
+
+@contextmanager
+def blaming_user_classes(kind: type[PyrlError]) -> Iterator[None]:
+    """An exception in a user's subclass of one of ours becomes a `kind` that names the class and line."""
+    try:
+        yield
+    except PyrlError:
+        raise
+    except Exception as error:
+        frames = [
+            (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _user_class(frame)
+        ]
+        # Rather a method that the user wrote than one that their class inherits.
+        written = [(frame, line) for frame, line in frames if not _is_ours(frame.f_globals.get("__name__"))]
+        if not frames:
+            raise
+        frame, line = (written or frames)[-1]
+        raise kind(
+            f"{_user_class(frame)}.{frame.f_code.co_name} raised {type(error).__name__}: "
+            f"{str(error).rstrip('.')} ({frame.f_code.co_filename}, line {line}). "
+            "--debug shows the traceback."
+        ) from error
+
+
+def _user_class(frame: FrameType) -> str | None:
+    owner = type(frame.f_locals["self"]) if "self" in frame.f_locals else frame.f_locals.get("cls")
+    if isinstance(owner, type) and not _is_ours(owner.__module__):
+        return owner.__name__ if any(_is_ours(base.__module__) for base in owner.__mro__) else None
+    return None
+
+
+def _is_ours(module: object) -> bool:
+    return str(module).partition(".")[0] == "pyrl"
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

@@ -15,18 +15,17 @@ AGENTS = Registry("agent", scope="pyrl")
 NETWORKS = Registry("network", scope="pyrl")
 BUFFERS = Registry("buffer", scope="pyrl")
 BACKENDS = Registry("back end", scope="pyrl")
-EVALUATIONS = Registry("evaluation", scope="pyrl")
+HOOKS = Registry("hook", scope="pyrl")
 WRAPPERS = Registry("wrapper", scope="pyrl")
 EXPERTS = Registry("expert", scope="pyrl")
 PLANNERS = Registry("planner", scope="pyrl")
 
 # Imported on first use, so that a simulator process never loads torch for a registry it does not use.
 _BUILT_INS = {
-    "agent": "pyrl.agents.builtin",
+    "agent": "pyrl.agents.build",
     "network": "pyrl.networks.builtin",
     "buffer": "pyrl.data.replay_buffer",
     "back end": "pyrl.sim.builtin",
-    "evaluation": "pyrl.engine.evaluation",
     "expert": "pyrl.sim.experts.builtin",
     "planner": "pyrl.sim.experts.planned_tasks",
     "wrapper": "pyrl.sim.wrappers.builtin",

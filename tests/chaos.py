@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from pyrl.engine.checkpoints import read_checkpoint
+from pyrl.engine.checkpoint import read_checkpoint
 from tests import runs
 from tests.toys import write_reach_demos
 

@@ -22,7 +22,7 @@ def _permute(args: argparse.Namespace) -> None:
     import torch
 
     from pyrl.compat.camera_swap import with_cameras_swapped
-    from pyrl.engine.checkpoints import read_tensors
+    from pyrl.engine.checkpoint import read_tensors
 
     swapped = with_cameras_swapped(read_tensors(args.model), str(args.model))
     output = args.model.with_name(f"{args.model.stem}_permuted_visual.pth")

@@ -54,9 +54,11 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def handle(args: argparse.Namespace) -> None:
     from pyrl.launch.run import run
-    from pyrl.launch.seating import global_rank
+    from pyrl.launch.session import global_rank
 
-    options = RunOptions(**{option.name: getattr(args, option.name) for option in fields(RunOptions)})
+    options = RunOptions(
+        **{option.name: getattr(args, option.name) for option in fields(RunOptions) if option.name != "hooks"}
+    )
     # A config is code, and may print.
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         result = run(args.config, options)

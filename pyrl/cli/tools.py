@@ -80,7 +80,7 @@ def _report(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     from pyrl.config.load import load_config
-    from pyrl.engine.load_policy import load_policy
+    from pyrl.engine.restore import load_policy
     from pyrl.policies.export import FORMATS, check_export_path, description_path, export_policy
 
     if args.cfg_options and args.config is None:

@@ -1,17 +1,42 @@
-"""A policy for which there is no env to ask for the observation's shapes."""
+"""The policy of a ManiSkill2-Learn checkpoint, which does not record the observation's shapes."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from pyrl.errors import InputError
-from pyrl.policies.actor import Policy
+from pyrl.compat.checkpoint import ReferenceCheckpoint
+from pyrl.compat.weights import without_wrapper
+from pyrl.config.load import custom_imports, required_section
+from pyrl.config.schema import Cfg
+from pyrl.errors import InputError, PyrlError
+from pyrl.policies.actor import ActorPolicy
+from pyrl.policies.base import Policy
 from pyrl.policies.user_obs import describe_batch
+from pyrl.sim.vec.jobs import describe_env
+from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import Array, EnvSpec
 
+logger = logging.getLogger(__name__)
 
-class DeferredPolicy(Policy):
+
+def policy_for_env(build: Callable[[EnvSpec], Policy], cfg: Cfg, checkpoint: ReferenceCheckpoint) -> Policy:
+    try:
+        spec = describe_env(WorkerSetup(required_section(cfg, "env_cfg"), custom_imports(cfg)))
+    except PyrlError as error:
+        # Only shapes are needed from the env, and a robot's computer may have no simulator.
+        state = without_wrapper(checkpoint.state)
+        if "actor.head.lb" not in state or "actor.head.ub" not in state:
+            raise
+        logger.warning(
+            "The policy takes its shapes from the first observation, for want of an env: %s", error
+        )
+        return DeferredPolicy(build, state["actor.head.lb"].tolist(), state["actor.head.ub"].tolist(), error)
+    return build(spec)
+
+
+class DeferredPolicy(ActorPolicy):
     """Becomes the policy that `build` makes for the first observation that fits its weights."""
 
     def __init__(
@@ -34,6 +59,5 @@ class DeferredPolicy(Policy):
                     "For a single observation, add the batch axis with [None]."
                 )
             built = self._build(EnvSpec(entries, *self._bounds))
-            Policy.__init__(self, built.actor, built.spec, built.normalizer)
-            self.eval()
+            vars(self).update(vars(built))
         return super().act(obs)

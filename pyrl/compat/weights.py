@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from pyrl.errors import InputError
 from pyrl.networks.weights import load_weights, name_some
-from pyrl.policies.actor import Policy
+from pyrl.policies.actor import ActorPolicy
+from pyrl.policies.base import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,11 @@ def load_reference_weights(
 
 
 def load_reference_policy(policy: Policy, state_dict: Mapping[str, Any], partial: bool = False) -> None:
+    if not isinstance(policy, ActorPolicy):
+        raise InputError(
+            f"{type(policy).__name__} has no actor_cfg, so it loads only one whole checkpoint of pyrl. "
+            "Give a single file of its own, and no --resume-keys-map."
+        )
     normalized = bool(_under(without_wrapper(state_dict), "obs_rms."))
     if normalized != (policy.normalizer is not None) and (normalized or not partial):
         raise InputError(

@@ -37,7 +37,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 SECTIONS = (
     *("agent_cfg", "env_cfg", "train_cfg", "rollout_cfg", "replay_cfg", "eval_cfg", "scale_cfg", "log_cfg"),
     *("expert_replay_cfg", "recent_traj_replay_cfg"),
-    *("custom_imports", "resume_from", "seed", "log_level", "work_dir"),
+    *("custom_imports", "custom_hooks", "resume_from", "seed", "log_level", "work_dir"),
 )
 MAX_FILE_BYTES = 1_000_000
 MAX_FILES = 64

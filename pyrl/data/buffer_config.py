@@ -86,6 +86,10 @@ class Sampling(Section):
     with_replacement: bool | None = None
     no_random: bool = False
 
+    @property
+    def is_uniform(self) -> bool:
+        return not self.no_random and self.with_replacement is not False
+
 
 class BufferConfig(Section):
     """`replay_cfg`. Its `type` names a `ReplayBuffer`, whose constructor may take further keys."""
@@ -172,6 +176,11 @@ class BufferConfig(Section):
     @property
     def sampling(self) -> Sampling:
         return self.sampling_cfg or Sampling.model_construct()
+
+    @property
+    def file_keys(self) -> list[str]:
+        """Those of the written keys that are about reading files."""
+        return sorted(self.model_fields_set - {"type", "capacity", "sampling_cfg"})
 
     def build(self, capacity: int, spec: EnvSpec, device: "torch.device") -> "ReplayBuffer":
         """The replay buffer of one rank, whose share of the capacity the caller has worked out."""

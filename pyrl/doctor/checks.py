@@ -23,7 +23,7 @@ from pyrl.doctor.probes import (
     torch_build,
 )
 from pyrl.launch.cores import usable_cores
-from pyrl.launch.devices import Card, installed_cards, visible_cards
+from pyrl.launch.devices import Gpu, installed_gpus, visible_gpus
 from pyrl.sim.vulkan.choice import (
     INSTALL_LAVAPIPE,
     SHARED_BUS,
@@ -58,8 +58,8 @@ class Finding:
 
 def examine() -> Iterator[Finding]:
     """Only children compute or render, and each sees at most one of the visible GPUs."""
-    installed = installed_cards()
-    visible = visible_cards(installed)
+    installed = installed_gpus()
+    visible = visible_gpus(installed)
     yield check_python()
     has_cuda = yield from check_torch(visible)
     yield from check_driver(installed, visible)
@@ -124,7 +124,7 @@ _GPU_REMEDIES = {
 }
 
 
-def check_torch(visible: Sequence[Card]) -> Generator[Finding, None, bool]:
+def check_torch(visible: Sequence[Gpu]) -> Generator[Finding, None, bool]:
     """Returns whether torch is worth trying on the GPUs."""
     try:
         build = run_probe(torch_build, None)
@@ -144,7 +144,7 @@ def check_torch(visible: Sequence[Card]) -> Generator[Finding, None, bool]:
     return bool(build["cuda"])
 
 
-def check_driver(installed: Sequence[Card], visible: Sequence[Card]) -> Iterator[Finding]:
+def check_driver(installed: Sequence[Gpu], visible: Sequence[Gpu]) -> Iterator[Finding]:
     if not installed:
         remedy = "If it should have one, install its driver, or start the container or job with a GPU."
         yield Finding("GPUs", "note", "This machine has no NVIDIA device, so runs use the CPU.", remedy)
@@ -165,7 +165,7 @@ def _driver_version() -> str:
     return str(pynvml.nvmlSystemGetDriverVersion())
 
 
-def _check_mask(installed: Sequence[Card], visible: Sequence[Card]) -> Finding:
+def _check_mask(installed: Sequence[Gpu], visible: Sequence[Gpu]) -> Finding:
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask is None:
         return Finding("GPUs", "ok", f"{len(installed)} installed, all visible.")
@@ -183,7 +183,7 @@ def _check_mask(installed: Sequence[Card], visible: Sequence[Card]) -> Finding:
     return Finding("GPUs", "ok", detail)
 
 
-def check_gpu(gpu_id: int, gpu: Card) -> Finding:
+def check_gpu(gpu_id: int, gpu: Gpu) -> Finding:
     check, name = f"GPU {gpu_id}", f"{gpu.name or 'GPU'} ({gpu.token})"
     try:
         memory = run_probe(gpu_computes, gpu.token)
@@ -198,7 +198,7 @@ def check_gpu(gpu_id: int, gpu: Card) -> Finding:
     return Finding(check, "ok", detail)
 
 
-def check_vulkan(installed: Sequence[Card], visible: Sequence[Card]) -> Iterator[Finding]:
+def check_vulkan(installed: Sequence[Gpu], visible: Sequence[Gpu]) -> Iterator[Finding]:
     if visible:
         for gpu_id, gpu in enumerate(visible):
             check = f"Vulkan, GPU {gpu_id}"

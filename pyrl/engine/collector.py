@@ -8,12 +8,11 @@ from torch import Tensor
 from pyrl.data.batch import Rollout, TensorObs
 from pyrl.data.rollout_buffer import RolloutBuffer
 from pyrl.errors import InputError
+from pyrl.policies.base import State
 from pyrl.sim.vec.base import VecEnv
 from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.utils.pulse import pulse
 
-# What a policy remembers, with the env as the first axis. Most policies have none.
-State = dict[str, Tensor]
 # From observations and state to actions, the new state, and extras to store with the transitions.
 Explore = Callable[[TensorObs, State], tuple[Tensor, State, dict[str, Tensor]]]
 

@@ -4,50 +4,53 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pyrl.engine.checkpoints import Checkpoint, ReferenceCheckpoint, RunProgress
-from pyrl.engine.recipe import Recipe
-from pyrl.engine.sizes import Plan
-from pyrl.sim.vec.setup import WorkerSetup
+from pyrl.agents.base import Algorithm, Context
+from pyrl.agents.build import build_algorithm
+from pyrl.data.batch import SampleSpec
+from pyrl.engine.config import RunConfig
+from pyrl.engine.hooks.base import RunResult
+from pyrl.engine.plan import Plan
+from pyrl.engine.restore import Start, restore_algorithm
+from pyrl.engine.run_dir import RunDir
 from pyrl.spaces import EnvSpec
 
 
 @dataclass(frozen=True)
-class Start:
-    """Where a run begins."""
-
-    progress: RunProgress
-    checkpoint: Checkpoint | ReferenceCheckpoint | None = None
-    source: Path | None = None
-    # The checkpoint's own run goes on, rather than a new one starting from its weights.
-    continues: bool = False
+class DataFiles:
+    demos: list[Path] = field(default_factory=list)
+    # Transitions that an off-policy replay buffer starts with.
+    replay: list[Path] = field(default_factory=list)
+    # The files as they were when they were checked. A rank opens them minutes or hours later.
+    stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Job:
-    recipe: Recipe
-    plan: Plan
+    config: RunConfig
     spec: EnvSpec
-    folder: Path
+    plan: Plan
+    folder: RunDir
     start: Start
-    # None where learning is offline and the simulator is absent.
-    setup: WorkerSetup | None = None
-    eval_setup: WorkerSetup | None = None
-    demo_files: list[Path] = field(default_factory=list)
-    # Transitions that an off-policy replay buffer starts with.
-    replay_files: list[Path] = field(default_factory=list)
-    # Of both kinds of file, as they were when they were checked. A rank opens them minutes or hours later.
-    file_stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
     # Set for --evaluation: the folder that the results go to, and --reg-loss.
     test_name: str | None = None
     regression_loss: bool = False
+    data: DataFiles = field(default_factory=DataFiles)
 
+    @property
+    def sample_spec(self) -> SampleSpec:
+        """What is read from the demonstrations."""
+        return (
+            self.config.algorithm.demo_request(self.config.agent) if self.test_name is None else SampleSpec()
+        )
 
-@dataclass(frozen=True)
-class RunResult:
-    """What `pyrl.run` returns. A dry run has only a plan."""
+    def build_algorithm(self, context: Context) -> Algorithm:
+        """For one rank, in the state that the run starts from."""
+        cfg = self.config.agent.model_copy(
+            update={"batch_size": self.plan.ranks[context.group.rank].batch_size}
+        )
+        algorithm = build_algorithm(self.config.algorithm, cfg, context)
+        restore_algorithm(algorithm, self.start)
+        return algorithm
 
-    plan: dict[str, Any]
-    work_dir: Path | None = None
-    step: int = 0
-    # The content of the last evaluation's summary.json.
-    evaluation: dict[str, Any] | None = None
+    def result(self, step: int, evaluation: dict[str, Any] | None = None) -> RunResult:
+        return RunResult(self.plan.to_dict(), self.folder.path, step, evaluation)

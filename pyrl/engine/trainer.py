@@ -2,32 +2,32 @@
 
 import copy
 import logging
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from pyrl.agents.base import AgentContext
-from pyrl.data.batch import SampleSpec
+from pyrl.agents.base import Context
 from pyrl.data.demo_stream import DemoStream
 from pyrl.demos.prepare import read_start_states
 from pyrl.distributed import Group
-from pyrl.engine.checkpoints import Checkpoint
-from pyrl.engine.curriculum import ReverseCurriculum
-from pyrl.engine.evaluation import EvaluationSite
-from pyrl.engine.job import Job, RunResult
-from pyrl.engine.phases import PhaseClock
-from pyrl.engine.regimes import REGIMES, Iteration, Rank
-from pyrl.engine.reporter import Reporter
-from pyrl.engine.restoring import restore_agent
-from pyrl.engine.rows import episode_metrics, evaluation_metrics, mean_metrics
-from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.checkpointer import Checkpointer
+from pyrl.engine.evaluator import Evaluator
+from pyrl.engine.hooks.base import Hook, HookList, RunInfo, RunResult
+from pyrl.engine.hooks.curriculum import ReverseCurriculum
+from pyrl.engine.hooks.diagnosis import Diagnosis
+from pyrl.engine.hooks.loggers import build_loggers
+from pyrl.engine.job import Job
+from pyrl.engine.metrics import Row, episode_metrics, evaluation_metrics, mean_metrics
+from pyrl.engine.plan import learner_threads, reaches_multiple
+from pyrl.engine.runners import RUNNERS, Iteration
 from pyrl.engine.scores import describe
-from pyrl.engine.sizes import learner_threads, reaches_multiple
-from pyrl.engine.snapshots import Snapshots
-from pyrl.engine.threads import torch_threads
+from pyrl.engine.timing import Timer, torch_threads
 from pyrl.sim.vec.episodes import EpisodeStats
-from pyrl.utils.progress import Bar, progress_bar
+from pyrl.utils.logs import muted
+from pyrl.utils.progress import progress_bar
 from pyrl.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -41,99 +41,52 @@ class Trainer:
     A snapshot follows each half, so a run that ends during an evaluation resumes with that evaluation.
     """
 
-    def __init__(self, job: Job, group: Group, device: torch.device, cleanup: ExitStack) -> None:
-        self._job, self._group = job, group
-        self._share = job.plan.ranks[group.rank]
-        self._progress = copy.deepcopy(job.start.progress)
-        self._last_step = job.plan.totals.total_steps
+    def __init__(
+        self, job: Job, group: Group, device: torch.device, cleanup: ExitStack, hooks: Sequence[Hook] = ()
+    ) -> None:
+        self._job, self._group, self._rank = job, group, job.plan.ranks[group.rank]
+        self._progress = replace(copy.deepcopy(job.start.progress), schedule_factor=job.plan.schedule_factor)
+        self._total_steps = job.plan.totals.total_steps
         self._summary: dict[str, Any] | None = None
         torch.manual_seed(derive_seed(self._progress.seed, "weights"))
-        self._agent = job.recipe.build_agent(AgentContext(job.spec, device, group), self._share.batch_size)
-        restore_agent(self._agent, job.start)
+        # The launcher has built one to check it, and logged what there is to say.
+        with muted():
+            self.algorithm = job.build_algorithm(
+                Context(job.spec, device, group, job.config.demos is not None)
+            )
         self._demos = demos = self._open_demos(device, cleanup)
-        self._clock = PhaseClock(group, device, lambda: 0.0 if demos is None else demos.wait_seconds)
-        self._curriculum = self._open_curriculum(cleanup)
-        starts = None if self._curriculum is None else self._curriculum.starts
-        self.regime = REGIMES[job.recipe.regime](
-            Rank(job, group, device, self._agent, demos, self._clock, cleanup, starts)
+        self._timer = Timer(self._rank, group, lambda: 0.0 if demos is None else demos.wait_seconds)
+        cleanup.callback(self._timer.close)
+        # The loggers come after the hooks that may add metrics, or end the run.
+        self._hooks, self._loggers = self._open_hooks(hooks, cleanup)
+        self.checkpointer = Checkpointer(job, group, self.algorithm, demos, [self._hooks, self._loggers])
+        run = self._run_info()
+        self._call("before_run", run)
+        self.runner = RUNNERS[job.config.runner](
+            job, self.algorithm, demos, self._timer, cleanup, run.episode_starts
         )
-        self.snapshots = Snapshots(
-            job, group, self._agent, lambda: {} if demos is None else {"demos": demos.state_dict()}
-        )
-        self._reporter = Reporter(job, group, self._progress, self._clock, cleanup)
+        self._timer.restart()
 
     def run(self) -> RunResult:
         progress = self._progress
-        self.snapshots.retire_final()
-        self._clone()
-        with progress_bar(
-            "Training", self._last_step, done=progress.step, shown=self._group.is_leader, lines=False
-        ) as bar:
-            if progress.unreported is not None:
-                self.snapshots.take(progress)
-                self._report(bar)
-            while progress.step < self._last_step:
+        self.checkpointer.retire_final()
+        self._pretrain()
+        while progress.unreported is not None or not progress.has_ended(self._total_steps):
+            if progress.unreported is None:
                 seed = self._seed_streams("iteration", progress.step)
-                iteration = self.regime.iterate(progress.step, self._last_step, seed)
-                bar.advance(iteration.steps)
-                self._finish(iteration)
-                self._report(bar)
-        self.snapshots.take(progress)
-        self.regime.save_buffers(progress.step)
-        self.snapshots.save("final")
-        self._reporter.conclude()
-        return RunResult(self._job.plan.to_dict(), self._job.folder, progress.step, self._summary)
+                self._record(self.runner.iterate(progress.step, self._total_steps, seed))
+            self._report()
+        self.checkpointer.snapshot(progress, is_needed=True)
+        self.runner.save_buffers(progress.step)
+        self.checkpointer.save("final")
+        result = self._job.result(progress.step, self._summary)
+        self._call("after_run", result)
+        return result
 
-    def _open_demos(self, device: torch.device, cleanup: ExitStack) -> DemoStream | None:
-        job, group, stored = self._job, self._group, self._job.start.checkpoint
-        if job.recipe.demos is None:
-            return None
-        stream = job.recipe.demos.open_stream(
-            job.demo_files,
-            job.spec,
-            SampleSpec(self._agent.demo_fields),
-            rank=group.rank,
-            world_size=group.size,
-            seed=derive_seed(self._progress.seed, "demos"),
-            device=device,
-        )
-        cleanup.callback(stream.close)
-        if job.start.continues and isinstance(stored, Checkpoint) and "demos" in stored.ranks[0]:
-            stream.load_state_dict(stored.ranks[group.rank % len(stored.ranks)]["demos"])
-        return stream
-
-    def _open_curriculum(self, cleanup: ExitStack) -> ReverseCurriculum | None:
-        if (settings := self._job.recipe.train.curriculum) is None:
-            return None
-        curriculum = ReverseCurriculum(settings, read_start_states(self._job.demo_files))
-        cleanup.callback(curriculum.close)
-        if self._progress.curriculum is not None:
-            curriculum.load_state_dict(self._progress.curriculum)
-        return curriculum
-
-    def _seed_streams(self, *purpose: int | str) -> int:
-        seed = derive_seed(self._progress.seed, self._group.rank, *purpose)
-        torch.manual_seed(seed)
-        return seed
-
-    def _clone(self) -> None:
-        agent, demos = self._agent, self._demos
-        if demos is None or agent.cloning_steps_left == 0:
-            return
-        with progress_bar("Cloning", agent.cloning_steps_left, shown=self._group.is_leader) as bar:
-            while (left := agent.cloning_steps_left) > 0:
-                self._seed_streams("cloning", left)
-                with torch_threads(learner_threads(self._share.cores)), self._clock.learning():
-                    updates = [agent.clone(demos) for _ in range(min(left, _CLONING_STEPS_A_ROUND))]
-                    agent.check_updates()
-                bar.advance(len(updates), f"action error {mean_metrics(updates).get('clone/abs_err', 0):.4f}")
-                if agent.cloning_steps_left > 0:
-                    self.snapshots.take(self._progress)
-        self._finish(Iteration(updates=updates))
-
-    def _finish(self, iteration: Iteration) -> None:
-        progress = self._progress
-        shares = self._group.gather((mean_metrics(iteration.updates), iteration.episodes))
+    def _record(self, iteration: Iteration) -> None:
+        """Count what all ranks did, and leave its metrics for `_report`."""
+        progress, source = self._progress, f"{type(self.algorithm).__name__}.update"
+        shares = self._group.gather((mean_metrics(iteration.updates, source), iteration.episodes))
         episodes = sum((own for _, own in shares), EpisodeStats())
         progress.step += iteration.steps
         progress.episodes += len(episodes)
@@ -145,45 +98,127 @@ class Trainer:
             "train/total_episodes": progress.episodes,
             "train/total_updates": progress.updates,
         }
-        if self._curriculum is not None:
-            progress.unreported |= self._curriculum.follow(episodes, progress.step / self._last_step)
-            progress.curriculum = self._curriculum.state_dict()
-        with self._clock.phase("checkpoint"):
-            self.snapshots.take(progress)
+        self._hooks.call_with_metrics("after_episodes", progress.step, episodes, metrics=progress.unreported)
 
-    def _report(self, bar: Bar) -> None:
+    def _report(self) -> None:
         progress, totals = self._progress, self._job.plan.totals
-        before, step, values = progress.reported_step, progress.step, dict(progress.unreported or {})
+        before, step, row = progress.reported_step, progress.step, dict(progress.unreported or {})
         # The only iteration without steps is the cloning phase.
-        after_cloning, is_last = step == before, step >= self._last_step
-        if after_cloning or is_last or reaches_multiple(before, step, totals.n_eval):
-            agent = self._job.recipe.cfg["agent_cfg"]["type"]
-            agent = "DAPG+PPO" if agent == "PPO" and self._demos is not None else agent
-            title = "After cloning" if after_cloning else f"After {step:,} steps of {agent}"
-            values |= self._evaluate(title)
-        self._reporter.report(values, bar)
-        with self._clock.phase("checkpoint"):
-            self.snapshots.note(progress)
-            if after_cloning or reaches_multiple(before, step, totals.n_checkpoint):
-                self.regime.save_buffers(step)
-                self.snapshots.save(step)
-
-    def _evaluate(self, title: str) -> dict[str, float]:
-        job, progress = self._job, self._progress
-        if job.recipe.evaluation is None or job.eval_setup is None:
-            return {}
-        setup = job.eval_setup.on_gpus(self._share.sim_gpus)
-        site = EvaluationSite(
-            setup, self._group, self._share.cores, RunFolder(job.folder), f"eval_{progress.step}"
+        after_cloning = step == before
+        saves = after_cloning or reaches_multiple(before, step, totals.n_checkpoint)
+        evaluates = (
+            after_cloning
+            or progress.has_ended(totals.total_steps)
+            or reaches_multiple(before, step, totals.n_eval)
         )
-        with self._clock.phase("evaluation"):
-            self._summary = job.recipe.evaluation.run(
-                self._agent.policy, site, progress.seed, step=progress.step
+        with self._timer.phase("checkpoint"):
+            self.checkpointer.snapshot(progress, is_needed=saves or evaluates)
+        if evaluates:
+            row |= self._evaluate()
+        measured = self._timer.measure(step - before)
+        progress.seconds += measured["time/iteration"]
+        row = {"step": step, "time": progress.seconds, **measured, **row}
+        if not all(self._group.gather(self._hooks.call_with_metrics("after_iteration", step, metrics=row))):
+            progress.stopped_short_of = totals.total_steps
+            logger.info("A hook ends the run at step %s.", f"{step:,}")
+            if not evaluates:
+                self.checkpointer.snapshot(progress, is_needed=True)
+                row |= self._evaluate()
+        self._loggers.call("after_iteration", step, row)
+        progress.rows, progress.reported_step, progress.unreported = progress.rows + 1, step, None
+        with self._timer.phase("checkpoint"):
+            self.checkpointer.note(progress)
+            if saves:
+                self.runner.save_buffers(step)
+                self.checkpointer.save(step)
+
+    def _evaluate(self) -> Row:
+        job, progress, step = self._job, self._progress, self._progress.step
+        if job.config.evaluation is None:
+            return {}
+        folder = job.folder.path / f"eval_{step}"
+        with self._timer.phase("evaluation"):
+            self._summary = summary = Evaluator(job, self._group, self.algorithm.policy).run(
+                folder, step=step
             )
-        if self._group.is_leader:
-            logger.info("%s: %s.", title, describe(self._summary))
-        score = [self._summary["success_rate"] or 0.0, self._summary["mean_reward"]]
+        when = "cloning" if step == progress.reported_step else f"{step:,} steps of {self.algorithm.title}"
+        logger.info("After %s: %s.", when, describe(summary))
+        score = [summary["success_rate"] or 0.0, summary["mean_reward"]]
         if progress.best_score is None or score > progress.best_score:
             progress.best_score = score
-            self.snapshots.save("best")
-        return evaluation_metrics(self._summary)
+            self.checkpointer.save("best")
+        self._call("after_evaluation", step, copy.deepcopy(summary), folder)
+        return evaluation_metrics(summary)
+
+    def _pretrain(self) -> None:
+        cloning, demos = self.algorithm.cloning, self._demos
+        if demos is None or cloning is None or cloning.steps_left == 0:
+            return
+        with progress_bar("Cloning", cloning.steps_left, shown=self._group.is_leader) as bar:
+            while (left := cloning.steps_left) > 0:
+                self._seed_streams("cloning", left)
+                with torch_threads(learner_threads(self._rank.cores)), self._timer.learning():
+                    updates = [cloning.step(demos) for _ in range(min(left, _CLONING_STEPS_A_ROUND))]
+                    self.algorithm.check_updates()
+                bar.advance(len(updates), f"action error {mean_metrics(updates).get('clone/abs_err', 0):.4f}")
+                if cloning.steps_left > 0:
+                    self.checkpointer.snapshot(self._progress)
+        self._record(Iteration(updates=updates))
+
+    def _open_demos(self, device: torch.device, cleanup: ExitStack) -> DemoStream | None:
+        job, group, stored = self._job, self._group, self._job.start.continued
+        if job.config.demos is None:
+            return None
+        seed = derive_seed(self._progress.seed, "demos")
+        stream = job.config.demos.open_stream(
+            job.data.demos,
+            job.spec,
+            job.sample_spec,
+            rank=group.rank,
+            world_size=group.size,
+            seed=seed,
+            device=device,
+        )
+        cleanup.callback(stream.close)
+        if stored is not None and "demos" in stored.ranks[0]:
+            stream.load_state_dict(stored.ranks[group.rank % len(stored.ranks)]["demos"])
+        return stream
+
+    def _open_hooks(self, given: Sequence[Hook], cleanup: ExitStack) -> tuple[HookList, HookList]:
+        job, config, is_leader = self._job, self._job.config, self._group.is_leader
+        hooks: list[Hook] = []
+        if config.train.curriculum_cfg is not None:
+            hooks.append(ReverseCurriculum(config.train.curriculum_cfg, read_start_states(job.data.demos)))
+        hooks += [kind(**options) for kind, options in config.hooks if is_leader or kind.every_rank]
+        hooks += [hook for hook in given if is_leader or hook.every_rank]
+        diagnosis = Diagnosis(job.plan, renders_on_gpu=self._rank.max_procs is not None)
+        lists = HookList(hooks), HookList([*build_loggers(config), diagnosis] if is_leader else [])
+        for each in lists:
+            for hook in each:
+                cleanup.enter_context(closing(hook))
+            each.load_state_dict(job.start.continued.hooks if job.start.continued else {})
+        return lists
+
+    def _run_info(self) -> RunInfo:
+        job, progress = self._job, self._progress
+        return RunInfo(
+            work_dir=job.folder.path,
+            config=copy.deepcopy(job.config.written),
+            plan=job.plan.to_dict(),
+            spec=job.spec,
+            seed=progress.seed,
+            total_steps=self._total_steps,
+            step=progress.reported_step,
+            iterations=progress.rows,
+            rank=self._group.rank,
+            algorithm=self.algorithm,
+        )
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        self._hooks.call(event, *arguments)
+        self._loggers.call(event, *arguments)
+
+    def _seed_streams(self, *purpose: int | str) -> int:
+        seed = derive_seed(self._progress.seed, self._group.rank, *purpose)
+        torch.manual_seed(seed)
+        return seed

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from pyrl.data.formats.reading import unchanged
 from pyrl.distributed import Group, LostRankError
-from pyrl.engine.job import Job, RunResult
-from pyrl.engine.scoring import score_checkpoint
+from pyrl.engine.evaluator import evaluate_checkpoint
+from pyrl.engine.hooks.base import Hook, RunResult
+from pyrl.engine.job import Job
 from pyrl.engine.trainer import Trainer
-from pyrl.errors import PyrlError, RunError
-from pyrl.launch.devices import DeviceChoice
-from pyrl.launch.heartbeat import heartbeat
+from pyrl.errors import PyrlError, RunError, blaming_user_classes
 from pyrl.launch.signals import StopGuard
+from pyrl.launch.watchdog import heartbeat
 from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.05
 
 @contextlib.contextmanager
 def joined(store: dist.Store, group: Group, on_gpus: bool) -> Iterator[None]:
-    # NCCL connects at the first collective on a card, by when `do_job` has chosen that card.
+    # NCCL connects at the first collective on a GPU, by when `do_job` has chosen that GPU.
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(
         backend, store=store, rank=group.rank, world_size=group.size, timeout=COLLECTIVE_TIMEOUT
@@ -57,7 +57,7 @@ def wait_for_all(store: dist.Store, group: Group) -> None:
 
 
 @contextlib.contextmanager
-def join_torchrun(device: DeviceChoice, guard: StopGuard) -> Iterator[Group]:
+def join_torchrun(device: str, guard: StopGuard) -> Iterator[Group]:
     shared, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart of its workers.
     attempt = f"pyrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
@@ -70,35 +70,37 @@ def join_torchrun(device: DeviceChoice, guard: StopGuard) -> Iterator[Group]:
         yield group
 
 
-def do_job(job: Job, group: Group, guard: StopGuard, debug: bool) -> RunResult:
+def do_job(job: Job, group: Group, guard: StopGuard, debug: bool, hooks: Sequence[Hook]) -> RunResult:
     device = torch.device(job.plan.ranks[group.rank].device)
     # A debugger may hold a rank for any time.
-    pulse.set_timeout(None if debug else job.recipe.train.stall_timeout)
+    pulse.set_timeout(None if debug else job.config.train.stall_timeout)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    try:
-        with torch.autograd.set_detect_anomaly(debug):
+    with blaming_user_classes(RunError), torch.autograd.set_detect_anomaly(debug):
+        try:
             if job.test_name is not None:
-                return score_checkpoint(job, group, device)
-            return _train(job, group, device, guard)
-    except torch.cuda.OutOfMemoryError as error:
-        raise RunError(
-            f"{device} ran out of memory. Set agent_cfg.micro_batch_size to take each minibatch in pieces, "
-            f"with the same result. ({str(error).partition('. ')[2][:200]})"
-        ) from error
+                return job.result(job.start.progress.step, evaluate_checkpoint(job, group, device))
+            return _train(job, group, device, guard, hooks)
+        except torch.cuda.OutOfMemoryError as error:
+            raise RunError(
+                f"{device} ran out of memory. Set agent_cfg.micro_batch_size to accumulate the gradient over "
+                f"smaller batches, with the same result. ({str(error).partition('. ')[2][:200]})"
+            ) from error
 
 
-def _train(job: Job, group: Group, device: torch.device, guard: StopGuard) -> RunResult:
+def _train(
+    job: Job, group: Group, device: torch.device, guard: StopGuard, hooks: Sequence[Hook]
+) -> RunResult:
     with contextlib.ExitStack() as cleanup:
-        with pulse.allowing(SECONDS_TO_START), unchanged(job.file_stamps):
-            trainer = Trainer(job, group, device, cleanup)
-        guard.rescue = trainer.snapshots.rescue
+        with pulse.allowing(SECONDS_TO_START), unchanged(job.data.stamps):
+            trainer = Trainer(job, group, device, cleanup, hooks)
+        guard.rescue = trainer.checkpointer.rescue
         try:
             return trainer.run()
         except BaseException:
             guard.hold()
             try:
-                trainer.snapshots.rescue()
+                trainer.checkpointer.rescue()
             except PyrlError as error:
                 logger.warning("The last iteration could not be saved. %s", error)
             raise

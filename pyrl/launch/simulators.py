@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from pyrl.config.load import ConfigSource, Overrides, custom_imports, load_config, required_section
 from pyrl.config.schema import Cfg
 from pyrl.errors import InputError
-from pyrl.launch.devices import Card, installed_cards, visible_cards
+from pyrl.launch.devices import Gpu, installed_gpus, visible_gpus
 from pyrl.sim import make
 from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup
 from pyrl.sim.wrappers.wrapped_env import AsGymnasium
 
 
-def worker_setup(cfg: Cfg, gpus: Sequence[Card] | None = None) -> WorkerSetup:
+def worker_setup(cfg: Cfg, gpus: Sequence[Gpu] | None = None, ranks_per_gpu: int = 1) -> WorkerSetup:
     """Simulators for the config's `env_cfg` on `gpus`: by default, all that are visible."""
     rollout = RolloutConfig.parse(cfg.get("rollout_cfg") or {}, "rollout_cfg")
-    gpus = visible_cards(installed_cards()) if gpus is None else gpus
-    return WorkerSetup.resolve(required_section(cfg, "env_cfg"), rollout, custom_imports(cfg), gpus)
+    gpus = visible_gpus(installed_gpus()) if gpus is None else gpus
+    return WorkerSetup.resolve(
+        required_section(cfg, "env_cfg"), rollout, custom_imports(cfg), gpus, ranks_per_gpu
+    )
 
 
 def make_env(

@@ -7,17 +7,21 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pyrl.config.text import config_source, flatten
 from pyrl.data.formats.search import find_files
+from pyrl.engine.checkpoint import RunProgress
+from pyrl.engine.config import RunConfig
 from pyrl.engine.job import Job
-from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.restore import Start
+from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError
 from pyrl.launch.options import RunOptions
-from pyrl.launch.starting import seed_of
+from pyrl.launch.resume import chosen_seed, find_start, seed_of
 from pyrl.utils.files import unused_name
 
 logger = logging.getLogger(__name__)
@@ -26,9 +30,56 @@ _STAMP = re.compile(r"[0-9]{8}_[0-9]{6}(_[0-9]+)?")
 _TEST_NAME = re.compile(r"(?!(models|tf_logs|wandb|eval_[0-9]+)$)\w[\w .,=+-]{0,99}")
 
 
+@dataclass
+class WorkDir:
+    """Under torchrun, only rank 0 calls these."""
+
+    options: RunOptions
+    config: RunConfig
+    config_name: str
+    config_files: Sequence[Path]
+    # Holds the folder's lock.
+    cleanup: ExitStack
+    _is_new: bool = False
+    _is_locked: bool = False
+
+    def find_start(self) -> tuple[RunDir, Start]:
+        options, cfg = self.options, self.config.written
+        try:
+            seed = chosen_seed(options, cfg)
+            folder, self._is_new = choose_folder(options, self.config_name, cfg["agent_cfg"]["type"], seed)
+            if options.dry_run and options.evaluation and not (options.resume_from or folder.models.exists()):
+                return folder, Start(RunProgress(seed=0))
+            # Locked before its checkpoints are read. A new folder is made only once all is checked.
+            if not (options.dry_run or self._is_new) and folder.path.exists():
+                self._lock(folder)
+            return folder, find_start(options, cfg, folder, self.config.train.resume_steps)
+        except OSError as error:
+            cause = f"{error.filename!s:.300} cannot be opened: {error.strerror}."
+            raise InputError(f"{cause} Check --work-dir and --resume-from.") from error
+
+    def check(self, job: Job) -> None:
+        if not (self._is_new or self.options.dry_run):
+            check_folder(job, self.options)
+
+    def open(self, job: Job) -> tuple[RunDir, Path]:
+        """The folder, ready for the run, and the path of its text log."""
+        if not self._is_locked:
+            job = replace(job, folder=create_dated(job.folder) if self._is_new else job.folder)
+            self._lock(job.folder)
+            check_folder(job, self.options)
+        return job.folder, ready_folder(job, self.options, self.config_files)
+
+    def _lock(self, folder: RunDir) -> None:
+        # A live run's checkpoints may be evaluated meanwhile.
+        name = "".join(filter(str.isalnum, self.options.test_name))[:100]
+        self.cleanup.enter_context(folder.locked(f"test-{name}" if self.options.evaluation else "train"))
+        self._is_locked = True
+
+
 def choose_folder(
     options: RunOptions, config_name: str, agent_type: str, seed: int | None = None
-) -> tuple[RunFolder, bool]:
+) -> tuple[RunDir, bool]:
     """Also says whether the folder is a new dated one, which `create_dated` then makes.
 
     Training with a `seed` continues only a run of that seed, so that a loop over seeds trains each.
@@ -45,17 +96,17 @@ def choose_folder(
         root = root if is_in_path else root / agent_type
     root = root.absolute()
     if options.work_dir is not None and not options.dev:
-        return RunFolder(root), False
+        return RunDir(root), False
     if options.evaluation or options.auto_resume:
-        runs = [RunFolder(path) for path in root.glob("*") if _STAMP.fullmatch(path.name)]
+        runs = [RunDir(path) for path in root.glob("*") if _STAMP.fullmatch(path.name)]
         for run in sorted(runs, key=lambda run: [int(n) for n in run.path.name.split("_")], reverse=True):
             is_trained = run.plan.exists() or run.models.exists()
             if is_trained and (options.evaluation or seed is None or seed_of(run) in (seed, None)):
                 return run, False
-    return RunFolder(root / time.strftime("%Y%m%d_%H%M%S")), True
+    return RunDir(root / time.strftime("%Y%m%d_%H%M%S")), True
 
 
-def create_dated(folder: RunFolder) -> RunFolder:
+def create_dated(folder: RunDir) -> RunDir:
     """Runs that start in the same second each get their own."""
     for attempt in itertools.count(1):
         path = folder.path.with_name(folder.path.name + (f"_{attempt}" if attempt > 1 else ""))
@@ -67,12 +118,12 @@ def create_dated(folder: RunFolder) -> RunFolder:
         except OSError as error:
             if not path.exists():
                 raise InputError(f"{path} cannot be made: {error.strerror}. Give a --work-dir.") from error
-    return RunFolder(path)
+    return RunDir(path)
 
 
 def check_folder(job: Job, options: RunOptions) -> None:
     """Refuse a start that would cost a checkpoint, an input, or any file that pyrl did not write."""
-    folder, start = RunFolder(job.folder), job.start
+    folder, start = job.folder, job.start
     folder.check_version()
     if job.test_name is not None:
         _check_test_folder(job, folder, job.test_name)
@@ -85,11 +136,11 @@ def check_folder(job: Job, options: RunOptions) -> None:
         )
     evaluations = [path for path, step in folder.evaluations().items() if _is_ahead(job, step)]
     outputs = [folder.config, folder.plan, folder.metrics, folder.marker]
-    if job.recipe.evaluation is not None:
+    if job.config.evaluation is not None:
         outputs += [
-            path for directory in evaluations for path in job.recipe.evaluation.output_files(directory)
+            path for directory in evaluations for path in job.config.evaluation.output_files(directory)
         ]
-    if job.recipe.train.save_replay:
+    if job.config.train.save_replay:
         outputs += [folder.replay(rank, job.plan.world_size) for rank in range(job.plan.world_size)]
     if foreign := folder.foreign(outputs):
         raise InputError(
@@ -112,7 +163,7 @@ def _is_ahead(job: Job, step: int) -> bool:
     return progress.step + is_reported <= step <= job.plan.totals.total_steps
 
 
-def _check_continuing(job: Job, folder: RunFolder) -> None:
+def _check_continuing(job: Job, folder: RunDir) -> None:
     start = job.start
     ahead = [
         path
@@ -126,7 +177,7 @@ def _check_continuing(job: Job, folder: RunFolder) -> None:
         )
 
 
-def _check_afresh(job: Job, options: RunOptions, folder: RunFolder) -> None:
+def _check_afresh(job: Job, options: RunOptions, folder: RunDir) -> None:
     source, old = job.start.source, sorted(folder.models.glob("model_*.ckpt"))
     if source is not None and source.resolve() in [path.resolve() for path in old]:
         raise InputError(
@@ -145,12 +196,12 @@ def _check_afresh(job: Job, options: RunOptions, folder: RunFolder) -> None:
         )
 
 
-def _check_test_folder(job: Job, folder: RunFolder, name: str) -> None:
+def _check_test_folder(job: Job, folder: RunDir, name: str) -> None:
     if not _TEST_NAME.fullmatch(name) or (folder.path / name).is_file():
         raise InputError(
             f"--test-name {name!r} must be a plain folder name that training does not use, such as 'test'."
         )
-    outputs = job.recipe.evaluation.output_files(folder.path / name) if job.recipe.evaluation else []
+    outputs = job.config.evaluation.output_files(folder.path / name) if job.config.evaluation else []
     if foreign := folder.foreign(outputs + [folder.regression(name)] * job.regression_loss):
         hint = f" (or {folder.manifest.name} was not copied)" if folder.foreign([folder.marker]) else ""
         raise InputError(
@@ -166,7 +217,7 @@ def _cleans_up(options: RunOptions) -> bool:
     return options.clean_up and not options.auto_resume
 
 
-def _earlier_files(folder: RunFolder, options: RunOptions) -> list[Path]:
+def _earlier_files(folder: RunDir, options: RunOptions) -> list[Path]:
     """What must make way for a run that starts afresh."""
     results = [folder.config, folder.plan, folder.metrics, folder.tensorboard, folder.models]
     return folder.own_files(*([folder.path] if _cleans_up(options) else [*results, *folder.evaluations()]))
@@ -174,17 +225,17 @@ def _earlier_files(folder: RunFolder, options: RunOptions) -> list[Path]:
 
 def _inputs(job: Job, options: RunOptions) -> list[Any]:
     """Any text in the config may name a file, such as the weights that a network of the user's loads."""
-    values = [options.resume_from, *flatten(job.recipe.cfg).values()]
+    values = [options.resume_from, *flatten(job.config.written).values()]
     named = [each for value in values for each in (value if isinstance(value, (list, tuple)) else [value])]
     return [*named, *_demonstrations(job)]
 
 
 def _demonstrations(job: Job) -> list[Path]:
     files = []
-    for memory in (job.recipe.demos, job.recipe.replay):
+    for section in (job.config.demos, job.config.replay):
         # A name that matches nothing is reported where the files are read.
         with suppress(InputError):
-            files += find_files(memory.buffer_filenames, "") if memory and memory.buffer_filenames else []
+            files += find_files(section.buffer_filenames, "") if section and section.buffer_filenames else []
     return files
 
 
@@ -197,7 +248,7 @@ def _check_inputs_stay(replaced: list[Path], inputs: Iterable[Any], remedy: str)
 
 def ready_folder(job: Job, options: RunOptions, config_files: Sequence[Path] = ()) -> Path:
     """Write what describes the run, and return the path of its text log."""
-    folder, start, stamp = RunFolder(job.folder), job.start, time.strftime("%Y%m%d_%H%M%S")
+    folder, start, stamp = job.folder, job.start, time.strftime("%Y%m%d_%H%M%S")
     if job.test_name is not None:
         folder.mark()
         return folder.claim(folder.path / f"{stamp}-eval-{job.test_name}.log")
@@ -215,11 +266,11 @@ def ready_folder(job: Job, options: RunOptions, config_files: Sequence[Path] = (
     folder.remove_partial_files()
     folder.mark(start.progress.seed)
     if folder.config.resolve() in read:
-        folder.write(merged := folder.path / f"{stamp}-config.py", config_source(job.recipe.cfg))
+        folder.write(merged := folder.path / f"{stamp}-config.py", config_source(job.config.written))
         logger.info(
             "%s is an input and stays as it is. The merged config is in %s.", folder.config, merged.name
         )
     else:
-        folder.write(folder.config, config_source(job.recipe.cfg))
+        folder.write(folder.config, config_source(job.config.written))
     folder.write(folder.plan, json.dumps(job.plan.to_dict(), indent=2))
     return folder.claim(folder.path / f"{stamp}-train.log")

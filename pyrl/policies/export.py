@@ -16,7 +16,7 @@ from torch import Tensor
 from pyrl.errors import InputError, RunError
 from pyrl.networks.inputs import TensorObs
 from pyrl.networks.pointnet.model import PointLayers
-from pyrl.policies.actor import Policy
+from pyrl.policies.base import Policy
 from pyrl.policies.user_obs import per_point_keys
 from pyrl.spaces import ArraySpec, EnvSpec
 from pyrl.utils.files import atomic_path
@@ -31,6 +31,11 @@ _EXAMPLE_SIZES = {"batch": 2, "points": 11}
 def export_policy(policy: Policy, spec: EnvSpec, path: Path) -> Path:
     """Write the deterministic policy to `path`. Returns the JSON description that is written beside it."""
     check_export_path(path)
+    if state := policy.initial_state(1):
+        raise InputError(
+            f"{type(policy).__name__} remembers {', '.join(state)} between steps, which an exported file "
+            "cannot. Deploy it with pyrl.load_policy."
+        )
     inputs = _describe_inputs(policy.inputs)
     with atomic_path(description_path(path)) as description, atomic_path(path) as partial:
         description.write_text(json.dumps(_describe(inputs, spec, path), indent=2) + "\n", encoding="utf-8")

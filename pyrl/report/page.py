@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from pyrl.config.text import ABSENT, SECTION, config_source, differences
-from pyrl.engine.diagnosis import diagnose
+from pyrl.engine.hooks.diagnosis import diagnose
 from pyrl.report.charts import chart_svg, printable
 from pyrl.report.groups import Group, group_by_config, settings_of
 from pyrl.report.runs import METRICS, Evaluation, Run, Video

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from pyrl.config.schema import Count, Fraction, PositiveCount, check_value
 from pyrl.config.text import read_saved_config
-from pyrl.engine.run_folder import RunFolder
-from pyrl.engine.sizes import RankPlan
+from pyrl.engine.plan import RankPlan
+from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError
 
 
@@ -201,12 +201,12 @@ def _find(path: Path) -> list[Path]:
     if not folders:
         raise InputError(f"{path} holds no pyrl run: there is no run.json or metrics.jsonl. {remedy}")
     for folder in folders:
-        RunFolder(folder).check_version()
+        RunDir(folder).check_version()
     return folders
 
 
 def _is_run(path: Path) -> bool:
-    return RunFolder(path).marker.is_file() or RunFolder(path).metrics.is_file()
+    return RunDir(path).marker.is_file() or RunDir(path).metrics.is_file()
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
@@ -230,7 +230,7 @@ def _read(run: Run, metrics: Collection[str]) -> Run:
             run.problems.append(f"{path.relative_to(run.path)} is left out: {cause}.")
             return None
 
-    folder = RunFolder(run.path)
+    folder = RunDir(run.path)
     run.config = attempt(folder.config, read_saved_config)
     run.plan = attempt(folder.plan, _read_plan)
     run.history = attempt(folder.metrics, lambda path: read_history(path, metrics)) or History()

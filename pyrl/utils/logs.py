@@ -18,29 +18,17 @@ class RunLog(logging.Handler):
         super().__init__()
         self.console_level = console_level
         self._rank = rank
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._held: list[str] = []
-        self._said: set[str] = set()
 
     def write_to(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._write("")
-
-    def skip(self, said: set[str]) -> None:
-        """Leave out what the launcher has already said while it checked the same config."""
-        self._said |= said
-
-    @property
-    def said(self) -> set[str]:
-        return set(self._said)
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
-        if text in self._said or (self._rank > 0 and record.levelno < logging.WARNING):
+        if self._rank > 0 and record.levelno < logging.WARNING:
             return
-        # Sections are built several times while a run is checked, and say the same each time.
-        if self._path is None:
-            self._said.add(text)
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         text = f"{f'[rank {self._rank}] ' if self._rank else ''}{prefix}{text}"
         if record.levelno >= self.console_level and getattr(record, "console", True):
@@ -49,10 +37,10 @@ class RunLog(logging.Handler):
 
     def _write(self, line: str) -> None:
         self._held.append(line)
-        if self._path is not None:
+        if self.path is not None:
             lines, self._held = self._held, []
             # A full disk is reported by the writes that matter, and must not hide their message.
-            with suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
+            with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
                 file.write("".join(lines))
 
 
@@ -66,3 +54,14 @@ def logging_to_console(level: int = logging.INFO, rank: int = 0) -> Iterator[Run
     finally:
         _logger.handlers, _, _logger.propagate = before
         _logger.setLevel(before[1])
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For work that repeats what the launcher did, and logged, when it checked the run."""
+    level = _logger.level
+    _logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _logger.setLevel(level)

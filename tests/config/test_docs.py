@@ -13,8 +13,8 @@ from pyrl.config.load import SECTIONS
 from pyrl.config.placeholders import NAMES
 from pyrl.config.schema import config_parameters
 from pyrl.data.buffer_config import BufferConfig, Recording, Sampling
-from pyrl.engine.evaluation import Evaluation
-from pyrl.engine.settings import CurriculumSettings, LogSettings, ScaleSettings, TrainSettings
+from pyrl.engine.evaluator import Evaluation
+from pyrl.engine.settings import CurriculumConfig, LogSettings, ScaleSettings, TrainSettings
 from pyrl.registry import AGENTS, NETWORKS, WRAPPERS, entries
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.setup import RolloutConfig
@@ -27,7 +27,7 @@ TABLES = {
     "eval_cfg": Evaluation,
     "scale_cfg": ScaleSettings,
     "log_cfg": LogSettings,
-    "train_cfg.curriculum_cfg": CurriculumSettings,
+    "train_cfg.curriculum_cfg": CurriculumConfig,
     "custom_imports": CustomImports,
 }
 CONFIGURATION = (REPOSITORY / "docs/configuration.md").read_text()

@@ -8,7 +8,7 @@ import pytest
 from pyrl.agents.base import AgentContext
 from pyrl.config.load import load_config, shipped_folder
 from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.launch.plan import check_sizes_fit, make_plan
+from pyrl.engine.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat
 from pyrl.sim.gymnasium.backend import GymnasiumBackend
 from pyrl.sim.make import find_backend, make_env

@@ -16,8 +16,8 @@ from pyrl.demos.episode_recorder import EpisodeRecorder
 from pyrl.demos.merge import merge
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import record_raw
-from pyrl.engine.curriculum import ReverseCurriculum
-from pyrl.engine.settings import CurriculumSettings
+from pyrl.engine.hooks.curriculum import ReverseCurriculum
+from pyrl.engine.settings import CurriculumConfig
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
 from pyrl.sim.settings import EnvSettings
@@ -77,7 +77,7 @@ def test_each_file_is_converted_and_started_from_with_its_own_drawer(cabinets, t
     assert targets[0][2] - targets[1][2] == pytest.approx(0.4 * 0.8, abs=0.01)
 
     merge(tmp_path / "both.h5", made)
-    with closing(ReverseCurriculum(CurriculumSettings(), read_start_states([tmp_path / "both.h5"]))) as plan:
+    with closing(ReverseCurriculum(CurriculumConfig(), read_start_states([tmp_path / "both.h5"]))) as plan:
         stepper, seen = Stepper([env], range(1), 1, memory_file("slots"), {}, plan.starts), {}
         for seed in range(4):
             stepper.reset([0], seed)

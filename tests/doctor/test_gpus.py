@@ -9,11 +9,11 @@ import pytest
 from pyrl.cli.main import main
 from pyrl.doctor import checks as doctor
 from pyrl.doctor import probes
-from pyrl.launch.devices import Card
+from pyrl.launch.devices import Gpu
 from pyrl.sim.vulkan import choice as vulkan
 from pyrl.sim.vulkan.choice import VulkanReport
 
-CARDS = [Card(f"GPU-{letter * 4}", "Made-up GPU", 80 * 10**9) for letter in "abcd"]
+CARDS = [Gpu(f"GPU-{letter * 4}", "Made-up GPU", 80 * 10**9) for letter in "abcd"]
 NO_DRIVER = VulkanReport(False, problem="no Vulkan driver is installed", remedy="Install one.")
 
 
@@ -49,7 +49,7 @@ def machine(monkeypatch, capsys):
 
     machine.examined = examined
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(doctor, "installed_cards", lambda: machine.cards)
+    monkeypatch.setattr(doctor, "installed_gpus", lambda: machine.cards)
     monkeypatch.setattr(doctor, "maniskill2_version", lambda: "0.5.3")
     monkeypatch.setattr(doctor, "usable_cores", lambda: 16)
     monkeypatch.setattr(doctor, "_driver_version", lambda: "570.1")
@@ -122,7 +122,7 @@ def test_a_gpu_without_good_vulkan_is_a_warning(machine, report):
 
 
 def test_gpus_that_share_a_bus_number_are_a_warning(machine):
-    machine.cards = [Card(card.token, shares_bus=True) for card in CARDS]
+    machine.cards = [Gpu(card.token, shares_bus=True) for card in CARDS]
     check = machine.examined()["Vulkan, GPU 1"]
     assert check.status == "warning" and "PCI bus" in check.detail
 

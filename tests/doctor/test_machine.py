@@ -12,7 +12,7 @@ import pytest
 from pyrl.doctor import checks as doctor
 from pyrl.doctor.checks import check_assets, check_simulator, check_vulkan, maniskill2_version
 from pyrl.doctor.probes import ProbeFailure, run_probe
-from pyrl.launch.devices import installed_cards
+from pyrl.launch.devices import installed_gpus
 from tests.doctor.probes import crash, fail, hang, surroundings
 
 
@@ -95,7 +95,7 @@ def test_the_command_passes_on_a_machine_that_runs_the_tests(tmp_path):
 @pytest.mark.vulkan
 @pytest.mark.maniskill2
 def test_a_real_driver_renders_a_lit_frame():
-    if installed_cards():
+    if installed_gpus():
         pytest.skip("the probe is given no GPU here")
     (finding,) = check_vulkan([], [])
     assert finding.status == "ok" and "rendered a lit frame" in finding.detail

@@ -13,9 +13,9 @@ from pyrl.config.load import custom_imports, load_config
 from pyrl.distributed import Group
 from pyrl.engine.collector import Collector
 from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.engine.rows import episode_metrics
+from pyrl.engine.metrics import episode_metrics
 from pyrl.errors import InputError, RunError
-from pyrl.launch.plan import check_sizes_fit, make_plan
+from pyrl.engine.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup, open_vec_env

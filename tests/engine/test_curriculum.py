@@ -7,9 +7,9 @@ import pytest
 
 import pyrl
 from pyrl.config.load import load_config
-from pyrl.engine.curriculum import ReverseCurriculum
+from pyrl.engine.hooks.curriculum import ReverseCurriculum
 from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.engine.settings import CurriculumSettings
+from pyrl.engine.settings import CurriculumConfig
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.sim.vec.stepper import Stepper
@@ -20,7 +20,7 @@ from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, rows
 def new_curriculum():
     states = np.arange(11, dtype=np.float32)[:, None]
     return closing(
-        ReverseCurriculum(CurriculumSettings(step_size=5, min_episodes=2), [(7, states, {"model_id": "mug"})])
+        ReverseCurriculum(CurriculumConfig(step_size=5, min_episodes=2), [(7, states, {"model_id": "mug"})])
     )
 
 

@@ -12,10 +12,10 @@ import pytest
 import pyrl
 from pyrl.agents.common.gradients import GradientStep
 from pyrl.engine import load_meter
-from pyrl.engine.diagnosis import diagnose
-from pyrl.engine.load_meter import LoadMeter
-from pyrl.engine.phases import PHASES
-from pyrl.engine.sizes import RankPlan
+from pyrl.engine.hooks.diagnosis import diagnose
+from pyrl.engine.timing import LoadMeter
+from pyrl.engine.metrics import PHASES
+from pyrl.engine.plan import RankPlan
 from tests.runs import RUN_RL, rows, toy_config, write_config
 from tests.toys import write_reach_demos
 

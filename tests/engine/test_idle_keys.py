@@ -8,11 +8,11 @@ import pytest
 import pyrl
 from pyrl.agents.base import AgentContext
 from pyrl.config.load import load_config
-from pyrl.engine.checkpoints import RunProgress
+from pyrl.engine.checkpoint import RunProgress
 from pyrl.engine.idle_keys import report_idle_in_job
 from pyrl.engine.job import Job, Start
 from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.launch.plan import make_plan
+from pyrl.engine.plan import make_plan
 from pyrl.launch.seating import Seat
 from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import ArraySpec, EnvSpec

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyrl.engine.recipe import read_recipe
-from pyrl.launch.plan import make_plan
+from pyrl.engine.plan import make_plan
 from pyrl.launch.seating import Seat
 from tests.migration.helpers import config_of
 from tests.runs import toy_config

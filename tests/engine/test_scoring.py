@@ -91,7 +91,7 @@ def test_an_interrupted_evaluation_leaves_the_earlier_result(run, monkeypatch):
         return {path: path.is_file() and path.read_bytes() for path in (run / "test").rglob("*")}
 
     before = files()
-    monkeypatch.setattr("pyrl.engine.evaluation.summarize", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("pyrl.engine.evaluator.summarize", lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(pyrl.Stopped):
         score(run, {"eval_cfg.save_traj": True}, seed=1)
     assert files() == before and not (run / "test.1").exists()
@@ -124,7 +124,7 @@ def test_an_old_torch_is_named_as_the_cause_and_as_a_risk(scored_once, tmp_path,
     from torch.torch_version import TorchVersion
 
     from pyrl.cli.main import main
-    from pyrl.engine.checkpoints import _warn_of_old_torch
+    from pyrl.engine.checkpoint import _warn_of_old_torch
 
     pytest.importorskip("onnxscript")
     monkeypatch.setattr("torch.__version__", TorchVersion("2.4.1"))

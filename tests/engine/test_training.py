@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pyrl
 from pyrl.config.load import load_config
-from pyrl.engine.phases import PHASES
+from pyrl.engine.metrics import PHASES
 from pyrl.engine.scores import wilson_interval
 from tests.runs import EVALUATION, assert_same_agent, checkpoint, rows, toy_config
 from tests.toys import write_reach_demos

@@ -8,9 +8,9 @@ import struct
 import pytest
 
 import pyrl
-from pyrl.engine.checkpoints import RunProgress
+from pyrl.engine.checkpoint import RunProgress
 from pyrl.engine.metrics import MetricsLog
-from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.run_dir import RunDir
 from pyrl.engine.settings import LogSettings
 from pyrl.errors import InputError
 from tests.runs import EVALUATION, rows, toy_config
@@ -82,7 +82,7 @@ def test_a_resumed_run_keeps_its_id_and_a_new_one_in_its_folder_does_not(tmp_pat
 
     def id_after(rows_so_far):
         progress = RunProgress(seed=0, rows=rows_so_far)
-        log = MetricsLog(RunFolder(tmp_path), LogSettings(tensorboard=False, wandb=True), progress, {})
+        log = MetricsLog(RunDir(tmp_path), LogSettings(tensorboard=False, wandb=True), progress, {})
         log.write({"step": 40 * (rows_so_far + 1), "loss": 1.0})
         identity = wandb.run.id
         log.close()
@@ -93,7 +93,7 @@ def test_a_resumed_run_keeps_its_id_and_a_new_one_in_its_folder_does_not(tmp_pat
 
 
 def test_a_row_between_two_chart_points_is_sent_only_with_an_evaluation(tmp_path):
-    log = MetricsLog(RunFolder(tmp_path), LogSettings(tensorboard=False, wandb=True), RunProgress(0), {})
+    log = MetricsLog(RunDir(tmp_path), LogSettings(tensorboard=False, wandb=True), RunProgress(0), {})
     log.write({"step": 40, "loss": 1.0}, chart=False)
     log.write({"step": 80, "test/success_rate": 0.5}, chart=False)
     log.close()
@@ -105,4 +105,4 @@ def test_a_row_between_two_chart_points_is_sent_only_with_an_evaluation(tmp_path
 @pytest.mark.parametrize(("arguments", "said"), [({"porject": "x"}, "porject"), ({"project": "a/b"}, "a/b")])
 def test_wrong_arguments_are_an_input_error(tmp_path, arguments, said):
     with pytest.raises(InputError, match=f"(?s){said}.*log_cfg.wandb"):
-        MetricsLog(RunFolder(tmp_path), LogSettings(tensorboard=False, wandb=arguments), RunProgress(0), {})
+        MetricsLog(RunDir(tmp_path), LogSettings(tensorboard=False, wandb=arguments), RunProgress(0), {})

@@ -11,9 +11,9 @@ import pytest
 
 import pyrl
 from pyrl.config.load import config_name
-from pyrl.engine.checkpoints import RunProgress
+from pyrl.engine.checkpoint import RunProgress
 from pyrl.engine.metrics import MetricsLog
-from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.run_dir import RunDir
 from pyrl.engine.settings import LogSettings
 from pyrl.engine.trainer import Trainer
 from pyrl.utils.files import atomic_path, write_bytes
@@ -67,7 +67,7 @@ def test_a_start_that_would_lose_something_is_refused(finished, monkeypatch, fla
 
 @pytest.mark.parametrize("named", ["{run}/eval_40/trajectory.h5", "{run}/eval_*/*.h5", "{run}/../link.h5"])
 def test_clean_up_deletes_no_demonstrations_that_the_run_reads(finished, named):
-    path = RunFolder(finished).claim(finished / "eval_40" / "trajectory.h5")
+    path = RunDir(finished).claim(finished / "eval_40" / "trajectory.h5")
     (finished.parent / "link.h5").symlink_to(write_reach_demos(path))
     demos = dict(type="ReplayMemory", buffer_filenames=named.format(run=finished))
     before = contents(finished)
@@ -120,7 +120,7 @@ def test_a_loop_over_seeds_resumes_each_seeds_own_run(finished_once, tmp_path, m
 
 def test_a_run_stopped_in_an_evaluation_still_gets_its_best_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "pyrl.engine.evaluation.Evaluation.run", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+        "pyrl.engine.evaluator.Evaluation.run", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
     )
     with pytest.raises(pyrl.Stopped):
         pyrl.run(CFG, work_dir=tmp_path)
@@ -141,7 +141,7 @@ def test_a_rescued_checkpoint_has_none_of_the_unfinished_iteration(finished_once
 
 
 def test_a_full_disk_under_tensorboard_is_explained_at_once(tmp_path):
-    log = MetricsLog(RunFolder(tmp_path), LogSettings(), RunProgress(seed=0), {})
+    log = MetricsLog(RunDir(tmp_path), LogSettings(), RunProgress(seed=0), {})
     (events,) = (tmp_path / "tf_logs").iterdir()
     events.unlink()
     events.symlink_to("/dev/full")
@@ -194,7 +194,7 @@ def test_a_signal_cannot_interrupt_the_saving_after_a_failure(tmp_path, monkeypa
 
 
 def test_a_live_folder_is_refused(finished):
-    with RunFolder(finished).locked(), pytest.raises(pyrl.InputError, match="Another run is using"):
+    with RunDir(finished).locked(), pytest.raises(pyrl.InputError, match="Another run is using"):
         pyrl.run(CFG, work_dir=finished, auto_resume=True)
 
 

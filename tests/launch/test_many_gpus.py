@@ -12,9 +12,9 @@ from pyrl.config.load import load_config
 from pyrl.engine.recipe import read_recipe
 from pyrl.launch import run, seating
 from pyrl.launch.cores import cpu_shares
-from pyrl.launch.devices import Card, installed_cards, visible_cards
+from pyrl.launch.devices import Gpu, installed_gpus, visible_gpus
 from pyrl.launch.options import RunOptions
-from pyrl.launch.plan import make_plan
+from pyrl.engine.plan import make_plan
 from pyrl.launch.preflight import Checked
 from pyrl.launch.simulators import worker_setup
 from pyrl.sim.maniskill2.backend import ManiSkill2Backend
@@ -41,7 +41,7 @@ def machine(monkeypatch):
         self._timeouts = ()
 
     def check_config(cfg, placement, *_):
-        setup = worker_setup(cfg, placement.sim_cards)
+        setup = worker_setup(cfg, placement.sim_gpus)
         return Checked(read_recipe(cfg), None, setup, setup, [])
 
     answers = dict(
@@ -140,7 +140,7 @@ def test_gpus_that_share_a_bus_number_are_not_left_to_sapien_2(
 
 def test_a_forbidden_gpu_hides_no_other(machine, monkeypatch, caplog):
     machine.forbidden = (0, 2)
-    assert [card.token for card in installed_cards()] == ["GPU-1", "GPU-3", "GPU-4"]
+    assert [card.token for card in installed_gpus()] == ["GPU-1", "GPU-3", "GPU-4"]
     for mask, device, warns in (("GPU-3", "cuda:0", False), ("-1", "cpu", False), ("GPU-2", "cpu", True)):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
         assert seating.local_placements(RunOptions())[0].device == device
@@ -148,7 +148,7 @@ def test_a_forbidden_gpu_hides_no_other(machine, monkeypatch, caplog):
 
 
 def test_a_uuid_is_trusted_where_nvml_is_broken():
-    assert visible_cards([Card("0"), Card("1")], {"CUDA_VISIBLE_DEVICES": "GPU-7"}) == [Card("GPU-7")]
+    assert visible_gpus([Gpu("0"), Gpu("1")], {"CUDA_VISIBLE_DEVICES": "GPU-7"}) == [Gpu("GPU-7")]
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from pyrl.config.load import load_config
 from pyrl.engine.recipe import read_recipe
 from pyrl.errors import InputError
 from pyrl.launch.cores import usable_cores
-from pyrl.launch.devices import Card, DeviceRequest, place_ranks, visible_cards
-from pyrl.launch.plan import check_sizes_fit, make_plan
+from pyrl.launch.devices import Gpu, DeviceRequest, place_ranks, visible_gpus
+from pyrl.engine.plan import check_sizes_fit, make_plan
 from pyrl.launch.seating import Seat, local_seats
 from tests.runs import toy_config
 
-CARDS = [Card(f"GPU-{letter * 4}") for letter in "abcdef"]
+CARDS = [Gpu(f"GPU-{letter * 4}") for letter in "abcdef"]
 
 
 def plan_for(cfg, ranks, **options):
@@ -29,7 +29,7 @@ def test_five_gpus_multiply_what_the_five_gpu_config_says():
     [*(DeviceRequest(num_gpus=n) for n in (1, 2, 3, 5, 8)), DeviceRequest([0, 1, 2], None, [3, 4])],
 )
 def test_table_9_is_the_same_on_any_number_of_gpus(request_):
-    cards = [Card(f"GPU-{index}") for index in range(8)]
+    cards = [Gpu(f"GPU-{index}") for index in range(8)]
     seats = local_seats(place_ranks(request_, cards, cards))
     totals = make_plan(read_recipe(load_config("paper/pickcube_pointcloud")), seats).totals
     assert (totals.n_steps, totals.batch_size, totals.total_steps) == (20_000, 300, 25e6)
@@ -86,12 +86,12 @@ def test_sizes_that_do_not_fit_are_refused():
 )
 def test_the_mask_is_read_as_cuda_reads_it(mask, expected):
     environment = {} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}
-    assert "".join(card.token[-1] for card in visible_cards(CARDS, environment)) == expected
+    assert "".join(card.token[-1] for card in visible_gpus(CARDS, environment)) == expected
 
 
 def placed(visible=CARDS, installed=CARDS, **flags):
     placements = place_ranks(DeviceRequest(**flags), installed, visible)
-    return [(p.device, "".join(card.token[-1] for card in p.sim_cards)) for p in placements]
+    return [(p.device, "".join(card.token[-1] for card in p.sim_gpus)) for p in placements]
 
 
 def test_placement():

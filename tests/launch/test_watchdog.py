@@ -14,7 +14,7 @@ from pyrl.agents.ppo import PPO
 from pyrl.engine.settings import TrainSettings
 from pyrl.errors import RunError
 from pyrl.launch import heartbeat
-from pyrl.launch.heartbeat import RankMonitor, check_ranks, pulse_file
+from pyrl.launch.watchdog import RankMonitor, check_ranks, pulse_file
 from pyrl.utils.pulse import pulse
 from tests import runs
 from tests.data.demo_samples import open_stream, write_ours

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from pyrl.cli.main import build_parser
-from pyrl.engine.checkpoints import Checkpoint, RunProgress, encode_checkpoint
+from pyrl.engine.checkpoint import Checkpoint, RunProgress, encode_checkpoint
 from pyrl.engine.restoring import restore_agent, restore_policy
-from pyrl.engine.run_folder import RunFolder
+from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError
 from pyrl.launch.options import RunOptions
-from pyrl.launch.starting import find_start
+from pyrl.launch.resume import find_start
 from pyrl.launch.work_dir import choose_folder
 from tests.agents.helpers import CLOUD_SPEC, assert_same, iterate, make_agent, weights
 
@@ -80,7 +80,7 @@ def saved(path, state):
 
 
 def start_of(folder, flags, **cfg):
-    return find_start(options_of(flags), cfg, RunFolder(folder), 0)
+    return find_start(options_of(flags), cfg, RunDir(folder), 0)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.maniskill2
 
 
 def reporting(lit=True, hardware=True):
-    return f"print({json.dumps({'lit': lit, 'hardware': hardware, 'device': 'Card'})!r}, flush=True)"
+    return f"print({json.dumps({'lit': lit, 'hardware': hardware, 'device': 'Gpu'})!r}, flush=True)"
 
 
 @pytest.fixture
@@ -33,8 +33,8 @@ def machine(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("set_up", "gpu", "backend", "said"),
     [
-        (dict(probe=reporting()), "0", "vulkan", "Vulkan on Card"),
-        (dict(probe=reporting() + "; os.kill(os.getpid(), signal.SIGKILL)"), "0", "vulkan", "Vulkan on Card"),
+        (dict(probe=reporting()), "0", "vulkan", "Vulkan on Gpu"),
+        (dict(probe=reporting() + "; os.kill(os.getpid(), signal.SIGKILL)"), "0", "vulkan", "Vulkan on Gpu"),
         (dict(probe=reporting(lit=False)), "0", "embree", "drops directional lights"),
         (dict(probe=reporting(hardware=False)), "0", "embree", "is a software one"),
         (dict(probe="os.kill(os.getpid(), signal.SIGKILL)"), "0", "embree", "crashed with SIGKILL"),

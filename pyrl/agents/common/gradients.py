@@ -18,13 +18,15 @@ from pyrl.distributed import Group
 from pyrl.errors import RunError
 from pyrl.utils.pulse import pulse
 
-# Named scalars that describe a loss: means over rows or, for a name such as "ppo/max_ratio", maxima.
+# Named scalars that describe a loss: means over samples or, for a name such as "ppo/max_ratio", maxima.
 Terms = dict[str, Tensor]
 Loss = Callable[..., tuple[Tensor, Terms]]
-# The terms, each part's gradient norm, and the three below. A queued step's values are still on the GPU.
+# Values may stay on the device: the trainer reads them once per iteration.
+Metrics = Mapping[str, Tensor | float]
 Report = dict[str, Any]
 
-NORM, CLIPPED_NORM, TAKEN = "grad_norm", "clipped_grad_norm", "taken"
+# A step under a `Limit` reports these too.
+NORM, CLIPPED_NORM, TAKEN = "grad/grad_norm", "grad/clipped_grad_norm", "taken"
 _MAX_TERMS = 63
 _RMS_DECAY = 0.99
 
@@ -68,6 +70,7 @@ class GradientStep:
         self._rows = self._buffer[sum(sizes) :].view(group.size, -1)
         part_sizes = [sum(parameter.numel() for parameter in part.values()) for part in parts.values()]
         self._parts = dict(zip(parts, self._flat.split(part_sizes), strict=True))
+        self._unlogged = [name for name in parts if "/" not in name]
         views = {
             parameter: piece.as_strided(parameter.shape, parameter.stride())
             for parameter, piece in zip(self._parameters, self._flat.split(sizes), strict=True)
@@ -86,21 +89,24 @@ class GradientStep:
         self._halted, self._failed = torch.zeros(2, dtype=torch.bool, device=device)
         self._failed_rows, self._is_checked = torch.zeros_like(self._rows), True
         self.graphs = (
-            Graphed(self._add_piece, "The loss", device, lambda: [self._flat, self._rows, *buffers()]),
+            Graphed(self._add_micro_batch, "The loss", device, lambda: [self._flat, self._rows, *buffers()]),
             Graphed(self._decide_and_step, "The optimiser", device, self._stepped_tensors),
         )
 
-    def take(self, loss: Loss, pieces: Iterable[tuple[Any, float]], limit: Limit | None = None) -> Report:
-        """Each piece has the arguments of `loss`, and its rows' share of all ranks' minibatch."""
+    def take(self, loss: Loss, parts: Iterable[tuple[Any, float]], limit: Limit | None = None) -> Report:
+        """Each micro-batch has the arguments of `loss`, and its share of all ranks' minibatch."""
         self.begin()
-        for number, (arguments, share) in enumerate(pieces):
+        for number, (arguments, share) in enumerate(parts):
             self._names = self.graphs[0](loss, arguments, share, number == 0)
         if self.is_queued:
-            return self._queue(limit)
-        report = self.reduce()
-        if limit is not None and report.get(limit.term, 0) > limit.bound:
-            return report | {CLIPPED_NORM: 0.0, TAKEN: False}
-        return report | {CLIPPED_NORM: self._norm * self.apply(), TAKEN: True}
+            report = self._queue(limit)
+        else:
+            report = self.reduce()
+            is_taken = limit is None or not report.get(limit.term, 0) > limit.bound
+            report |= {CLIPPED_NORM: self._norm * self.apply() if is_taken else 0.0, TAKEN: is_taken}
+        for name in (*self._unlogged, *(() if limit else (NORM, CLIPPED_NORM, TAKEN))):
+            del report[name]
+        return report
 
     def check(self) -> None:
         """Wait for the queued steps, and raise if one was not finite. After a `Limit`, steps count again."""
@@ -122,12 +128,12 @@ class GradientStep:
             parameter.grad = view
 
     def accumulate(self, loss: Tensor, terms: Terms, share: float, is_first: bool = True) -> None:
-        """Add a mean loss over rows that make up that `share` of all ranks' minibatch."""
+        """Add a mean loss over samples that make up that `share` of all ranks' minibatch."""
         if len(terms) > _MAX_TERMS:
             raise RunError(f"A loss reports {len(terms)} values, but the limit is {_MAX_TERMS}. Log fewer.")
         (loss if share == 1 else loss * share).backward(inputs=self._parameters)
         with torch.no_grad():
-            values = torch.stack(list(terms.values()))
+            values = torch.stack(list(terms.values())) if terms else loss.new_empty(0)
             row = self._rows[self._group.rank, : len(values)]
             if share == 1:
                 row.copy_(values)
@@ -178,7 +184,7 @@ class GradientStep:
             self._square_average.copy_(state["square_average"])
             self._steps.fill_(state["steps"])
 
-    def _add_piece(self, loss: Loss, arguments: Any, share: float, is_first: bool) -> tuple[str, ...]:
+    def _add_micro_batch(self, loss: Loss, arguments: Any, share: float, is_first: bool) -> tuple[str, ...]:
         self.accumulate(*loss(*arguments), share, is_first)
         return self._names
 
@@ -202,7 +208,7 @@ class GradientStep:
 
     @torch.no_grad()
     def _decide_and_step(self, names: tuple[str, ...], limited: str, bound: float, _loads: Any) -> Tensor:
-        """`reduce` and `apply`, in tensors. A graph must not outlive the moments, which a load replaces."""
+        """`reduce` and `apply`, in tensors. `_loads` retires the graph when a load replaces the state."""
         squares, terms = self._squares(), self._rows[:, : len(names)].sum(0)
         for index in _maxima(names):
             terms[index] = self._rows[:, index].max()

@@ -33,9 +33,10 @@ def soft_q_target(
     return rewards + discount * (next_q.amin(dim=-1) - alpha * next_log_p)
 
 
-def q_loss(q: Tensor, target: Tensor) -> Tensor:
-    """The sum over the heads of `q` (rows, heads) of each one's mean squared error."""
-    return (q - target[:, None]).square().sum() / len(target)
+def q_loss(q: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The sum over the heads of `q` (samples, heads) of each one's mean squared error."""
+    errors = (q - target[:, None]).square()
+    return (errors if weights is None else errors * weights[:, None]).sum() / len(target)
 
 
 def soft_actor_loss(q: Tensor, log_p: Tensor, alpha: Tensor) -> Tensor:

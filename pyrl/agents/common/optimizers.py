@@ -32,10 +32,11 @@ class Optimizer:
         key: str,
         leave: Collection[Tensor] = frozenset(),
         scheduler_cfg: Cfg | None = None,
+        name: str = "",
     ) -> None:
         if cfg is None:
             raise invalid(key, "is missing. Add one, such as dict(type='Adam', lr=3e-4).")
-        self.network = network
+        self.network, self.name = network, name
         self.where = key_path(key)
         self.kind, factory, options = _look_up(cfg, torch.optim, torch.optim.Optimizer, key)
         self._rules = _read_rules(options.pop("param_cfg", None) or {}, network, factory, f"{key}.param_cfg")

@@ -1,14 +1,14 @@
 """Factors that follow the progress of a run. They hold no state, so a resume continues them."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
-from pyrl.config.schema import Cfg, Fraction, NonNegative, construct, invalid
+from pydantic import model_validator
+
+from pyrl.config.schema import Fraction, NonNegative, Section, invalid
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(Section):
     """Moves from 1 to `final` between the shares `start` and `end` of the run."""
 
     type: Literal["linear", "cosine", "exponential"] = "linear"
@@ -16,11 +16,13 @@ class Schedule:
     start: Fraction = 0.0
     end: Fraction = 1.0
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check(self) -> "Schedule":
         if self.end <= self.start:
             raise invalid("end", f"is {self.end:g}, but must be above start, which is {self.start:g}.")
         if self.type == "exponential" and self.final == 0:
             raise invalid("final", "must be above 0 for an exponential schedule, such as 0.01.")
+        return self
 
     def __call__(self, progress: float) -> float:
         done = min(max((progress - self.start) / (self.end - self.start), 0.0), 1.0)
@@ -31,6 +33,4 @@ class Schedule:
         return 1 + (self.final - 1) * done
 
 
-def build_schedule(cfg: Cfg | None, key: str) -> Schedule:
-    """The schedule that a config section describes; without one, the factor stays 1."""
-    return Schedule(final=1.0) if cfg is None else construct(Schedule, cfg, key)
+CONSTANT = Schedule(final=1.0)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pyrl.engine.evaluation import _score
-from pyrl.engine.rows import evaluation_metrics
+from pyrl.engine.evaluator import _score
+from pyrl.engine.metrics import evaluation_metrics
 from pyrl.engine.scores import describe, summarize
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.eval_worker import EvalWorker

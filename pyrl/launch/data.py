@@ -1,0 +1,66 @@
+"""Readies the files that a job reads, and estimates the memory that it will take."""
+
+import logging
+from pathlib import Path
+
+import psutil
+
+from pyrl.config.schema import format_bytes
+from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
+from pyrl.data.buffer_config import BufferConfig
+from pyrl.data.formats.contents import stamp
+from pyrl.demos.prepare import prepare_demos, read_start_states
+from pyrl.engine.job import DataFiles, Job
+from pyrl.errors import InputError
+from pyrl.launch.cores import usable_cores
+
+logger = logging.getLogger(__name__)
+
+# A rank with torch loaded, before it holds data.
+_RANK_BYTES = 500e6
+
+
+def prepare_data(job: Job, local_ranks: int, dry_run: bool) -> DataFiles:
+    """Check the files, recording or converting them first where that is needed."""
+    config, replay, data = job.config, job.config.replay, DataFiles()
+
+    def prepare(section: BufferConfig, wanted: SampleSpec, key: str) -> list[Path]:
+        paths = prepare_demos(
+            section, config.setup, job.spec, wanted, key=key, num_procs=usable_cores(), dry_run=dry_run
+        )
+        data.stamps.update({path: stamp(path) for path in paths if path not in data.stamps})
+        return paths
+
+    if config.demos is not None and (job.test_name is None or job.regression_loss):
+        data.demos.extend(prepare(config.demos, job.sample_spec, config.demo_key))
+    if job.test_name is not None:
+        return data
+    if config.train.curriculum_cfg and data.demos and not read_start_states(data.demos):
+        raise InputError(
+            f"train_cfg.curriculum_cfg starts episodes from simulator states, but {data.demos[0]} has none. "
+            "Use raw ManiSkill demonstrations, or files that pyrl converted or recorded."
+        )
+    if config.runner == "off_policy" and replay and (replay.buffer_filenames or replay.record):
+        data.replay.extend(prepare(replay, SampleSpec(TRANSITION_FIELDS), "replay_cfg"))
+    _estimate_memory(job, data.demos, local_ranks)
+    return data
+
+
+def _estimate_memory(job: Job, demos: list[Path], local_ranks: int) -> None:
+    rank, config = job.plan.ranks[0], job.config
+    envs = rank.num_envs or rank.num_procs * (config.rollout.envs_per_proc if config.rollout else 0)
+    step_bytes = job.spec.obs_nbytes + job.spec.action.nbytes
+    parts = {
+        "processes": _RANK_BYTES
+        + rank.num_procs * (config.setup.backend.process_bytes if config.setup else 0),
+        "rollout": (rank.n_steps + 3 * envs) * step_bytes,
+        "replay buffer": rank.capacity * step_bytes,
+        "demonstrations": config.demos.window_bytes(demos, job.spec, job.sample_spec)
+        if config.demos and demos
+        else 0,
+    }
+    total, installed = sum(parts.values()) * local_ranks, psutil.virtual_memory().total
+    detail = ", ".join(f"{name} {format_bytes(size * local_ranks)}" for name, size in parts.items() if size)
+    logger.info("Estimated memory: %s of %s (%s).", format_bytes(total), format_bytes(installed), detail)
+    if total > installed:
+        logger.warning("That is more than this machine has. Lower the size behind the largest part.")
