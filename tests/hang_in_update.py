@@ -5,8 +5,8 @@ import ctypes
 import torch.distributed as dist
 
 from pyrl.agents.common.gradients import GradientStep
-from pyrl.engine.reporter import Reporter
-from pyrl.launch import local_ranks
+from pyrl.engine.trainer import Trainer
+from pyrl.launch import ranks
 
 
 def _hang(_):
@@ -14,12 +14,12 @@ def _hang(_):
         ctypes.PyDLL(None).sleep(600)
 
 
-def _report(*arguments, report=Reporter.report):
+def _report(*arguments, report=Trainer._report):
     report(*arguments)
     if dist.get_rank() == 1:
         GradientStep.begin = _hang
 
 
-Reporter.report = _report
+Trainer._report = _report
 # Rank 1 cannot answer, so the launcher would wait all of this time for it.
-local_ranks._SECONDS_TO_SAVE = 9.0
+ranks._SECONDS_TO_SAVE = 9.0

@@ -12,8 +12,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from pyrl.config.load import load_config
 from pyrl.config.overrides import apply_override
 from pyrl.config.text import config_source
+from pyrl.engine.config import parse_config
+from pyrl.sim.vec.setup import WorkerSetup
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 RUN_RL = [sys.executable, str(REPOSITORY / "tools" / "run_rl.py")]
@@ -53,6 +56,12 @@ def toy_config(changes=()):
     for key, value in dict(changes).items():
         apply_override(cfg, key, value)
     return cfg
+
+
+def parsed(source, changes=(), spec=None):
+    """A config as a run parses it, but with no env built."""
+    cfg = load_config(source, changes)
+    return parse_config(cfg, spec, WorkerSetup(cfg["env_cfg"]) if cfg.get("env_cfg") else None)
 
 
 def write_config(folder, changes=(), name="toy.py"):
@@ -102,7 +111,7 @@ def tensors_of(value, prefix=""):
 
 
 def assert_same_agent(first_dir, second_dir):
-    """Weights, statistics and optimiser moments, bit for bit."""
+    """Weights, statistics and optimizer state, bit for bit."""
     first, second = (tensors_of(checkpoint(folder)["agent"]) for folder in (first_dir, second_dir))
     assert first and first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []

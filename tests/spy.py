@@ -11,10 +11,10 @@ if "pyrl.launch" in sys.modules:
     def _run(self, run=Trainer.run):
         result = run(self)
         if self._group.size > 1:
-            state = self._agent.state_dict()
-            if self._curriculum is not None:
-                state["frontiers"] = torch.tensor(self._curriculum.starts.frontiers)
-            torch.save(state, self._job.folder / f"rank{self._group.rank}.pt")
+            state = self.algorithm.state_dict()
+            if curriculum := self._hooks.state_dict().get("ReverseCurriculum"):
+                state["frontiers"] = torch.tensor(curriculum["frontiers"])
+            torch.save(state, self._job.folder.path / f"rank{self._group.rank}.pt")
         return result
 
     Trainer.run = _run

@@ -1,7 +1,7 @@
 """A run's config with every section parsed and checked, before any size is scaled."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -114,10 +114,10 @@ class RunConfig:
     train: TrainConfig
     scale: ScaleConfig
     log: LogConfig
-    hooks: list[HookConfig]
     # The section that `demos` came from.
     demo_key: str
     demos: BufferConfig | None = None
+    hooks: Sequence[HookConfig] = ()
     rollout: RolloutConfig | None = None
     replay: BufferConfig | None = None
     evaluation: EvalConfig | None = None
@@ -143,7 +143,8 @@ def parse_config(
 
     def parse(name: str, parser: Callable[[Any, str], Any], key: str, section: Any) -> None:
         with problems.gather():
-            parts[name] = None if section is None else parser(section, key)
+            if section is not None:
+                parts[name] = parser(section, key)
 
     for name, kind in (("train", TrainConfig), ("scale", ScaleConfig), ("log", LogConfig)):
         parse(name, kind.parse, f"{name}_cfg", _optional(cfg, f"{name}_cfg"))
@@ -155,18 +156,11 @@ def parse_config(
     if len(demos) > 1:
         problems.add(f"{' and '.join(demos)} both give demonstrations. Keep only {DEMO_KEY}.")
     parse("demos", StockBufferConfig.parse, demo_key, demos.get(demo_key))
-    rollout = RolloutConfig.parse if setup is None else lambda *_: setup.rollout
-    parse("rollout", rollout, "rollout_cfg", cfg.get("rollout_cfg"))
-    parse(
-        "replay",
-        BufferConfig.parse,
-        "replay_cfg",
-        None if demo_key == "replay_cfg" else cfg.get("replay_cfg"),
-    )
+    parse("rollout", RolloutConfig.parse, "rollout_cfg", cfg.get("rollout_cfg"))
+    if demo_key != "replay_cfg":
+        parse("replay", BufferConfig.parse, "replay_cfg", cfg.get("replay_cfg"))
     parse("evaluation", EvalConfig.parse, "eval_cfg", cfg.get("eval_cfg"))
-    parse(
-        "hooks", parse_hooks, "custom_hooks", [] if cfg.get("custom_hooks") is None else cfg["custom_hooks"]
-    )
+    parse("hooks", parse_hooks, "custom_hooks", cfg.get("custom_hooks"))
     problems.raise_if_any()
     return RunConfig(cfg, **parts)
 

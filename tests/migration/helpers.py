@@ -4,10 +4,11 @@ import copy
 
 import torch
 
-from pyrl.agents.base import AgentContext
-from pyrl.config.load import load_config
-from pyrl.engine.recipe import check_for_training, read_recipe
+from pyrl.agents.base import Context
+from pyrl.agents.build import build_algorithm
+from pyrl.engine.config import check_for_training
 from tests.agents.helpers import STATE_SPEC, agent_cfg
+from tests.runs import parsed
 
 
 def config_of(kind, spec=STATE_SPEC, **options):
@@ -21,7 +22,7 @@ def config_of(kind, spec=STATE_SPEC, **options):
 
 def checked_agent(cfg, changes=(), spec=STATE_SPEC):
     """The agent of a config, after the checks that a run makes."""
-    recipe = read_recipe(load_config(cfg, changes))
-    check_for_training(recipe)
+    config = parsed(cfg, changes, spec)
+    check_for_training(config)
     torch.manual_seed(0)
-    return recipe.build_agent(AgentContext(spec), recipe.batch_size)
+    return build_algorithm(config.algorithm, config.agent, Context(spec, has_demos=config.demos is not None))
