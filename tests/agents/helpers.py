@@ -6,11 +6,11 @@ import json
 
 import torch
 
-from pyrl.agents.base import AgentContext, Experience
-from pyrl.config.placeholders import resolve_placeholders
+from pyrl.agents.base import Context
+from pyrl.agents.build import build_algorithm, find_algorithm, parse_agent_cfg
+from pyrl.compat.checkpoint import ReferenceCheckpoint, load_reference_algorithm
 from pyrl.data.batch import Batch, Rollout
 from pyrl.distributed import Group
-from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
 
 BOUNDS = ((-1.0, -1.0), (1.0, 1.0))
@@ -55,47 +55,48 @@ def agent_cfg(kind, spec=STATE_SPEC, **options):
 
 
 def build_agent(cfg, spec=STATE_SPEC, group=None, device="cpu", seed=0):
+    algorithm = find_algorithm(cfg)
+    parsed, _ = parse_agent_cfg(algorithm, cfg, spec)
     torch.manual_seed(seed)
-    context = AgentContext(spec, torch.device(device), group or Group())
-    return build(AGENTS, resolve_placeholders(cfg, spec, "agent_cfg"), "agent_cfg", context=context)
+    return build_algorithm(algorithm, parsed, Context(spec, torch.device(device), group or Group()))
 
 
 def make_agent(kind, spec=STATE_SPEC, group=None, device="cpu", seed=0, **options):
     return build_agent(agent_cfg(kind, spec, **options), spec, group, device, seed)
 
 
-def random_obs(spec, rows, generator):
+def random_obs(spec, count, generator):
     return {
-        key: torch.randint(256, (rows, *entry.shape), generator=generator, dtype=torch.uint8)
+        key: torch.randint(256, (count, *entry.shape), generator=generator, dtype=torch.uint8)
         if entry.dtype == "uint8"
-        else torch.randn(rows, *entry.shape, generator=generator)
+        else torch.randn(count, *entry.shape, generator=generator)
         for key, entry in spec.obs.items()
     }
 
 
-def random_transitions(spec, rows, seed=0):
-    """Rows whose action is a simple function of the state."""
+def random_transitions(spec, count, seed=0):
+    """Transitions whose action is a simple function of the state."""
     generator = torch.Generator().manual_seed(seed)
-    obs, next_obs = random_obs(spec, rows, generator), random_obs(spec, rows, generator)
+    obs, next_obs = random_obs(spec, count, generator), random_obs(spec, count, generator)
     if spec.num_choices:
         actions = (obs["state"][:, 0] > 0).long()
     else:
         actions = 0.5 * obs["state"][:, :1].tanh().expand(-1, len(spec.action_low)).contiguous()
-    rewards = torch.randn(rows, generator=generator)
-    return Batch(obs, actions, rewards, next_obs, torch.rand(rows, generator=generator) < 0.2)
+    rewards = torch.randn(count, generator=generator)
+    return Batch(obs, actions, rewards, next_obs, torch.rand(count, generator=generator) < 0.2)
 
 
-def pick(batch, rows, device="cpu"):
+def pick(batch, indices, device="cpu"):
     def select(value):
         if isinstance(value, dict):
             return {key: select(entry) for key, entry in value.items()}
-        return None if value is None else value[rows].to(device)
+        return None if value is None else value[indices].to(device)
 
     return Batch(*map(select, vars(batch).values()))
 
 
-class Rows:
-    """A sampler over fixed rows: at random, or always the first ones."""
+class FixedSampler:
+    """A sampler over fixed samples: at random, or always the first ones."""
 
     def __init__(self, batch, shuffled=True, device="cpu"):
         self.batch, self.shuffled, self.device = batch, shuffled, device
@@ -106,25 +107,25 @@ class Rows:
 
     def sample(self, count):
         self.requests.append(count)
-        rows = torch.randint(len(self), (count,)) if self.shuffled else torch.arange(count) % len(self)
-        return pick(self.batch, rows, self.device)
+        indices = torch.randint(len(self), (count,)) if self.shuffled else torch.arange(count) % len(self)
+        return pick(self.batch, indices, self.device)
 
 
-def as_rollout(batch, cuts, acted=None):
-    """Consecutive rows of one env, with every next observation stored apart."""
+def as_rollout(batch, cuts, extras=None):
+    """Consecutive steps of one env, with every next observation stored apart."""
     count = len(cuts)
     obs = {key: torch.cat([value, batch.next_obs[key]]) for key, value in batch.obs.items()}
     next_rows = torch.arange(count, 2 * count, device=cuts.device)
-    return Rollout(obs, 1, next_rows, batch.actions, batch.rewards, batch.dones, cuts, acted or {})
+    return Rollout(obs, 1, next_rows, batch.actions, batch.rewards, batch.dones, cuts, extras or {})
 
 
-def collect(agent, rows=24, seed=0, reward=None):
+def collect(agent, count=24, seed=0, reward=None):
     """A rollout of the agent's own actions on random observations, in episodes of four steps."""
-    batch = pick(random_transitions(agent.spec, rows, seed), slice(None), agent.device)
-    actions, acted = agent.explore(batch.obs)
+    batch = pick(random_transitions(agent.spec, count, seed), slice(None), agent.device)
+    actions, _, extras = agent.collect_actions(batch.obs, {})
     rewards = batch.rewards if reward is None else reward(batch.obs, actions)
-    cuts = (torch.arange(rows, device=agent.device) % 4 == 3) | batch.dones
-    return as_rollout(Batch(batch.obs, actions, rewards, batch.next_obs, batch.dones), cuts, acted)
+    cuts = (torch.arange(count, device=agent.device) % 4 == 3) | batch.dones
+    return as_rollout(Batch(batch.obs, actions, rewards, batch.next_obs, batch.dones), cuts, extras)
 
 
 def weights(agent):
@@ -160,7 +161,8 @@ def golden_agent(golden, name, load=True, **options):
     spec = EnvSpec(obs, tuple(described["action_low"]), tuple(described["action_high"]))
     agent = build_agent(described["agent_cfg"] | options, spec)
     if load:
-        agent.load_reference_state(torch.load(golden / f"{name}.ckpt", weights_only=True)["state_dict"])
+        state = torch.load(golden / f"{name}.ckpt", weights_only=True)["state_dict"]
+        load_reference_algorithm(agent, ReferenceCheckpoint(state))
     return agent
 
 
@@ -188,12 +190,14 @@ def iterate(agent, seed, demos=None):
 
 def _update(agent, seed, demos):
     torch.manual_seed(seed)
-    demos = demos or Rows(random_transitions(agent.spec, 16, seed=1000), device=agent.device)
-    if agent.cloning_steps_left:
-        return agent.clone(demos)
-    if agent.regime == "on_policy":
-        return agent.update(Experience(collect(agent, 24, seed), demos=demos, progress=seed % 10 / 10))
+    demos = demos or FixedSampler(random_transitions(agent.spec, 16, seed=1000), device=agent.device)
+    if agent.is_pretraining:
+        return agent.cloning.step(demos)
+    progress = seed % 10 / 10
+    if agent.runner == "offline":
+        return agent.run_update(None, demos, progress)
+    if agent.runner == "on_policy":
+        return agent.run_update(collect(agent, 24, seed), demos, progress)
     fresh = random_transitions(agent.spec, 16, seed)
-    if agent.regime == "off_policy":
-        agent.observe(fresh, 1)
-    return agent.update(Experience(None, Rows(fresh, device=agent.device), demos, seed % 10 / 10))
+    agent.observe(Rollout.from_transitions(fresh), 1)
+    return agent.run_update(FixedSampler(fresh, device=agent.device), demos, progress)
