@@ -16,6 +16,7 @@ from pyrl.config.load import load_config
 from pyrl.config.overrides import apply_override
 from pyrl.config.text import config_source
 from pyrl.engine.config import parse_config
+from pyrl.engine.hooks.base import RunInfo
 from pyrl.sim.vec.setup import WorkerSetup
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -62,6 +63,12 @@ def parsed(source, changes=(), spec=None):
     """A config as a run parses it, but with no env built."""
     cfg = load_config(source, changes)
     return parse_config(cfg, spec, WorkerSetup(cfg["env_cfg"]) if cfg.get("env_cfg") else None)
+
+
+def started(hook, work_dir, iterations=0):
+    """A logger as it is once a run, of 40 steps an iteration, has begun."""
+    hook.before_run(RunInfo(work_dir, {}, {}, None, 0, 4000, 40 * iterations, iterations, 0, None))
+    return hook
 
 
 def write_config(folder, changes=(), name="toy.py"):

@@ -52,16 +52,18 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     start.add_argument("--reg-loss", action="store_true", help="also report its loss on the demonstrations")
 
 
+def options_of(args: argparse.Namespace) -> RunOptions:
+    names = {option.name for option in fields(RunOptions)}
+    return RunOptions(**{name: value for name, value in vars(args).items() if name in names})
+
+
 def handle(args: argparse.Namespace) -> None:
     from pyrl.launch.run import run
     from pyrl.launch.session import global_rank
 
-    options = RunOptions(
-        **{option.name: getattr(args, option.name) for option in fields(RunOptions) if option.name != "hooks"}
-    )
     # A config is code, and may print.
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
-        result = run(args.config, options)
+        result = run(args.config, options_of(args))
     if args.json and global_rank() == 0:
         outcome = {"work_dir": str(result.work_dir), "step": result.step, "evaluation": result.evaluation}
         print(json.dumps(result.plan if args.dry_run else outcome, indent=2))

@@ -13,8 +13,9 @@ from pyrl.config.load import SECTIONS
 from pyrl.config.placeholders import NAMES
 from pyrl.config.schema import config_parameters
 from pyrl.data.buffer_config import BufferConfig, Recording, Sampling
-from pyrl.engine.evaluator import Evaluation
-from pyrl.engine.settings import CurriculumConfig, LogSettings, ScaleSettings, TrainSettings
+from pyrl.engine.config import LogConfig, ScaleConfig, TrainConfig
+from pyrl.engine.evaluator import EvalConfig
+from pyrl.engine.hooks.curriculum import CurriculumConfig
 from pyrl.registry import AGENTS, NETWORKS, WRAPPERS, entries
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.setup import RolloutConfig
@@ -22,11 +23,11 @@ from tests.runs import REPOSITORY
 
 SUPPLIED = {"context", "env", "spec", "shared_encoder", "simulator_options"}
 TABLES = {
-    "train_cfg": TrainSettings,
+    "train_cfg": TrainConfig,
     "rollout_cfg": RolloutConfig,
-    "eval_cfg": Evaluation,
-    "scale_cfg": ScaleSettings,
-    "log_cfg": LogSettings,
+    "eval_cfg": EvalConfig,
+    "scale_cfg": ScaleConfig,
+    "log_cfg": LogConfig,
     "train_cfg.curriculum_cfg": CurriculumConfig,
     "custom_imports": CustomImports,
 }
@@ -70,7 +71,7 @@ def places():
     headings = {"PPO": ["PPO and DAPG"], "GAIL": ["SAC", "GAIL"]}
     for name, agent in own(AGENTS).items():
         yield (
-            agent,
+            agent.Config,
             "".join(section("algorithms", h) for h in ["Keys of every agent", *headings.get(name, [name])]),
         )
     for name, network in own(NETWORKS).items():
@@ -88,7 +89,7 @@ def places():
 
 
 def test_every_key_is_described_where_its_section_or_type_is():
-    missing = {factory.__name__: undescribed_keys(factory, text) for factory, text in places()}
+    missing = {factory.__qualname__: undescribed_keys(factory, text) for factory, text in places()}
     assert {name: keys for name, keys in missing.items() if keys} == {}
 
 

@@ -5,15 +5,16 @@ import logging
 import gymnasium as gym
 import pytest
 
-from pyrl.agents.base import AgentContext
+from pyrl.agents.base import Context
+from pyrl.agents.build import build_algorithm
 from pyrl.config.load import load_config, shipped_folder
-from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.engine.plan import check_sizes_fit, make_plan
-from pyrl.launch.seating import Seat
+from pyrl.engine.config import check_for_training
+from pyrl.engine.plan import RankPlan, check_sizes_fit, make_plan
 from pyrl.sim.gymnasium.backend import GymnasiumBackend
 from pyrl.sim.make import find_backend, make_env
 from pyrl.sim.settings import EnvSettings
 from tests.networks.helpers import CLOUD, IMAGES, make_spec
+from tests.runs import parsed
 
 SHIPPED = sorted(path for path in shipped_folder().rglob("*.py") if "_base_" not in path.parts)
 SHAPES = {"state": {"state": (51,)}, "pointcloud": CLOUD, "rgbd": IMAGES}
@@ -21,15 +22,16 @@ PANDA_BOUNDS = (-1.0,) * 7, (1.0,) * 7
 
 
 def built(path, ranks=1):
-    recipe = read_recipe(load_config(path))
-    check_for_training(recipe)
-    plan = make_plan(recipe, [Seat(cores=2)] * ranks)
-    check_sizes_fit(recipe, plan)
-    env_cfg = recipe.cfg["env_cfg"]
+    env_cfg = load_config(path)["env_cfg"]
     name = EnvSettings.from_cfg(env_cfg).env_name
     is_cheap = name in gym.registry and isinstance(find_backend(name), GymnasiumBackend)
     spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[env_cfg["obs_mode"]], *PANDA_BOUNDS)
-    return recipe, plan, recipe.build_agent(AgentContext(spec), plan.ranks[0].batch_size)
+    config = parsed(path, spec=spec)
+    check_for_training(config)
+    plan = make_plan(config, [RankPlan(cores=2)] * ranks)
+    check_sizes_fit(config, plan)
+    context = Context(spec, has_demos=config.demos is not None)
+    return config, plan, build_algorithm(config.algorithm, config.agent, context)
 
 
 def with_needs(path):
@@ -41,12 +43,12 @@ def with_needs(path):
 )
 def test_a_shipped_config_builds_with_no_idle_key(path, caplog):
     with caplog.at_level(logging.INFO, "pyrl"):
-        recipe, plan, agent = built(path)
-    assert plan.totals.total_steps == recipe.train.total_steps
-    assert recipe.demos is not None or not agent.needs_demos
+        config, plan, agent = built(path)
+    assert plan.totals.total_steps == config.train.total_steps
+    assert config.demos is not None or not agent.needs_demos
     assert "no effect" not in caplog.text
     for mode in SHAPES.keys() & set(path.stem.split("_")):
-        assert recipe.cfg["env_cfg"]["obs_mode"] == mode
+        assert config.written["env_cfg"]["obs_mode"] == mode
 
 
 def test_the_five_gpu_config_plans_and_builds_as_it_is(golden):

@@ -16,8 +16,7 @@ from pyrl.demos.episode_recorder import EpisodeRecorder
 from pyrl.demos.merge import merge
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import record_raw
-from pyrl.engine.hooks.curriculum import ReverseCurriculum
-from pyrl.engine.settings import CurriculumConfig
+from pyrl.engine.hooks.curriculum import CurriculumConfig, ReverseCurriculum
 from pyrl.errors import InputError
 from pyrl.sim.make import make_env
 from pyrl.sim.settings import EnvSettings

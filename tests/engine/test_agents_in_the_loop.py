@@ -7,8 +7,6 @@ import pytest
 import torch
 
 import pyrl
-from pyrl.agents.base import Agent
-from pyrl.policies.actor import build_policy
 from pyrl.registry import AGENTS
 from tests.agents.helpers import mlp
 from tests.runs import EVALUATION, checkpoint, rows, toy_config
@@ -73,23 +71,23 @@ def test_gail_learns_from_the_discriminators_reward_alone(tmp_path):
 
 
 @AGENTS.register_module(force=True)
-class RewardWeighted(Agent):
+class RewardWeighted(pyrl.Algorithm):
     """Reward-weighted regression, on nothing but the base class and torch."""
 
-    regime = "on_policy"
+    class Config(pyrl.Algorithm.Config):
+        actor_cfg: dict
+        epochs: int
 
-    def __init__(self, context, actor_cfg, batch_size, epochs: int):
-        self.policy, self.epochs = build_policy({"actor_cfg": actor_cfg}, context.spec), epochs
+    runner = "on_policy"
+
+    def __init__(self, cfg, context):
+        super().__init__(cfg, context)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), 0.02)
 
-    def explore(self, obs):
-        return self.policy.choose(obs, sample=True), {}
-
-    def update(self, experience):
-        rollout = experience.rollout
+    def update(self, rollout, demos, progress):
         state = rollout.obs["state"][: len(rollout)]
         gain = rollout.rewards + (state[:, 2:4] - state[:, :2]).norm(dim=1)
-        for _ in range(self.epochs):
+        for _ in range(self.cfg.epochs):
             errors = (self.policy({"state": state}) - rollout.actions).square().sum(1)
             loss = ((20 * gain).softmax(0) * errors).sum()
             self.optimizer.zero_grad()
@@ -97,15 +95,11 @@ class RewardWeighted(Agent):
             self.optimizer.step()
         return {"own/loss": loss.detach()}
 
-    def state_dict(self):
-        return {"policy": self.policy.state_dict(), "optimizer": self.optimizer.state_dict()}
+    def extra_state(self):
+        return {"optimizer": self.optimizer.state_dict()}
 
-    def load_state_dict(self, state):
-        self.policy.load_state_dict(state["policy"])
+    def load_extra_state(self, state):
         self.optimizer.load_state_dict(state["optimizer"])
-
-    def load_reference_state(self, state, partial=False):
-        raise NotImplementedError
 
 
 def test_an_agent_from_outside_learns_logs_and_resumes(tmp_path):

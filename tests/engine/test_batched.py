@@ -8,20 +8,18 @@ import pytest
 import torch
 
 import pyrl
-from pyrl.agents.ppo_data import TargetMaker
-from pyrl.config.load import custom_imports, load_config
-from pyrl.distributed import Group
+from pyrl.config.load import custom_imports
 from pyrl.engine.collector import Collector
-from pyrl.engine.recipe import check_for_training, read_recipe
+from pyrl.engine.config import check_for_training
 from pyrl.engine.metrics import episode_metrics
+from pyrl.engine.plan import RankPlan, check_sizes_fit, make_plan
 from pyrl.errors import InputError, RunError
-from pyrl.engine.plan import check_sizes_fit, make_plan
-from pyrl.launch.seating import Seat
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup, open_vec_env
+from tests.agents.helpers import make_agent
 from tests.batched_toys import HORIZON, NAME, BatchedSlide
 from tests.exploring import assert_counted, counters, counting, no_state, stateless
-from tests.runs import EVALUATION, assert_ranks_ended_equal, assert_same_agent, rows, toy_config
+from tests.runs import EVALUATION, assert_ranks_ended_equal, assert_same_agent, parsed, rows, toy_config
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -59,7 +57,9 @@ towards_the_origin = stateless(homing)
 
 def advantages_of(rollout):
     critic_outputs = (rollout.obs["state"] * torch.tensor([3.0, -2.0, 0.5])).sum(1).sin()
-    return TargetMaker(0.9, 0.8, False, False, None, Group())(rollout, critic_outputs).advantages
+    ppo = make_agent("PPO", gamma=0.9, lmbda=0.8, ignore_dones=False, adv_norm=False, rew_norm=False)
+    (advantages, _, _), _ = ppo.compute_returns(rollout, critic_outputs)
+    return advantages
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -170,8 +170,8 @@ def test_envs_that_cannot_be_batched_are_refused():
 
 @pytest.mark.parametrize(("sizes", "each"), [("per_gpu", [2048] * 3), ("total", [683, 683, 682])])
 def test_instances_scale_with_the_gpus(sizes, each):
-    recipe = read_recipe(load_config(toy_config({**BATCHED, "scale_cfg": dict(sizes=sizes)})))
-    plan = make_plan(recipe, [Seat(cores=4)] * 3)
+    config = parsed(toy_config({**BATCHED, "scale_cfg": dict(sizes=sizes)}))
+    plan = make_plan(config, [RankPlan(cores=4)] * 3)
     assert [rank.num_envs for rank in plan.ranks] == each
     assert (plan.totals.num_envs, plan.totals.num_procs) == (sum(each), 0)
 
@@ -187,9 +187,9 @@ def test_instances_scale_with_the_gpus(sizes, each):
 )
 def test_what_a_batch_cannot_do_is_refused_before_the_run(change, said):
     with pytest.raises(InputError, match=said):
-        recipe = read_recipe(load_config(toy_config({**BATCHED, **change})))
-        check_for_training(recipe)
-        check_sizes_fit(recipe, make_plan(recipe, [Seat()]))
+        config = parsed(toy_config({**BATCHED, **change}))
+        check_for_training(config)
+        check_sizes_fit(config, make_plan(config, [RankPlan()]))
 
 
 def test_ppo_learns_from_a_batch_and_is_scored_on_the_single_env(tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import pyrl
-from pyrl.launch import launcher
+from pyrl.launch.work_dir import WorkDir
 from tests.launch.test_ranks import algorithm
 from tests.runs import rows, toy_config
 from tests.toys import write_reach_demos
@@ -16,13 +16,13 @@ def test_a_file_that_is_replaced_between_its_check_and_training_is_not_used(
     tmp_path, monkeypatch, agent, section
 ):
     kept, checked, other = (write_reach_demos(tmp_path / f"{n}.h5", episodes=n) for n in (1, 2, 3))
-    ready_folder = launcher.ready_folder
+    open_folder = WorkDir.open
 
     def after_replacing(*arguments):
         Path(other).replace(checked)
-        return ready_folder(*arguments)
+        return open_folder(*arguments)
 
-    monkeypatch.setattr(launcher, "ready_folder", after_replacing)
+    monkeypatch.setattr(WorkDir, "open", after_replacing)
     changes = {f"{section}.type": "ReplayMemory", f"{section}.buffer_filenames": str(checked)}
     with pytest.raises(pyrl.InputError, match="2.h5 changed after pyrl had checked it"):
         pyrl.run(toy_config(algorithm(agent, kept)), work_dir=tmp_path / "run", cfg_options=changes)

@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 
 import pyrl
-from pyrl.config.load import load_config
-from pyrl.engine.hooks.curriculum import ReverseCurriculum
-from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.engine.settings import CurriculumConfig
+from pyrl.engine.config import check_for_training
+from pyrl.engine.hooks.curriculum import CurriculumConfig, ReverseCurriculum
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.sim.vec.stepper import Stepper
 from pyrl.utils.processes import memory_file
-from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, rows
+from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, parsed, rows
 
 
 def new_curriculum():
@@ -63,9 +61,9 @@ def test_a_start_is_reset_with_its_demonstrations_seed_and_options():
 
 
 def test_wrappers_are_refused_before_the_run():
-    recipe = read_recipe(load_config("few_demos/peg_state", ["train_cfg.curriculum_cfg=dict(step_size=4)"]))
+    config = parsed("few_demos/peg_state", ["train_cfg.curriculum_cfg=dict(step_size=4)"])
     with pytest.raises(pyrl.InputError, match="curriculum_cfg .* env_cfg.extra_wrappers"):
-        check_for_training(recipe)
+        check_for_training(config)
 
 
 @pytest.mark.maniskill2
@@ -129,4 +127,4 @@ def test_demonstration_starts_are_logged_apart_and_never_evaluated(tmp_path, mon
     # An untrained policy succeeds only because it starts with the cube at the goal.
     assert first["curriculum/success"] > 0 and "env/success_mean" not in first
     assert result.evaluation["success_rate"] == 0
-    assert len(checkpoint(result.work_dir)["progress"]["curriculum"]["frontiers"]) == 1
+    assert len(checkpoint(result.work_dir)["hooks"]["ReverseCurriculum"]["frontiers"]) == 1

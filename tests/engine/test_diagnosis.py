@@ -11,11 +11,11 @@ import pytest
 
 import pyrl
 from pyrl.agents.common.gradients import GradientStep
-from pyrl.engine import load_meter
+from pyrl.engine import timing
 from pyrl.engine.hooks.diagnosis import diagnose
-from pyrl.engine.timing import LoadMeter
 from pyrl.engine.metrics import PHASES
 from pyrl.engine.plan import RankPlan
+from pyrl.engine.timing import LoadMeter
 from tests.runs import RUN_RL, rows, toy_config, write_config
 from tests.toys import write_reach_demos
 
@@ -74,12 +74,12 @@ def test_the_load_is_the_share_of_the_ranks_cores_that_worked():
 
 def test_the_load_meter_tells_own_work_from_that_of_other_programs(monkeypatch):
     now = SimpleNamespace(clock=0.0, own=0.0, idle=0.0)
-    monkeypatch.setattr(load_meter, "time", SimpleNamespace(perf_counter=lambda: now.clock))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now.clock))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {2, 3})
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: 4 * [SimpleNamespace(idle=now.idle, iowait=0)])
     monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (now.own, 0, 0, 0))
     monkeypatch.setattr(psutil.Process, "children", lambda _: [])
-    meter = load_meter.LoadMeter(cores=2, gpu=None)
+    meter = LoadMeter(cores=2, gpu=None)
     now.clock, now.own, now.idle = 10, 5, 1.5
     load = meter.read()
     assert (load["load/cpu_percent"], load["load/cpu_others_percent"]) == pytest.approx((25, 60))

@@ -1,4 +1,4 @@
-"""The shipped Gymnasium recipes learn."""
+"""The shipped Gymnasium configs learn."""
 
 import pytest
 

@@ -6,19 +6,11 @@ import re
 import pytest
 
 import pyrl
-from pyrl.agents.base import AgentContext
 from pyrl.config.load import load_config
-from pyrl.engine.checkpoint import RunProgress
-from pyrl.engine.idle_keys import report_idle_in_job
-from pyrl.engine.job import Job, Start
-from pyrl.engine.recipe import check_for_training, read_recipe
-from pyrl.engine.plan import make_plan
-from pyrl.launch.seating import Seat
-from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.spaces import ArraySpec, EnvSpec
 from tests.agents.helpers import BOUNDS, CLOUD_SPEC, STATE_SPEC
 from tests.config.test_shipped import PANDA_BOUNDS, SHAPES, SHIPPED
-from tests.migration.helpers import config_of
+from tests.migration.helpers import config_of, report_settings
 from tests.networks.helpers import make_spec
 from tests.runs import toy_config
 from tests.toys import write_reach_demos
@@ -31,15 +23,11 @@ VECTOR = EnvSpec(STATE_SPEC.obs, *BOUNDS, horizon=10)
 
 
 @pytest.fixture
-def log_of(caplog, tmp_path):
+def log_of(caplog):
     def check(cfg, changes=(), spec=VECTOR, device="cpu"):
         caplog.clear()
         with caplog.at_level(logging.INFO, "pyrl"):
-            recipe = read_recipe(load_config(cfg, changes))
-            check_for_training(recipe)
-            plan = make_plan(recipe, [Seat(device)])
-            job = Job(recipe, plan, spec, tmp_path, Start(RunProgress(0)), WorkerSetup(recipe.cfg["env_cfg"]))
-            report_idle_in_job(job, recipe.build_agent(AgentContext(spec), plan.ranks[0].batch_size))
+            report_settings(cfg, changes, spec, device)
         return "\n".join(caplog.messages)
 
     return check
@@ -101,7 +89,7 @@ def test_a_discriminator_that_would_never_train_is_named(log_of):
     assert "may never train" not in log_of(cfg, run | {"train_cfg.total_steps": 1000})
 
 
-def test_options_for_tensors_that_the_other_optimiser_steps_are_named(log_of):
+def test_options_for_tensors_that_the_other_optimizer_steps_are_named(log_of):
     changes = {f"{ACTOR}.optim_cfg.param_cfg": {".*visual_nn": dict(lr=1e-5)}}
     assert "'.*visual_nn' has no effect" in log_of(config_of("PPO", CLOUD_SPEC), changes, CLOUD_SPEC)
 

@@ -1,14 +1,12 @@
-"""How many steps a run takes, and in what pieces."""
+"""How many steps a run takes, and in what collections."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyrl.engine.recipe import read_recipe
-from pyrl.engine.plan import make_plan
-from pyrl.launch.seating import Seat
+from pyrl.engine.plan import RankPlan, make_plan
 from tests.migration.helpers import config_of
-from tests.runs import toy_config
+from tests.runs import parsed, toy_config
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 8])
@@ -16,14 +14,14 @@ def test_more_gpus_enlarge_an_offline_minibatch_but_add_no_steps(ranks):
     cfg = config_of("BC", batch_size=256) | dict(
         train_cfg=dict(total_steps=6000, n_eval=500, n_checkpoint=20)
     )
-    totals = make_plan(read_recipe(cfg), [Seat()] * ranks).totals
+    totals = make_plan(parsed(cfg), [RankPlan()] * ranks).totals
     assert (totals.total_steps, totals.n_eval, totals.n_checkpoint) == (6000, 500, 20)
     assert totals.batch_size == 256 * ranks
 
 
 def collections(total_steps, n_steps, ranks=1):
     changes = {"train_cfg.n_steps": n_steps, "scale_cfg.sizes": "total", "rollout_cfg.num_procs": "auto"}
-    plan, sizes = make_plan(read_recipe(toy_config(changes)), [Seat()] * ranks), []
+    plan, sizes = make_plan(parsed(toy_config(changes)), [RankPlan()] * ranks), []
     while sum(sizes) < total_steps:
         sizes.append(sum(plan.next_collection(total_steps - sum(sizes))))
     return sizes

@@ -8,12 +8,9 @@ import struct
 import pytest
 
 import pyrl
-from pyrl.engine.checkpoint import RunProgress
-from pyrl.engine.metrics import MetricsLog
-from pyrl.engine.run_dir import RunDir
-from pyrl.engine.settings import LogSettings
+from pyrl.engine.hooks.loggers import JsonLogger, WandbLogger
 from pyrl.errors import InputError
-from tests.runs import EVALUATION, rows, toy_config
+from tests.runs import EVALUATION, rows, started, toy_config
 
 pytestmark = pytest.mark.slow
 _BLOCK_BYTES = 32768
@@ -81,9 +78,8 @@ def test_a_resumed_run_keeps_its_id_and_a_new_one_in_its_folder_does_not(tmp_pat
     import wandb
 
     def id_after(rows_so_far):
-        progress = RunProgress(seed=0, rows=rows_so_far)
-        log = MetricsLog(RunDir(tmp_path), LogSettings(tensorboard=False, wandb=True), progress, {})
-        log.write({"step": 40 * (rows_so_far + 1), "loss": 1.0})
+        log = started(WandbLogger(None, {}), tmp_path, rows_so_far)
+        log.after_iteration(40 * (rows_so_far + 1), {"loss": 1.0})
         identity = wandb.run.id
         log.close()
         return identity
@@ -93,10 +89,10 @@ def test_a_resumed_run_keeps_its_id_and_a_new_one_in_its_folder_does_not(tmp_pat
 
 
 def test_a_row_between_two_chart_points_is_sent_only_with_an_evaluation(tmp_path):
-    log = MetricsLog(RunDir(tmp_path), LogSettings(tensorboard=False, wandb=True), RunProgress(0), {})
-    log.write({"step": 40, "loss": 1.0}, chart=False)
-    log.write({"step": 80, "test/success_rate": 0.5}, chart=False)
-    log.close()
+    for log in (started(JsonLogger(), tmp_path), started(WandbLogger(1000, {}), tmp_path)):
+        log.after_iteration(40, {"step": 40, "loss": 1.0})
+        log.after_iteration(80, {"step": 80, "test/success_rate": 0.5})
+        log.close()
     (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert [as_dict(record.item)["_step"] for record in records(path, "history")] == [80]
     assert len(rows(tmp_path)) == 2
@@ -105,4 +101,4 @@ def test_a_row_between_two_chart_points_is_sent_only_with_an_evaluation(tmp_path
 @pytest.mark.parametrize(("arguments", "said"), [({"porject": "x"}, "porject"), ({"project": "a/b"}, "a/b")])
 def test_wrong_arguments_are_an_input_error(tmp_path, arguments, said):
     with pytest.raises(InputError, match=f"(?s){said}.*log_cfg.wandb"):
-        MetricsLog(RunDir(tmp_path), LogSettings(tensorboard=False, wandb=arguments), RunProgress(0), {})
+        started(WandbLogger(None, arguments), tmp_path)

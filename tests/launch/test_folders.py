@@ -11,10 +11,8 @@ import pytest
 
 import pyrl
 from pyrl.config.load import config_name
-from pyrl.engine.checkpoint import RunProgress
-from pyrl.engine.metrics import MetricsLog
+from pyrl.engine.hooks.loggers import TensorBoardLogger
 from pyrl.engine.run_dir import RunDir
-from pyrl.engine.settings import LogSettings
 from pyrl.engine.trainer import Trainer
 from pyrl.utils.files import atomic_path, write_bytes
 from tests.runs import (
@@ -24,6 +22,7 @@ from tests.runs import (
     assert_same_agent,
     checkpoint,
     rows,
+    started,
     toy_config,
     write_config,
 )
@@ -120,7 +119,7 @@ def test_a_loop_over_seeds_resumes_each_seeds_own_run(finished_once, tmp_path, m
 
 def test_a_run_stopped_in_an_evaluation_still_gets_its_best_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "pyrl.engine.evaluator.Evaluation.run", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+        "pyrl.engine.evaluator.Evaluator.run", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
     )
     with pytest.raises(pyrl.Stopped):
         pyrl.run(CFG, work_dir=tmp_path)
@@ -130,10 +129,10 @@ def test_a_run_stopped_in_an_evaluation_still_gets_its_best_checkpoint(tmp_path,
 
 
 def test_a_rescued_checkpoint_has_none_of_the_unfinished_iteration(finished_once, tmp_path, monkeypatch):
-    def stop_in_the_second(trainer, iteration, finish=Trainer._finish):
-        finish(trainer, iteration) if not rows(tmp_path) else signal.raise_signal(signal.SIGTERM)
+    def stop_in_the_second(trainer, iteration, record=Trainer._record):
+        record(trainer, iteration) if not rows(tmp_path) else signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(Trainer, "_finish", stop_in_the_second)
+    monkeypatch.setattr(Trainer, "_record", stop_in_the_second)
     with pytest.raises(pyrl.Stopped):
         pyrl.run(toy_config(), work_dir=tmp_path, seed=0)
     (tmp_path / "models" / "model_40.ckpt").rename(tmp_path / "models" / "model_final.ckpt")
@@ -141,12 +140,12 @@ def test_a_rescued_checkpoint_has_none_of_the_unfinished_iteration(finished_once
 
 
 def test_a_full_disk_under_tensorboard_is_explained_at_once(tmp_path):
-    log = MetricsLog(RunDir(tmp_path), LogSettings(), RunProgress(seed=0), {})
+    log = started(TensorBoardLogger(None), tmp_path)
     (events,) = (tmp_path / "tf_logs").iterdir()
     events.unlink()
     events.symlink_to("/dev/full")
     with pytest.raises(pyrl.RunError, match="tfevents.*the disk is full"):
-        log.write({"step": 1, "loss": 0.5})
+        log.after_iteration(1, {"loss": 0.5})
 
 
 def test_a_resume_never_replaces_a_checkpoint_that_came_from_elsewhere(finished):
@@ -186,8 +185,8 @@ def test_a_signal_cannot_interrupt_the_saving_after_a_failure(tmp_path, monkeypa
         signal.raise_signal(signal.SIGTERM)
         write_bytes(path, content)
 
-    monkeypatch.setattr("pyrl.engine.reporter.Reporter.report", fail)
-    monkeypatch.setattr("pyrl.engine.snapshots.write_bytes", write_when_signalled)
+    monkeypatch.setattr("pyrl.engine.hooks.loggers.JsonLogger.after_iteration", fail)
+    monkeypatch.setattr("pyrl.engine.checkpointer.write_bytes", write_when_signalled)
     with pytest.raises(pyrl.RunError, match="another rank died"):
         pyrl.run(toy_config(), work_dir=tmp_path)
     assert checkpoint(tmp_path, 40)["progress"]["step"] == 40

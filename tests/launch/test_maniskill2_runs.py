@@ -1,4 +1,4 @@
-"""The shipped recipes on real ManiSkill2, at small sizes."""
+"""The shipped configs on real ManiSkill2, at small sizes."""
 
 import json
 import subprocess

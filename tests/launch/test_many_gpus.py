@@ -9,13 +9,11 @@ import pynvml
 import pytest
 
 from pyrl.config.load import load_config
-from pyrl.engine.recipe import read_recipe
-from pyrl.launch import run, seating
+from pyrl.engine.plan import make_plan
+from pyrl.launch import check_config, devices, session
 from pyrl.launch.cores import cpu_shares
 from pyrl.launch.devices import Gpu, installed_gpus, visible_gpus
 from pyrl.launch.options import RunOptions
-from pyrl.engine.plan import make_plan
-from pyrl.launch.preflight import Checked
 from pyrl.launch.simulators import worker_setup
 from pyrl.sim.maniskill2.backend import ManiSkill2Backend
 from pyrl.sim.maniskill3 import backend as maniskill3
@@ -24,6 +22,9 @@ from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.sim.vulkan import choice as vulkan
 from pyrl.sim.vulkan.choice import VulkanReport
 from pyrl.utils.logs import RunLog
+from tests.networks.helpers import CLOUD, make_spec
+
+CLOUDS = make_spec(CLOUD, (-1.0,) * 7, (1.0,) * 7)
 
 
 @pytest.fixture
@@ -40,10 +41,6 @@ def machine(monkeypatch):
         self._child = SimpleNamespace(channel=SimpleNamespace(close=list), end=lambda patience: 0)
         self._timeouts = ()
 
-    def check_config(cfg, placement, *_):
-        setup = worker_setup(cfg, placement.sim_gpus)
-        return Checked(read_recipe(cfg), None, setup, setup, [])
-
     answers = dict(
         nvmlInit=list,
         nvmlDeviceGetCount=lambda: len(machine.buses),
@@ -56,20 +53,27 @@ def machine(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(seating, "usable_cores", lambda: 128)
-    monkeypatch.setattr(seating, "_require_torch_cuda", lambda _: None)
+    monkeypatch.setattr(session, "usable_cores", lambda: 128)
+    monkeypatch.setattr(devices, "_require_torch_cuda", lambda _: None)
     monkeypatch.setattr(ManiSkill2Backend, "is_installed", True)
     monkeypatch.setattr(vulkan, "_may_have_hardware", lambda: True)
     monkeypatch.setattr(vulkan, "probe_vulkan", lambda _: VulkanReport(True, True, True, "Made-up GPU"))
     monkeypatch.setattr(worker.Worker, "_spawn", spawn)
-    monkeypatch.setattr(run, "check_config", check_config)
+    # The check builds no env.
+    monkeypatch.setattr(check_config, "Worker", lambda *_: SimpleNamespace(spec=CLOUDS, close=list))
     return machine
 
 
+def session_for(options, local_ranks=None):
+    placements = devices.local_placements(options, local_ranks)
+    return session.Session(options, RunLog(logging.INFO, 0), None, None, placements=placements)
+
+
 def planned(changes=(), **flags):
-    options = RunOptions(cfg_options={"rollout_cfg.num_procs": "auto", **dict(changes)}, **flags)
-    checked, placements = run._check("ppo_dapg", options, RunLog(logging.INFO, 0))
-    return checked, make_plan(checked.recipe, seating.local_seats(placements, checked.setup))
+    launch = session_for(RunOptions(**flags))
+    cfg = load_config("ppo_dapg", {"rollout_cfg.num_procs": "auto", **dict(changes)})
+    config, _ = check_config.check_config(cfg, launch)
+    return config, make_plan(config, launch.ranks(config.setup))
 
 
 @pytest.mark.parametrize(
@@ -82,15 +86,15 @@ def planned(changes=(), **flags):
     ],
 )
 def test_vulkan_processes_are_capped_on_each_gpu_and_dealt_over_all(machine, flags, each_gpu):
-    checked, plan = planned(**flags)
+    config, plan = planned(**flags)
     training = [r.sim_gpus[i % len(r.sim_gpus)] for r in plan.ranks for i in range(r.num_procs)]
     assert Counter(training) == each_gpu
     for rank in plan.ranks:
-        with worker.started_workers(checked.eval_setup.on_gpus(rank.sim_gpus), list, rank.cores):
+        with worker.started_workers(config.eval_setup.on_gpus(rank.sim_gpus), list, rank.cores):
             pass
     assert Counter(machine.started) == each_gpu
     machine.started.clear()
-    list(jobs.run_jobs(checked.setup, print, [], 128))
+    list(jobs.run_jobs(config.setup, print, [], 128))
     assert Counter(machine.started) == dict.fromkeys(each_gpu, 16)
 
 
@@ -133,17 +137,17 @@ def test_gpus_that_share_a_bus_number_are_not_left_to_sapien_2(
     machine, caplog, gpu_ids, asked, chosen, warns
 ):
     machine.buses = [7, 0, 0]
-    checked, _ = planned({"env_cfg.camera_backend": asked}, gpu_ids=gpu_ids)
+    config, _ = planned({"env_cfg.camera_backend": asked}, gpu_ids=gpu_ids)
     warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert checked.setup.env_cfg["camera_backend"] == chosen and ("PCI bus" in "".join(warnings)) == warns
+    assert config.setup.env_cfg["camera_backend"] == chosen and ("PCI bus" in "".join(warnings)) == warns
 
 
 def test_a_forbidden_gpu_hides_no_other(machine, monkeypatch, caplog):
     machine.forbidden = (0, 2)
-    assert [card.token for card in installed_gpus()] == ["GPU-1", "GPU-3", "GPU-4"]
+    assert [gpu.token for gpu in installed_gpus()] == ["GPU-1", "GPU-3", "GPU-4"]
     for mask, device, warns in (("GPU-3", "cuda:0", False), ("-1", "cpu", False), ("GPU-2", "cpu", True)):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
-        assert seating.local_placements(RunOptions())[0].device == device
+        assert devices.local_placements(RunOptions())[0].device == device
         assert ("NO GPU" in caplog.text) == warns
 
 
@@ -174,6 +178,6 @@ def test_tasks_of_srun_keep_the_cores_that_slurm_gave_each(machine, monkeypatch)
     for name, value in dict(started, SLURM_NTASKS=4, SLURM_CPUS_PER_TASK=128).items():
         monkeypatch.setenv(name, str(value))
     others = [("elsewhere", 0), ("elsewhere", 2)]
-    ranks = seating.count_local_ranks(SimpleNamespace(gather=lambda own: [(own[0], 0), own, *others]))
-    seats = seating.local_seats(seating.local_placements(RunOptions(), ranks))
-    assert [(seat.device, seat.cores) for seat in seats] == [("cuda:0", 128), ("cuda:1", 128)]
+    ranks = session._count_local_ranks(SimpleNamespace(gather=lambda own: [(own[0], 0), own, *others]))
+    plans = session_for(RunOptions(), ranks).ranks(None)
+    assert [(rank.device, rank.cores) for rank in plans] == [("cuda:0", 128), ("cuda:1", 128)]

@@ -3,19 +3,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyrl.config.load import load_config
-from pyrl.engine.recipe import read_recipe
+from pyrl.engine.plan import RankPlan, check_sizes_fit, make_plan
 from pyrl.errors import InputError
 from pyrl.launch.cores import usable_cores
-from pyrl.launch.devices import Gpu, DeviceRequest, place_ranks, visible_gpus
-from pyrl.engine.plan import check_sizes_fit, make_plan
-from pyrl.launch.seating import Seat, local_seats
-from tests.runs import toy_config
+from pyrl.launch.devices import Gpu, place_ranks, visible_gpus
+from pyrl.launch.options import RunOptions
+from pyrl.launch.session import Session
+from tests.runs import parsed, toy_config
 
-CARDS = [Gpu(f"GPU-{letter * 4}") for letter in "abcdef"]
+GPUS = [Gpu(f"GPU-{letter * 4}") for letter in "abcdef"]
 
 
 def plan_for(cfg, ranks, **options):
-    return make_plan(read_recipe(cfg), [Seat(cores=4)] * ranks, **options)
+    return make_plan(parsed(cfg), [RankPlan(cores=4)] * ranks, **options)
 
 
 def test_five_gpus_multiply_what_the_five_gpu_config_says():
@@ -25,13 +25,13 @@ def test_five_gpus_multiply_what_the_five_gpu_config_says():
 
 
 @pytest.mark.parametrize(
-    "request_",
-    [*(DeviceRequest(num_gpus=n) for n in (1, 2, 3, 5, 8)), DeviceRequest([0, 1, 2], None, [3, 4])],
+    "options",
+    [*(RunOptions(num_gpus=n) for n in (1, 2, 3, 5, 8)), RunOptions(gpu_ids=[0, 1, 2], sim_gpu_ids=[3, 4])],
 )
-def test_table_9_is_the_same_on_any_number_of_gpus(request_):
-    cards = [Gpu(f"GPU-{index}") for index in range(8)]
-    seats = local_seats(place_ranks(request_, cards, cards))
-    totals = make_plan(read_recipe(load_config("paper/pickcube_pointcloud")), seats).totals
+def test_table_9_is_the_same_on_any_number_of_gpus(options):
+    gpus = [Gpu(f"GPU-{index}") for index in range(8)]
+    ranks = Session(options, None, None, None, placements=place_ranks(options, gpus, gpus)).ranks(None)
+    totals = make_plan(parsed("paper/pickcube_pointcloud"), ranks).totals
     assert (totals.n_steps, totals.batch_size, totals.total_steps) == (20_000, 300, 25e6)
 
 
@@ -77,7 +77,7 @@ def test_sizes_that_do_not_fit_are_refused():
         plan_for(toy_config({"scale_cfg.sizes": "total"}), 2)
     cfg = toy_config({"agent_cfg.batch_size": 41})
     with pytest.raises(InputError, match=r"\(82 in total\) exceeds train_cfg.n_steps \(80"):
-        check_sizes_fit(read_recipe(cfg), plan_for(cfg, 2))
+        check_sizes_fit(parsed(cfg), plan_for(cfg, 2))
 
 
 @pytest.mark.parametrize(
@@ -86,17 +86,17 @@ def test_sizes_that_do_not_fit_are_refused():
 )
 def test_the_mask_is_read_as_cuda_reads_it(mask, expected):
     environment = {} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}
-    assert "".join(card.token[-1] for card in visible_gpus(CARDS, environment)) == expected
+    assert "".join(gpu.token[-1] for gpu in visible_gpus(GPUS, environment)) == expected
 
 
-def placed(visible=CARDS, installed=CARDS, **flags):
-    placements = place_ranks(DeviceRequest(**flags), installed, visible)
-    return [(p.device, "".join(card.token[-1] for card in p.sim_gpus)) for p in placements]
+def placed(visible=GPUS, installed=GPUS, **flags):
+    placements = place_ranks(RunOptions(**flags), installed, visible)
+    return [(p.device, "".join(gpu.token[-1] for gpu in p.sim_gpus)) for p in placements]
 
 
 def test_placement():
     assert placed() == [("cuda:0", "a")]
-    assert placed(CARDS[2:4], gpu_ids=[1, 0]) == [("cuda:1", "d"), ("cuda:0", "c")]
+    assert placed(GPUS[2:4], gpu_ids=[1, 0]) == [("cuda:1", "d"), ("cuda:0", "c")]
     assert placed(gpu_ids=[0, 1], sim_gpu_ids=[3, 4]) == [("cuda:0", "d"), ("cuda:1", "e")]
     assert placed(gpu_ids=[0, 1, 2], sim_gpu_ids=[3, 4]) == [
         ("cuda:0", "de"),
@@ -110,7 +110,7 @@ def test_placement():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (dict(visible=CARDS[:2], gpu_ids=[2]), "asks for GPU 2"),
+        (dict(visible=GPUS[:2], gpu_ids=[2]), "asks for GPU 2"),
         (dict(visible=[], gpu_ids=[0]), "asks for GPU 0"),
         (dict(sim_gpu_ids=[6]), "--sim-gpu-ids asks"),
         (dict(gpu_ids=[1, 1]), "repeats"),

@@ -11,9 +11,9 @@ import pytest
 import pyrl
 from pyrl.agents.common.gradients import GradientStep
 from pyrl.agents.ppo import PPO
-from pyrl.engine.settings import TrainSettings
+from pyrl.engine.config import TrainConfig
 from pyrl.errors import RunError
-from pyrl.launch import heartbeat
+from pyrl.launch import watchdog
 from pyrl.launch.watchdog import RankMonitor, check_ranks, pulse_file
 from pyrl.utils.pulse import pulse
 from tests import runs
@@ -56,7 +56,7 @@ def test_a_rank_may_wait_for_a_busy_one_for_any_time(ranks):
 def test_one_long_call_that_holds_the_gil_raises_no_alarm(ranks):
     # These processes have no thread that could answer for them.
     for monitor in ranks.values():
-        monitor.pulse.set_timeout(TrainSettings().stall_timeout)
+        monitor.pulse.set_timeout(TrainConfig().stall_timeout)
     assert first_alarm(ranks, 240) is None
 
 
@@ -99,7 +99,7 @@ def test_a_lone_rank_that_hangs_stops_with_its_stack_and_saves(tmp_path, monkeyp
         return apply(step)
 
     monkeypatch.setattr(GradientStep, "apply", hang_in_the_second_iteration)
-    monkeypatch.setattr(heartbeat, "CHECK_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.2)
     with pytest.raises(RunError, match=r"(?s)Rank 0 is stuck.*in hang_in_the_second_iteration"):
         pyrl.run(runs.toy_config({"train_cfg.stall_timeout": 2}), work_dir=tmp_path)
     assert runs.checkpoint(tmp_path, 40)["progress"]["step"] == 40

@@ -2,18 +2,18 @@
 
 import logging
 import re
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from pyrl.cli import run
 from pyrl.cli.main import build_parser
 from pyrl.engine.checkpoint import Checkpoint, RunProgress, encode_checkpoint
-from pyrl.engine.restoring import restore_agent, restore_policy
+from pyrl.engine.restore import restore_algorithm, restore_policy
 from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError
-from pyrl.launch.options import RunOptions
 from pyrl.launch.resume import find_start
 from pyrl.launch.work_dir import choose_folder
 from tests.agents.helpers import CLOUD_SPEC, assert_same, iterate, make_agent, weights
@@ -44,7 +44,7 @@ FLAGS = {
 
 def options_of(flags):
     args = build_parser().parse_args(["run", "config.py", *flags.split()])
-    return RunOptions(**{option.name: getattr(args, option.name) for option in fields(RunOptions)})
+    return run.options_of(args)
 
 
 @pytest.mark.parametrize("flags", FLAGS)
@@ -94,7 +94,7 @@ def changed_by(start):
     """The tensors of a fresh agent that this start replaces, and the agent."""
     agent = make_agent("PPO", CLOUD_SPEC)
     before = weights(agent)
-    restore_agent(agent, start)
+    restore_algorithm(agent, start)
     return {name for name, value in weights(agent).items() if not torch.equal(value, before[name])}, agent
 
 
@@ -140,7 +140,7 @@ def test_dropped_keys_start_afresh_in_training_and_are_never_scored(tmp_path, tr
 def test_a_target_critic_that_is_dropped_follows_the_loaded_critic(tmp_path):
     state = reference_state(make_agent("SAC", seed=1))
     path, agent = saved(tmp_path / "sac.ckpt", state), make_agent("SAC")
-    restore_agent(agent, start_of(tmp_path, f"--resume-from {path} --resume-keys-map target_critic=None"))
+    restore_algorithm(agent, start_of(tmp_path, f"--resume-from {path} --resume-keys-map target_critic=None"))
     assert_same(agent.target_critic.state_dict(), make_agent("SAC", seed=1).critic.state_dict())
 
 
@@ -176,5 +176,6 @@ def test_the_search_takes_the_final_or_highest_checkpoint_and_runs_no_file_name(
 def test_the_log_names_a_flag_without_effect(tmp_path, trained, caplog, flags, idle):
     saved(tmp_path / "models/model_5.ckpt", reference_state(trained))
     with caplog.at_level(logging.INFO, "pyrl"):
+        options_of(flags).report_idle_flags({})
         start_of(tmp_path, flags)
     assert re.search(f"{idle} .*has no effect", caplog.text)

@@ -1,6 +1,7 @@
 """What does not work as in ManiSkill2-Learn is refused by name with the alternative, or named in the log."""
 
 import logging
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from pyrl.config.load import load_config
 from pyrl.errors import InputError
 from pyrl.sim.settings import EnvSettings
 from tests.agents.helpers import CLOUD_SPEC
-from tests.migration.helpers import checked_agent, config_of
+from tests.migration.helpers import config_of, report_settings
 from tests.migration.test_agent_keys import (
     ACTOR,
     CRITIC,
@@ -120,7 +121,7 @@ def check(setting, changes):
     kind, spec, needed = SETTINGS[setting]
     cfg = load_config(config_of(kind, CLOUD_SPEC), {"eval_cfg.type": "BatchEvaluation", **needed, **changes})
     EnvSettings.from_cfg(cfg["env_cfg"])
-    return checked_agent(cfg, spec=spec)
+    report_settings(cfg, spec=spec)
 
 
 @pytest.mark.parametrize(("setting", "key", "value", "alternative"), REFUSED)
@@ -150,4 +151,7 @@ def test_the_log_names_a_key_without_effect(setting, key, value, caplog):
 def test_what_works_is_not_remarked_on(setting, changes, caplog):
     with caplog.at_level(logging.INFO, "pyrl"):
         check(setting, changes)
-    assert caplog.text == ""
+    # Every run says what its networks read, and how it treats terminations unless the config does.
+    assert [
+        text for text in caplog.messages if not re.search("^The .* reads? |bootstrap through", text)
+    ] == []

@@ -14,11 +14,10 @@ from pyrl.config.load import load_config
 from pyrl.data.batch import SampleSpec
 from pyrl.data.buffer_config import BufferConfig
 from pyrl.data.formats.search import find_files
-from pyrl.engine.recipe import read_recipe
 from pyrl.sim.make import make_env
 from tests.agents.helpers import mlp
 from tests.migration.helpers import checked_agent, config_of
-from tests.runs import assert_same_agent, checkpoint, rows, toy_config
+from tests.runs import assert_same_agent, checkpoint, parsed, rows, toy_config
 from tests.toys import write_reach_demos
 
 
@@ -118,7 +117,7 @@ def dry_run(demos, **keys):
     return pyrl.run(cfg, dry_run=True)
 
 
-def same_rows(demos, **keys):
+def same_samples(demos, **keys):
     return torch.equal(stream_of(demos, capacity=8, **keys).actions, stream_of(demos, capacity=8).actions)
 
 
@@ -135,10 +134,10 @@ BUFFER_KEYS = {
         "dynamic_loading=False" in refusal(stream_of, d, capacity=8, dynamic_loading=False)
     ),
     "no_random": lambda d: torch.equal(stream_of(d, **IN_ORDER).actions, stored_actions(d)),
-    "deterministic_loading": lambda d: not same_rows(d, deterministic_loading=True),
-    # These two choose how the rows are read, and must not change them.
-    "cache_size": lambda d: same_rows(d, cache_size=1),
-    "synchronized": lambda d: same_rows(d, synchronized=True),
+    "deterministic_loading": lambda d: not same_samples(d, deterministic_loading=True),
+    # These two choose how the samples are read, and must not change them.
+    "cache_size": lambda d: same_samples(d, cache_size=1),
+    "synchronized": lambda d: same_samples(d, synchronized=True),
 }
 
 
@@ -210,7 +209,7 @@ def test_run_keys(key, on_policy_run):
 
 
 @pytest.mark.slow
-def test_sample_mode_draws_actions(on_policy_run):
+def test_sample_mode_samples_actions(on_policy_run):
     def scored(mode):
         changes = {"eval_cfg": dict(sample_mode=mode, save_video=False, save_traj=False)}
         folder = on_policy_run.work_dir
@@ -218,8 +217,8 @@ def test_sample_mode_draws_actions(on_policy_run):
             folder / "config.py", work_dir=folder, evaluation=True, cfg_options=changes
         ).evaluation
 
-    mean, drawn = scored("mean"), scored("sample")
-    assert mean["seeds"] == drawn["seeds"] and mean["mean_reward"] != drawn["mean_reward"]
+    mean, sampled = scored("mean"), scored("sample")
+    assert mean["seeds"] == sampled["seeds"] and mean["mean_reward"] != sampled["mean_reward"]
 
 
 def agent_on_the_toy(kind):
@@ -262,7 +261,7 @@ def test_recent_traj_replay_cfg_sizes_the_discriminators_buffer():
 @pytest.mark.parametrize(("kind", "section"), [("BC", "replay_cfg"), ("GAIL", "expert_replay_cfg")])
 def test_each_place_for_demonstrations_is_read(kind, section):
     cfg = load_config(config_of(kind), {section: dict(type="ReplayMemory", buffer_filenames="a.h5")})
-    assert read_recipe(cfg).demos.buffer_filenames == "a.h5"
+    assert parsed(cfg).demos.buffer_filenames == "a.h5"
 
 
 @pytest.mark.slow

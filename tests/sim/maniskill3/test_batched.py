@@ -9,10 +9,10 @@ import torch
 from mani_skill.envs.utils.system import backend
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
-from pyrl.agents.base import AgentContext, Experience
+from pyrl.agents.base import Context
+from pyrl.agents.build import build_algorithm
 from pyrl.config.load import load_config
 from pyrl.engine.collector import Collector
-from pyrl.engine.recipe import read_recipe
 from pyrl.errors import InputError
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.make import make_env
@@ -23,6 +23,7 @@ from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vec.setup import WorkerSetup, open_vec_env
 from pyrl.utils.seeds import training_seed
 from tests.exploring import no_state, stateless
+from tests.runs import parsed
 
 pytestmark = pytest.mark.maniskill3
 
@@ -95,11 +96,12 @@ def test_a_batch_observes_as_the_single_env_that_evaluates_it(success, obs_mode)
     assert 0 < collector.vec_env.seconds().camera < collector.vec_env.seconds().waited
 
 
-def test_the_image_recipe_of_maniskill2_updates_with_only_the_task_renamed():
-    recipe = read_recipe(load_config("ppo_dapg_rgbd", {"env_cfg.env_name": "PickCube-v1"}))
-    collector = collector_for(**recipe.cfg["env_cfg"])
-    agent = recipe.build_agent(AgentContext(collector.vec_env.spec), batch_size=4)
-    metrics = agent.update(Experience(rollout=collector.collect(4, stateless(agent.explore))[0]))
+def test_the_image_config_of_maniskill2_updates_with_only_the_task_renamed():
+    cfg = load_config("ppo_dapg_rgbd", {"env_cfg.env_name": "PickCube-v1", "agent_cfg.batch_size": 4})
+    collector = collector_for(**cfg["env_cfg"])
+    config = parsed(cfg, spec=collector.vec_env.spec)
+    agent = build_algorithm(config.algorithm, config.agent, Context(collector.vec_env.spec))
+    metrics = agent.run_update(collector.collect(4, agent.collect_actions)[0], None)
     assert 0 < metrics["grad/visual_grad"] < np.inf
 
 
@@ -126,15 +128,15 @@ def test_a_partial_reset_keeps_the_targets_of_the_instances_that_go_on(mode, mon
 def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
     monkeypatch.setattr(backend.sapien, "Device", str)
     state, cloud = (plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode=m))) for m in ("state", "pointcloud"))
-    card = torch.device("cuda:3")
+    gpu = torch.device("cuda:3")
     for has_driver, plan, renderer in ((True, cloud, "cuda:3"), (False, state, None)):
         monkeypatch.setattr(our_backend, "has_gpu_driver", lambda _, answer=has_driver: answer)
-        arguments = backend_arguments(plan, 4096, card)
+        arguments = backend_arguments(plan, 4096, gpu)
         read = backend.parse_sim_and_render_backend(arguments["sim_backend"], arguments["render_backend"])
-        assert (read.device, read.sim_device, read.render_device) == (card, "cuda:3", renderer)
+        assert (read.device, read.sim_device, read.render_device) == (gpu, "cuda:3", renderer)
         assert (read.sim_backend, arguments["num_envs"]) == ("physx_cuda", 4096)
     with pytest.raises(InputError, match="needs the GPU's Vulkan driver"):
-        backend_arguments(cloud, 4096, card)
+        backend_arguments(cloud, 4096, gpu)
 
 
 def test_render_backend_none_is_honoured_on_a_gpu_that_has_a_driver(monkeypatch):
