@@ -117,9 +117,9 @@ def tensors_of(value, prefix=""):
     return {}
 
 
-def assert_same_agent(first_dir, second_dir):
+def assert_same_agent(first_dir, second_dir, label="final"):
     """Weights, statistics and optimizer state, bit for bit."""
-    first, second = (tensors_of(checkpoint(folder)["agent"]) for folder in (first_dir, second_dir))
+    first, second = (tensors_of(checkpoint(folder, label)["agent"]) for folder in (first_dir, second_dir))
     assert first and first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
 

@@ -1,6 +1,7 @@
 """Tiny Gymnasium envs with known answers, which can be told to fail. Simulator processes import this."""
 
 import ctypes
+import logging
 import os
 import signal
 import sys
@@ -19,7 +20,11 @@ class Reach(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"]}
 
-    def __init__(self, render_mode=None, delay=0.0, fault=None, fault_at=5, fault_file=None, points=0):
+    def __init__(
+        self, render_mode=None, delay=0.0, fault=None, fault_at=5, fault_file=None, points=0, warning=None
+    ):
+        if warning:
+            logging.getLogger("pyrl.camera").warning(warning)
         self.render_mode, self.delay, self.points = render_mode, delay, points
         self.fault, self.fault_at, self.fault_file = fault, fault_at, fault_file
         self.action_space = gym.spaces.Box(-1, 1, (2,), np.float32)

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from pyrl.agents.build import build_policy
 from pyrl.config.schema import Cfg, CountOrAll, Positive, PositiveCount, Section
 from pyrl.cuda_graphs import Graphed
 from pyrl.data.batch import SampleSpec
@@ -21,7 +20,7 @@ from pyrl.data.formats.writing import Episode, write_demos
 from pyrl.distributed import Group
 from pyrl.engine.checkpoint import Checkpoint
 from pyrl.engine.plan import split
-from pyrl.engine.restore import changed_settings, restore_policy
+from pyrl.engine.restore import changed_settings
 from pyrl.engine.scores import Score, describe, statistics_csv, summarize
 from pyrl.engine.timing import torch_threads
 from pyrl.errors import RunError
@@ -30,6 +29,7 @@ from pyrl.sim.vec.eval_worker import EpisodeResult, EvalWorker, VideoConfig
 from pyrl.sim.vec.worker import Worker, WorkerFailure, started_workers, wait_for_any
 from pyrl.spaces import Array, Obs
 from pyrl.utils.files import write_bytes, write_text
+from pyrl.utils.logs import muted
 from pyrl.utils.progress import progress_bar
 from pyrl.utils.seeds import derive_seed, evaluation_seeds
 
@@ -217,9 +217,10 @@ class Evaluator:
 def evaluate_checkpoint(job: "Job", group: Group, device: torch.device) -> dict[str, Any]:
     """`--evaluation`. It needs no optimizer, and demonstrations only for --reg-loss."""
     config, start = job.config, job.start
-    assert start.checkpoint is not None and job.test_name is not None
-    policy = build_policy(config.algorithm, config.agent, job.spec)
-    policy = restore_policy(policy, start.checkpoint, start.source).to(device)
+    assert job.test_name is not None
+    # The launcher has built it once to check it, and logged what there is to say.
+    with muted():
+        policy = job.build_policy().to(device)
     summary: dict[str, Any] = {"checkpoint": str(start.source), "step": start.progress.step}
     if isinstance(start.checkpoint, Checkpoint):
         changed = changed_settings(start.checkpoint, config.written, job.spec, evaluating=True)

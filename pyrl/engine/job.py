@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from pyrl.agents.base import Algorithm, Context
-from pyrl.agents.build import build_algorithm
+from pyrl.agents.build import build_algorithm, build_policy
 from pyrl.data.batch import SampleSpec
 from pyrl.engine.config import RunConfig
 from pyrl.engine.hooks.base import RunResult
 from pyrl.engine.plan import Plan
-from pyrl.engine.restore import Start, restore_algorithm
+from pyrl.engine.restore import Start, restore_algorithm, restore_policy
 from pyrl.engine.run_dir import RunDir
+from pyrl.policies.base import Policy
 from pyrl.spaces import EnvSpec
 
 
@@ -51,6 +52,12 @@ class Job:
         algorithm = build_algorithm(self.config.algorithm, cfg, context)
         restore_algorithm(algorithm, self.start)
         return algorithm
+
+    def build_policy(self) -> Policy:
+        """The checkpoint's policy alone, as --evaluation needs it."""
+        assert self.start.checkpoint is not None
+        policy = build_policy(self.config.algorithm, self.config.agent, self.spec)
+        return restore_policy(policy, self.start.checkpoint, self.start.source)
 
     def result(self, step: int, evaluation: dict[str, Any] | None = None) -> RunResult:
         return RunResult(self.plan.to_dict(), self.folder.path, step, evaluation)

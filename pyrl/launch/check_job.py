@@ -4,14 +4,12 @@ import logging
 import pickle
 
 from pyrl.agents.base import Algorithm, Context
-from pyrl.agents.build import build_policy
 from pyrl.engine.checkpoint import Checkpoint, require_plain
 from pyrl.engine.job import Job
 from pyrl.engine.plan import check_sizes_fit, plan_table
 from pyrl.engine.restore import (
     changed_identity,
     changed_settings,
-    restore_policy,
     warn_of_changes,
     warn_of_other_bounds,
 )
@@ -81,7 +79,7 @@ def _check_evaluation(job: Job) -> None:
     if config.evaluation is None and not job.regression_loss:
         raise InputError("--evaluation needs an eval_cfg. Add eval_cfg=dict(type='Evaluation', num=100).")
     if start.checkpoint is not None:
-        restore_policy(build_policy(config.algorithm, config.agent, job.spec), start.checkpoint, start.source)
+        job.build_policy()
 
 
 def _check_extension(job: Job) -> None:

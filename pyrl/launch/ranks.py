@@ -34,6 +34,7 @@ from pyrl.launch.watchdog import (
     watching_self,
 )
 from pyrl.sim.make import import_user_modules
+from pyrl.sim.vec.worker import logged_warnings
 from pyrl.utils.logs import logging_to_console, muted
 from pyrl.utils.processes import Child, memory_file
 
@@ -56,6 +57,7 @@ class _RankArguments:
     log_path: Path
     console_level: int
     debug: bool
+    logged_warnings: set[str]
 
 
 class _HookCall(NamedTuple):
@@ -92,7 +94,14 @@ def _run_children(job: Job, session: Session) -> RunResult:
         assert log.path is not None
         imports, names = custom_imports(job.config.written), [type(hook).__name__ for hook in hooks]
         arguments = _RankArguments(
-            pickle.dumps(job), imports, names, store, log.path, log.console_level, session.options.debug
+            pickle.dumps(job),
+            imports,
+            names,
+            store,
+            log.path,
+            log.console_level,
+            session.options.debug,
+            logged_warnings,
         )
         try:
             for rank in range(job.plan.world_size):
@@ -192,6 +201,7 @@ def _rank_main(channel: Connection, rank: int, cpus: list[int], pulse: int) -> N
             showing_pulse(pulse),
         ):
             log.write_to(arguments.log_path)
+            logged_warnings.update(arguments.logged_warnings)
             with muted():
                 import_user_modules(arguments.imports)
             job: Job = pickle.loads(arguments.job)

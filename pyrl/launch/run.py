@@ -32,7 +32,9 @@ def run(source: ConfigSource, options: RunOptions) -> RunResult:
             return job.result(start.progress.step)
 
         session.agree(lambda: work_dir.check(job), leader_only=True)
-        data = session.agree(lambda: prepare_data(job, len(session.placements), options.dry_run))
+        data = session.agree(
+            lambda: prepare_data(job, len(session.placements), options.dry_run), repeats=False
+        )
         if options.dry_run:
             return RunResult(plan.to_dict())
 

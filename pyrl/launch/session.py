@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,7 +15,7 @@ from pyrl.launch.devices import Placement, local_placements
 from pyrl.launch.options import RunOptions
 from pyrl.launch.signals import StopGuard
 from pyrl.sim.vec.setup import WorkerSetup
-from pyrl.utils.logs import RunLog, logging_to_console
+from pyrl.utils.logs import RunLog, logging_to_console, muted
 from pyrl.utils.streams import forgiving_output
 
 if TYPE_CHECKING:
@@ -45,10 +45,16 @@ class Session:
         """How many processes like this one the run has."""
         return 1 if self.torchrun is None else self.torchrun.size
 
-    def agree(self, work: Callable[[], T], leader_only: bool = False) -> T:
-        """One step of the launch. With `leader_only`, rank 0 takes it and all get the result."""
+    def agree(self, work: Callable[[], T], leader_only: bool = False, repeats: bool = True) -> T:
+        """One step of the launch. With `leader_only`, rank 0 takes it and all get the result.
+
+        A step that `repeats` on every rank is logged by the first of each machine alone.
+        """
         work = blaming_user_classes(InputError)(work)
-        return work() if self.torchrun is None else self.torchrun.agree(work, leader_only=leader_only)
+        if self.torchrun is None:
+            return work()
+        with muted() if repeats and local_rank() and not leader_only else nullcontext():
+            return self.torchrun.agree(work, leader_only=leader_only)
 
     def ranks(self, setup: WorkerSetup | None) -> list[RankPlan]:
         """What each rank of the whole run has to work with."""

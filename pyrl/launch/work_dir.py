@@ -23,6 +23,7 @@ from pyrl.errors import InputError
 from pyrl.launch.options import RunOptions
 from pyrl.launch.resume import chosen_seed, find_start, seed_of
 from pyrl.utils.files import unused_name
+from pyrl.utils.logs import muted
 
 logger = logging.getLogger(__name__)
 
@@ -233,8 +234,8 @@ def _inputs(job: Job, options: RunOptions) -> list[Any]:
 def _demonstrations(job: Job) -> list[Path]:
     files = []
     for section in (job.config.demos, job.config.replay):
-        # A name that matches nothing is reported where the files are read.
-        with suppress(InputError):
+        # What is wrong with a name is reported where the files are read.
+        with suppress(InputError), muted():
             files += find_files(section.buffer_filenames, "") if section and section.buffer_filenames else []
     return files
 

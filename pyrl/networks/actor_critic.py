@@ -16,6 +16,7 @@ from pyrl.networks.mlp import LinearMLP, describe_columns
 from pyrl.networks.visuomotor import EncoderDecoder, Visuomotor
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import STATE, EnvSpec
+from pyrl.utils.logs import build_copies
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ class ContinuousCritic(nn.Module):
         super().__init__()
         if head_cfg is not None:
             raise invalid("head_cfg", "is not supported: a critic's output is the value itself. Remove it.")
-        trunks = [Trunk(nn_cfg, mlp_cfg, spec, shared_encoder) for _ in range(num_heads)]
+        trunks = build_copies(lambda: Trunk(nn_cfg, mlp_cfg, spec, shared_encoder), num_heads)
         self.shares_encoder = shared_encoder is not None
         if self.shares_encoder and trunks[0].encoder is not shared_encoder:
             raise invalid(

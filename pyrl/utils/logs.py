@@ -1,11 +1,14 @@
 """The console log and a run's text log."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from pyrl.utils.progress import console
+
+T = TypeVar("T")
 
 _STYLES = {logging.WARNING: "bold yellow", logging.ERROR: "bold red"}
 _logger = logging.getLogger("pyrl")
@@ -58,10 +61,17 @@ def logging_to_console(level: int = logging.INFO, rank: int = 0) -> Iterator[Run
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For work that repeats what the launcher did, and logged, when it checked the run."""
+    """For work that repeats what has been done and logged already, as when the launcher checked the run."""
     level = _logger.level
     _logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
         _logger.setLevel(level)
+
+
+def build_copies(build: Callable[[], T], count: int) -> list[T]:
+    """Only the first of them logs what there is to say of their config."""
+    first = build()
+    with muted():
+        return [first, *(build() for _ in range(count - 1))]

@@ -4,15 +4,20 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import pyrl
+from pyrl.engine.checkpoint import read_checkpoint
 from pyrl.engine.config import check_for_training
+from pyrl.engine.hooks.base import HookList
 from pyrl.engine.hooks.curriculum import CurriculumConfig, ReverseCurriculum
+from pyrl.engine.hooks.diagnosis import Diagnosis
+from pyrl.engine.plan import RankPlan, make_plan
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.sim.vec.stepper import Stepper
 from pyrl.utils.processes import memory_file
-from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, parsed, rows
+from tests.runs import REPOSITORY, assert_ranks_ended_equal, checkpoint, parsed, rows, toy_config
 
 
 def new_curriculum():
@@ -41,6 +46,23 @@ def test_the_frontier_moves_back_with_success_and_then_hands_over():
         resumed.follow(outcomes(4, 1, 1), 0.0)
         assert resumed.follow(outcomes(0, 1, 1), 0.0)["curriculum/solved_share"] == 1
         assert resumed.starts.choose(0) is None
+
+
+def test_a_checkpoint_with_the_curriculum_in_its_progress_gives_it_its_frontiers(tmp_path):
+    content = checkpoint(REPOSITORY / "tests/fixtures/run_v1")
+    assert "hooks" not in content
+    content["progress"]["curriculum"] = {"lengths": [10], "frontiers": [4], "outcomes": [[True]]}
+    content["progress"]["phase_seconds"] = {"update": 2.5}
+    torch.save(content, tmp_path / "model.ckpt")
+    states = read_checkpoint(tmp_path / "model.ckpt").hooks
+    diagnosis = Diagnosis(make_plan(parsed(toy_config()), [RankPlan()]), renders_on_gpu=False)
+    with new_curriculum() as curriculum:
+        HookList([curriculum, diagnosis]).load_state_dict(states)
+        assert curriculum.starts.frontiers.tolist() == [4]
+        # With the stored outcome, one more is enough.
+        curriculum.follow(outcomes(4, 1), 0.0)
+        assert curriculum.starts.frontiers.tolist() == [0]
+    assert diagnosis.state_dict() == {"seconds": {"update": 2.5}}
 
 
 def test_an_unsolved_curriculum_hands_over_in_time_and_is_not_logged_as_solved():

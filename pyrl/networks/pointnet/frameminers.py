@@ -13,6 +13,7 @@ from pyrl.networks.mlp import LinearMLP
 from pyrl.networks.visuomotor import EncoderDecoder, require_encoder_cfg
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import STATE, EnvSpec
+from pyrl.utils.logs import build_copies
 
 POSITIONS = "frame_related_states"
 POSES = "frame_goal_related_poses"
@@ -45,7 +46,7 @@ class FrameMiners(EncoderDecoder):
         if shared_encoder is None:
             cfg = require_encoder_cfg(visual_nn_cfg)
             self.visual_nn = nn.ModuleList(
-                build(NETWORKS, cfg, "visual_nn_cfg", spec=spec) for _ in range(num_frames)
+                build_copies(lambda: build(NETWORKS, cfg, "visual_nn_cfg", spec=spec), num_frames)
             )
         elif isinstance(shared_encoder, nn.ModuleList) and len(shared_encoder) == num_frames:
             self.visual_nn = shared_encoder

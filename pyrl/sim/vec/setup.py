@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -80,7 +80,10 @@ class WorkerSetup:
         """Import the user's modules, check `env_cfg`, and let its back end make its choices for the run."""
         import_user_modules(imports)
         settings = EnvSettings.from_cfg(env_cfg)
-        env_cfg = {**env_cfg, **find_backend(settings.env_name).resolve(settings, gpus)}
+        env_cfg = {
+            **_without_ignored_keys(env_cfg),
+            **find_backend(settings.env_name).resolve(settings, gpus),
+        }
         tokens = tuple(gpu.token for gpu in gpus)
         return cls(env_cfg, imports, rollout or RolloutConfig(), tokens, ranks_per_gpu)
 
@@ -91,16 +94,14 @@ class WorkerSetup:
         backend = find_backend(settings.env_name)
         if "camera_backend" in changes or type(backend) is not type(self.backend):
             env_cfg |= backend.resolve(settings, gpus)
-        return replace(self, env_cfg=env_cfg)
+        return replace(self, env_cfg=_without_ignored_keys(env_cfg))
 
     def on_gpus(self, gpus: tuple[str, ...]) -> "WorkerSetup":
         return replace(self, gpus=gpus)
 
     @cached_property
     def settings(self) -> EnvSettings:
-        # `resolve` has reported the ignored keys.
-        ignored = EnvSettings.IGNORED_KEYS
-        return EnvSettings.from_cfg({key: value for key, value in self.env_cfg.items() if key not in ignored})
+        return EnvSettings.from_cfg(self.env_cfg)
 
     @property
     def backend(self) -> Backend:
@@ -122,6 +123,11 @@ class WorkerSetup:
                 *(fitting, count, len(self.gpus)),
             )
         return fitting
+
+
+def _without_ignored_keys(env_cfg: Cfg) -> dict[str, Any]:
+    """The log has named them, and would again wherever the section is read."""
+    return {key: value for key, value in env_cfg.items() if key not in EnvSettings.IGNORED_KEYS}
 
 
 def open_vec_env(

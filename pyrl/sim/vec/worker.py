@@ -9,7 +9,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
 from typing import Any
 
 import psutil
@@ -23,7 +22,8 @@ from pyrl.utils.processes import Child, memory_file
 from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
-_warn_once = cache(partial(logger.warning, "%s"))
+# What simulators have warned of so far. Each of them would say the same.
+logged_warnings: set[str] = set()
 
 _START_SECONDS = 600.0
 _CHECK_SECONDS = 0.5
@@ -97,7 +97,9 @@ class Worker:
         self._timeouts.popleft()
         self._waited = 0.0
         for text in warnings:
-            _warn_once(text)
+            if text not in logged_warnings:
+                logged_warnings.add(text)
+                logger.warning("%s", text)
         if outcome == Outcome.RETURNED:
             return value
         if outcome == Outcome.REFUSED:

@@ -73,7 +73,7 @@ def test_the_faucet_s_axis_and_position_stay_in_the_world_frame(stand_ins):
 def test_several_simulators_name_a_normal_map_once(tmp_path, caplog):
     keys = write_stand_ins(tmp_path)["scan"]
     (tmp_path / "models/011_fruit/textured.mtl").write_text("newmtl bumpy\nnorm texture_map.png")
-    worker._warn_once.cache_clear()
+    worker.logged_warnings.clear()
     setup = WorkerSetup(dict(keys, **OPTIONS, obs_mode="pointcloud", camera_backend="embree"))
     assert len(list(run_jobs(setup, look_around, range(2), num_procs=2))) == 2
     assert caplog.text.count("leaves out normal maps") == 1
