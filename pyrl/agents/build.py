@@ -6,7 +6,7 @@ from typing import Any
 from pyrl.agents import bc, gail, ppo, sac  # noqa: F401
 from pyrl.agents.base import Algorithm, Context, make_policy
 from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
-from pyrl.config.schema import Cfg, PositiveCount, Section, check_value, within
+from pyrl.config.schema import Cfg, PositiveCount, Section, check_methods, check_value, within
 from pyrl.errors import InputError
 from pyrl.policies.actor import ActorPolicy
 from pyrl.policies.base import Policy
@@ -14,6 +14,7 @@ from pyrl.registry import AGENTS, look_up
 from pyrl.spaces import EnvSpec
 
 _RUNNERS = ("on_policy", "off_policy", "offline")
+_OVERRIDDEN = ("__init__", "build_policy", "demo_request", "update", "explore", "observe", "load_extra_state")
 
 
 def find_algorithm(agent_cfg: Cfg | None) -> type[Algorithm]:
@@ -29,6 +30,7 @@ def find_algorithm(agent_cfg: Cfg | None) -> type[Algorithm]:
     elif not issubclass(found.Config, Algorithm.Config):
         fault = "has a Config that must derive from pyrl.Algorithm.Config"
     else:
+        check_methods(found, Algorithm, _OVERRIDDEN)
         return found
     raise InputError(f"agent_cfg.type names {getattr(found, '__name__', found)}, which {fault}.")
 
@@ -58,9 +60,7 @@ def build_algorithm(algorithm: type[Algorithm], cfg: Any, context: Context) -> A
     if not hasattr(built, "policy"):
         raise InputError(f"{algorithm.__name__}.__init__ must call super().__init__(cfg, context).")
     if built.has_plain_actor and type(built.policy) is not ActorPolicy:
-        raise InputError(
-            f"{algorithm.__name__} replaces its policy. Return it from `build_policy` instead."
-        )
+        raise InputError(f"{algorithm.__name__} replaces its policy. Return it from `build_policy` instead.")
     built.start()
     return built
 

@@ -7,7 +7,7 @@ import re
 import types
 import typing
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -143,12 +143,35 @@ def check_arguments(
             elif takes_any_key and name not in supplied:
                 arguments[name] = value
             else:
-                problems.add(f"{where} is not a known key. {suggest(name, parameters)}")
+                problems.add(f"{where} is not a known key{_of_users(factory)}. {suggest(name, parameters)}")
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and name not in cfg:
                 problems.add(f"{key_path(name)} is missing. Add it to the config.")
     problems.raise_if_any()
     return arguments
+
+
+def _of_users(factory: Any) -> str:
+    """Names a class that is not pyrl's own. A nested `Config` goes by the class that holds it."""
+    if getattr(factory, "__module__", "pyrl").partition(".")[0] in ("pyrl", "torch"):
+        return ""
+    return f" of {factory.__qualname__.removesuffix('.Config').rpartition('.')[2]}"
+
+
+def check_methods(found: type, base: type, names: Iterable[str]) -> None:
+    """A method with other parameters than the one that it overrides would fail only once it is called."""
+    for name in names:
+        wanted, own = (inspect.getattr_static(each, name) for each in (base, found))
+        if isinstance(wanted, classmethod) and inspect.isfunction(own):
+            raise InputError(f"{found.__name__}.{name} must be a @classmethod.")
+        if type(own) is type(wanted):
+            arguments = list(inspect.signature(getattr(wanted, "__func__", wanted)).parameters)
+            try:
+                inspect.signature(getattr(own, "__func__", own)).bind(*arguments)
+            except TypeError:
+                raise InputError(
+                    f"{found.__name__}.{name} must take the arguments ({', '.join(arguments)})."
+                ) from None
 
 
 def config_parameters(factory: Any) -> tuple[dict[str, inspect.Parameter], bool]:

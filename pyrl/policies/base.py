@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyrl.config.schema import check_methods
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs, blank_obs
 from pyrl.networks.running_stats import ObsNormalizer
@@ -90,6 +91,7 @@ class Policy(nn.Module):
 @torch.no_grad()
 def check_policy(policy: Policy) -> None:
     """Take a step on blank observations, so that a wrong shape shows before any long work."""
+    check_methods(type(policy), Policy, ("initial_state", "step"))
     name, state = type(policy).__name__, policy.start_state(_TRIAL_ENVS)
     if wrong := [key for key, value in state.items() if value.shape[:1] != (_TRIAL_ENVS,)]:
         raise InputError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pyrl.config.schema import Cfg, check_arguments, check_value
+from pyrl.config.schema import Cfg, check_arguments, check_methods, check_value
 from pyrl.engine.metrics import Row
 from pyrl.errors import InputError, Problems, RunError, suggest
 from pyrl.registry import HOOKS, look_up
@@ -144,28 +144,19 @@ def parse_hooks(sections: Any, key: str) -> list[HookConfig]:
             found: Any
             found, options = look_up(HOOKS, section, f"{key}.{index}")
             check_hook_class(found, f"{key}.{index}.type")
-            try:
-                hooks.append((found, check_arguments(found, options, f"{key}.{index}")))
-            except InputError as error:
-                raise InputError(f"{found.__name__}: {error}") from None
+            hooks.append((found, check_arguments(found, options, f"{key}.{index}")))
     problems.raise_if_any()
     return hooks
 
 
 def check_hook_class(found: Any, where: str) -> None:
-    """A misspelt method would never be called, and one with other parameters would fail hours later."""
     name = getattr(found, "__name__", found)
     if not (isinstance(found, type) and issubclass(found, Hook)):
         raise InputError(f"{where} names {name}, which must derive from pyrl.Hook.")
-    for method, function in inspect.getmembers(found, inspect.isfunction):
+    for method, _ in inspect.getmembers(found, inspect.isfunction):
         if method.startswith(("before_", "after_")) and method not in EVENTS:
             raise InputError(f"{name}.{method} would never be called. {suggest(method, EVENTS)}")
-        if method in METHODS and not isinstance(inspect.getattr_static(found, method), staticmethod):
-            wanted = list(inspect.signature(getattr(Hook, method)).parameters)
-            try:
-                inspect.signature(function).bind(*wanted)
-            except TypeError:
-                raise InputError(f"{name}.{method} must take the arguments ({', '.join(wanted)}).") from None
+    check_methods(found, Hook, METHODS)
 
 
 def _as_number(value: Any, what: str) -> float:
