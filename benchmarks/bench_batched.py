@@ -1,4 +1,4 @@
-"""What the collector adds to a batched env and the policy of the GPU recipe. Needs no simulator."""
+"""What the collector adds to a batched env and the policy of the GPU config. Needs no simulator."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,10 @@ import numpy as np
 import torch
 
 from benchmarks import torch_env
+from benchmarks.building import algorithm_of
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
-from pyrl.agents.base import AgentContext
 from pyrl.config.load import load_config
 from pyrl.engine.collector import Collector
-from pyrl.engine.recipe import read_recipe
 from pyrl.engine.timing import torch_threads
 from pyrl.sim.vec.setup import WorkerSetup, open_vec_env
 
@@ -25,8 +24,8 @@ def run(options: Options) -> Iterable[Row]:
     vec_env = open_vec_env(setup, INSTANCES, device, {"success": "max"})
     collector = Collector(vec_env, device, lambda _: {})
     collector.reset(seed=0)
-    recipe = read_recipe(load_config("maniskill3/gpu_state"))
-    explore = recipe.build_agent(AgentContext(vec_env.spec, device), batch_size=256).explore
+    agent_cfg = load_config("maniskill3/gpu_state")["agent_cfg"] | {"batch_size": 256}
+    explore = algorithm_of(agent_cfg, vec_env.spec, device).collect_actions
     env = torch_env.Springs(INSTANCES, device)
     state, _ = env.reset()
     lengths = torch.zeros(INSTANCES, device=device)
@@ -35,18 +34,14 @@ def run(options: Options) -> Iterable[Row]:
     def bare() -> None:
         """The least that any loop must do: act, step, and reset what has ended. Nothing is kept."""
         for _ in range(STEPS):
-            _, _, terminated, _, _ = env.step(explore({"state": state})[0])
-            rows = (terminated | (lengths.add_(1) >= torch_env.HORIZON)).nonzero().squeeze(1)
-            lengths[rows] = 0
-            env.reset(options={"env_idx": rows})
+            _, _, terminated, _, _ = env.step(explore({"state": state}, {})[0])
+            ended = (terminated | (lengths.add_(1) >= torch_env.HORIZON)).nonzero().squeeze(1)
+            lengths[ended] = 0
+            env.reset(options={"env_idx": ended})
         _wait_for(device)
 
-    def with_state(obs: dict[str, torch.Tensor], state: dict[str, torch.Tensor]) -> tuple:
-        actions, extras = explore(obs)
-        return actions, state, extras
-
     def collect() -> None:
-        collector.collect(STEPS * INSTANCES, with_state)
+        collector.collect(STEPS * INSTANCES, explore)
         _wait_for(device)
 
     # Once it has freed a block this large, glibc stops returning the policy's activations to the kernel

@@ -29,7 +29,7 @@ def run(options: Options, steps: int = STEPS) -> Iterable[Row]:
     if vulkan.works and not vulkan.hardware:
         yield _image_row(options.rounds, max(1, steps // 8), vulkan.device)
     else:
-        logger.warning("Vulkan does not draw with lavapipe here, so the RGB-D row is left out.")
+        logger.warning("Vulkan does not render with lavapipe here, so the RGB-D row is left out.")
 
 
 def observation_measure(steps: int, camera_backend: str = "embree", **env_cfg: Any) -> Callable[[], float]:
@@ -86,7 +86,7 @@ def _image_row(rounds: int, steps: int, device: str) -> Row:
 
 
 def _on_one_core(measure: Callable[[], float]) -> Callable[[], float]:
-    """Lavapipe draws with a thread for every core."""
+    """Lavapipe renders with a thread for every core."""
 
     def pinned() -> float:
         cores = os.sched_getaffinity(0)

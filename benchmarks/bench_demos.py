@@ -156,7 +156,7 @@ def _peak_growth(files: list[Path], budget: int) -> int:
 
 
 def _learn(files: list[Path], budget: int) -> tuple[float, float, float]:
-    """Train the full recipe's PointNet on demonstrations alone, which asks for them faster than DAPG does."""
+    """Train the full config's PointNet on demonstrations alone, which asks for them faster than DAPG does."""
     import torch
 
     from pyrl.networks.pointnet.model import PointNet
@@ -194,44 +194,44 @@ def _sampling_rows(
 ) -> Iterable[Row]:
     with ExitStack() as stack:
         measures = {
-            "our": _streamed_rows(stack, sets[10], budget),
-            "tenfold": _streamed_rows(stack, sets[100], budget),
-            "our, h5py": _random_rows(sets[10]),
-            "ManiSkill2-Learn's": _streamed_rows(stack, automatic, budget),
-            "ManiSkill2-Learn's, h5py": _random_rows(automatic),
+            "our": _streamed_samples(stack, sets[10], budget),
+            "tenfold": _streamed_samples(stack, sets[100], budget),
+            "our, h5py": _random_samples(sets[10]),
+            "ManiSkill2-Learn's": _streamed_samples(stack, automatic, budget),
+            "ManiSkill2-Learn's, h5py": _random_samples(automatic),
         }
         seconds = interleave(measures, rounds)
     for label in ("our", "ManiSkill2-Learn's"):
         plain, streamed = seconds[f"{label}, h5py"], seconds[label]
-        detail = f"{milliseconds(plain)} / {milliseconds(streamed)} a row, refills included"
-        name = f"Sampling speed / h5py's random rows, {label} gzip file"
+        detail = f"{milliseconds(plain)} / {milliseconds(streamed)} a sample, refills included"
+        name = f"Sampling speed / h5py's random reads, {label} gzip file"
         yield Row(name, ratios(plain, streamed), at_least=20, detail=detail)
     tenfold, usual = seconds["tenfold"], seconds["our"]
     detail = f"{milliseconds(tenfold)} / {milliseconds(usual)}"
-    yield Row("Time a sampled row, ten times the demos / usual", ratios(tenfold, usual), None, FLAT, detail)
+    yield Row("Time per sample, ten times the demos / usual", ratios(tenfold, usual), None, FLAT, detail)
 
 
-def _streamed_rows(stack: ExitStack, files: list[Path], budget: int) -> Callable[[], float]:
-    """Seconds a row over two refills. Nothing is read ahead, so no read escapes the clock."""
+def _streamed_samples(stack: ExitStack, files: list[Path], budget: int) -> Callable[[], float]:
+    """Seconds a sample over two refills. Nothing is read ahead, so no read escapes the clock."""
     memory = BufferConfig(max_memory=budget, synchronized=True)
     stream = stack.enter_context(closing(memory.open_stream(files, spec_from_demos(files), SAMPLES)))
 
     def sample_until_refill() -> int:
-        rows, waited = 0, stream.wait_seconds
+        count, waited = 0, stream.wait_seconds
         while stream.wait_seconds == waited:
-            rows += len(stream.sample(BATCH).actions)
-        return rows
+            count += len(stream.sample(BATCH).actions)
+        return count
 
     def measure() -> float:
         started = time.perf_counter()
-        rows = sample_until_refill() + sample_until_refill()
-        return (time.perf_counter() - started) / rows
+        count = sample_until_refill() + sample_until_refill()
+        return (time.perf_counter() - started) / count
 
     sample_until_refill()
     return measure
 
 
-def _random_rows(files: list[Path]) -> Callable[[], float]:
+def _random_samples(files: list[Path]) -> Callable[[], float]:
     rng, file = np.random.default_rng(0), scan(files[0])
     names = ["actions", *(f"obs/{key}" for key in file.obs)]
 

@@ -21,7 +21,7 @@ from pyrl.sim.vec.worker import started_workers
 logger = logging.getLogger(__name__)
 
 SHIPPED_PROCESSES = 3
-# The recipe's 8,000 steps an update, on 16 cores.
+# The config's 8,000 steps an update, on 16 cores.
 STEPS_A_PROCESS = 512
 _DRY_STEPS_A_PROCESS = 16
 

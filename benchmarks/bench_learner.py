@@ -1,4 +1,4 @@
-"""One PPO update of the full point-cloud recipe, with tuned and plain PointNet. Needs no simulator."""
+"""One PPO update of the full point-cloud config, with tuned and plain PointNet. Needs no simulator."""
 
 import copy
 import importlib.util
@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from benchmarks.building import algorithm_of
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
-from pyrl.agents.base import AgentContext, Experience
 from pyrl.config.load import load_config
-from pyrl.config.placeholders import resolve_placeholders
 from pyrl.data.batch import Batch, Rollout, TensorObs
-from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
 
 POINTS = 1250
@@ -25,7 +23,7 @@ SPEC = EnvSpec(
     (-1.0,) * 7,
     (1.0,) * 7,
 )
-# Rollout rows and minibatch. On the CPU the plain PointNet needs gigabytes and minutes for the recipe's own.
+# Rollout and minibatch sizes. On the CPU the plain PointNet needs gigabytes and minutes for the config's own.
 CPU_SIZES, GPU_SIZES = (32, 32), (2048, 256)
 # ManiSkill2-Learn's update of one sample, in bare steps.
 REFERENCE_BARE_STEPS = 63
@@ -42,10 +40,10 @@ def run(options: Options) -> Iterable[Row]:
 
 
 def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
-    rows, batch_size = CPU_SIZES if device.type == "cpu" else GPU_SIZES
+    samples, batch_size = CPU_SIZES if device.type == "cpu" else GPU_SIZES
     measures = {
-        "tuned": _update(device, rows, batch_size, True),
-        "plain": _update(device, rows, batch_size, False),
+        "tuned": _update(device, samples, batch_size, True),
+        "plain": _update(device, samples, batch_size, False),
     }
     if device.type == "cpu" and importlib.util.find_spec("mani_skill2"):
         from benchmarks.bare import bare_step_measure
@@ -68,32 +66,30 @@ def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
         )
 
 
-def _update(device: torch.device, rows: int, batch_size: int, tuned: bool) -> Callable[[], float]:
+def _update(device: torch.device, samples: int, batch_size: int, tuned: bool) -> Callable[[], float]:
     """A measure of seconds per sample. Each call is a usual update, with no warm-up and no KL stop."""
     cfg = load_config("ppo_dapg")["agent_cfg"] | dict(
         batch_size=batch_size, critic_warmup_epoch=0, max_kl=1e9
     )
-    cfg = copy.deepcopy({key: value for key, value in cfg.items() if key != "demo_replay_cfg"})
+    cfg = copy.deepcopy(cfg)
     cfg["actor_cfg"]["nn_cfg"]["visual_nn_cfg"]["tuned"] = tuned
     torch.manual_seed(0)
-    agent = build(
-        AGENTS, resolve_placeholders(cfg, SPEC, ""), "agent_cfg", context=AgentContext(SPEC, device)
-    )
-    obs = _observations(rows + 1, device)
+    agent = algorithm_of(cfg, SPEC, device)
+    obs = _observations(samples + 1, device)
     demos = _Demos(Batch(_observations(batch_size, device), torch.zeros(batch_size, 7, device=device)))
-    steps = torch.arange(1, rows + 1, device=device)
+    steps = torch.arange(1, samples + 1, device=device)
 
     def measure() -> float:
         parts = [
-            agent.explore({k: v[at : at + batch_size] for k, v in obs.items()})
-            for at in range(0, rows, batch_size)
+            agent.collect_actions({k: v[at : at + batch_size] for k, v in obs.items()}, {})
+            for at in range(0, samples, batch_size)
         ]
-        acted = {name: torch.cat([part[name] for _, part in parts]) for name in parts[0][1]}
-        actions, rewards = torch.cat([part for part, _ in parts]), torch.rand(rows, device=device)
-        rollout = Rollout(obs, 1, steps, actions, rewards, steps < 0, steps == rows, acted)
+        extras = {name: torch.cat([part[name] for *_, part in parts]) for name in parts[0][2]}
+        actions, rewards = torch.cat([part for part, *_ in parts]), torch.rand(samples, device=device)
+        rollout = Rollout(obs, 1, steps, actions, rewards, steps < 0, steps == samples, extras)
         started = _now(device)
-        agent.update(Experience(rollout, demos=demos))
-        return (_now(device) - started) / rows
+        agent.run_update(rollout, demos)
+        return (_now(device) - started) / samples
 
     measure()
     return measure
@@ -111,12 +107,12 @@ class _Demos:
         return self.batch
 
 
-def _observations(rows: int, device: torch.device) -> TensorObs:
+def _observations(samples: int, device: torch.device) -> TensorObs:
     # Scattered points have more distinct winners than surfaces do, so this is the harder case.
     return {
-        "xyz": torch.rand(rows, POINTS, 3, device=device) - 0.5,
-        "rgb": torch.randint(256, (rows, POINTS, 3), dtype=torch.uint8, device=device),
-        "state": torch.randn(rows, 30, device=device),
+        "xyz": torch.rand(samples, POINTS, 3, device=device) - 0.5,
+        "rgb": torch.randint(256, (samples, POINTS, 3), dtype=torch.uint8, device=device),
+        "state": torch.randn(samples, 30, device=device),
     }
 
 

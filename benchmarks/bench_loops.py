@@ -16,7 +16,7 @@ from benchmarks.stock_replay import stock_replay
 
 # No update may be cut short. The warm-up only lengthens the start, which is not timed.
 WHOLE_UPDATES = {"agent_cfg.max_kl": 1e9, "agent_cfg.critic_warmup_epoch": 0}
-# The epochs, minibatch and episode length of the full recipe.
+# The epochs, minibatch and episode length of the full config.
 STATE = {
     **WHOLE_UPDATES,
     "train_cfg.n_steps": 2048,
@@ -61,18 +61,18 @@ def _against_sb3(
 
 
 def _against_stepping(rounds: int) -> Row:
-    taped = {**STATE, "custom_imports": {"imports": ["benchmarks.taping"], "paths": [str(REPOSITORY)]}}
+    logged = {**STATE, "custom_imports": {"imports": ["benchmarks.action_log"], "paths": [str(REPOSITORY)]}}
     steps = STATE["train_cfg.n_steps"]
     with (
-        tempfile.TemporaryDirectory() as tapes,
-        mock.patch.dict(os.environ, PYRL_TAPES=tapes),
-        paused_run(pyrl_command("ppo_dapg_state", taped), steps) as ours,
+        tempfile.TemporaryDirectory() as logs,
+        mock.patch.dict(os.environ, PYRL_ACTION_LOGS=logs),
+        paused_run(pyrl_command("ppo_dapg_state", logged), steps) as ours,
     ):
-        # Recording demonstrations leaves tapes too, from processes that have ended.
-        for tape in Path(tapes).iterdir():
-            if not Path("/proc", tape.name).exists():
-                tape.unlink()
-        with stock_replay(Path(tapes), steps) as stock:
+        # Recording demonstrations leaves logs too, from processes that have ended.
+        for log in Path(logs).iterdir():
+            if not Path("/proc", log.name).exists():
+                log.unlink()
+        with stock_replay(Path(logs), steps) as stock:
             stock()
             # Each replay follows the iteration whose actions it takes.
             trained, stepped = zip(*((ours.seconds_per_step(), stock()) for _ in range(rounds)), strict=True)

@@ -142,12 +142,12 @@ def _gradient_row(tuned: PointLayers, plain: PointLayers, points: Tensor) -> Row
 
 
 def _bare_products(layers: PointLayers, points: Tensor, prepare: Callable[[Tensor, int], Callable]) -> Work:
-    """The products alone, in pieces that suit the device, with their weights made ready beforehand."""
-    pieces = [piece.flatten(0, 1) for piece in points.split(1 if points.is_cpu else 128)]
-    steps = [prepare(layer.linear.weight.detach(), len(pieces[0])) for layer in layers]
+    """The products alone, in chunks that suit the device, with their weights made ready beforehand."""
+    chunks = [chunk.flatten(0, 1) for chunk in points.split(1 if points.is_cpu else 128)]
+    steps = [prepare(layer.linear.weight.detach(), len(chunks[0])) for layer in layers]
 
     def work() -> None:
-        for values in pieces:
+        for values in chunks:
             for step in steps:
                 values = step(values)
 

@@ -12,8 +12,9 @@ from benchmarks import instant_env
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
 from benchmarks.paused import REPOSITORY
 from pyrl.config.load import custom_imports
-from pyrl.engine.collector import Collector, State
+from pyrl.engine.collector import Collector
 from pyrl.engine.timing import torch_threads
+from pyrl.policies.base import State
 from pyrl.sim.vec.base import VecEnv
 from pyrl.sim.vec.setup import RolloutConfig, WorkerSetup, open_vec_env
 

@@ -10,11 +10,10 @@ import gymnasium
 import numpy as np
 import torch
 
+from benchmarks.building import algorithm_of
 from benchmarks.harness import Options, Row, interleave, milliseconds, ratios, timed
-from pyrl.agents.base import AgentContext, Experience
 from pyrl.data.batch import Batch, Rollout
 from pyrl.data.replay_buffer import ReplayBuffer
-from pyrl.registry import AGENTS, build
 from pyrl.spaces import ArraySpec, EnvSpec
 
 logger = logging.getLogger(__name__)
@@ -134,8 +133,8 @@ def _our_updates(buffer: ReplayBuffer, device: torch.device) -> Callable[[], obj
         actor_cfg=network("ContinuousActor", OBS, 2 * ACTIONS, head_cfg=dict(type="TanhGaussianHead")),
         critic_cfg=network("ContinuousCritic", OBS + ACTIONS, 1, num_heads=2),
     )
-    agent = build(AGENTS, cfg, "agent_cfg", context=AgentContext(SPEC, device))
-    return lambda: [agent.update(Experience(replay=buffer)) for _ in range(UPDATES)]
+    agent = algorithm_of(cfg, SPEC, device)
+    return lambda: [agent.run_update(buffer, None) for _ in range(UPDATES)]
 
 
 def _peer_updates(device: torch.device) -> Callable[[], object]:

@@ -39,10 +39,10 @@ def run(options: Options) -> Iterable[Row]:
 
 
 def _seconds_to_first_step() -> float:
-    taped = {"custom_imports": {"imports": ["benchmarks.taping"], "paths": [str(REPOSITORY)]}}
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, PYRL_TAPES=scratch):
+    logged = {"custom_imports": {"imports": ["benchmarks.action_log"], "paths": [str(REPOSITORY)]}}
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, PYRL_ACTION_LOGS=scratch):
         folder, started = Path(scratch, "run"), time.perf_counter()
-        command = [*pyrl_command("ppo_state", taped), "--work-dir", str(folder)]
+        command = [*pyrl_command("ppo_state", logged), "--work-dir", str(folder)]
         with closing(PausedRun(command, folder / "metrics.jsonl", steps=1, cores=2)) as run:
             while not any(map(_has_a_step, Path(scratch).glob("[0-9]*"))):
                 run.wait_a_moment()
@@ -50,8 +50,8 @@ def _seconds_to_first_step() -> float:
 
 
 def _has_a_step(path: Path) -> bool:
-    with path.open("rb") as tape, suppress(EOFError):
-        while pickle.load(tape)[1] != "step":
+    with path.open("rb") as log, suppress(EOFError):
+        while pickle.load(log)[1] != "step":
             pass
         return True
     return False

@@ -1,4 +1,4 @@
-"""Processes that only step the stock env, through the episodes and actions that a run was taped taking."""
+"""Processes that only step the stock env, through the episodes and actions that a run has logged."""
 
 import contextlib
 import pickle
@@ -14,9 +14,9 @@ from pyrl.utils.processes import Child
 
 
 @contextlib.contextmanager
-def stock_replay(tapes: Path, steps: int) -> Iterator[Callable[[], float]]:
-    """A measure of seconds per step over the next `steps` of all tapes together. Resets are not counted."""
-    paths = list(tapes.iterdir())
+def stock_replay(logs: Path, steps: int) -> Iterator[Callable[[], float]]:
+    """A measure of seconds per step over the next `steps` of all logs together. Resets are not counted."""
+    paths = list(logs.iterdir())
     children = [Child(_replay, (path, steps // len(paths)), {"OMP_NUM_THREADS": "1"}) for path in paths]
 
     def measure() -> float:
@@ -35,11 +35,11 @@ def _replay(channel: Connection, path: Path, steps: int) -> None:
     from benchmarks.bare import stock_env
 
     envs = defaultdict(stock_env)
-    with path.open("rb") as tape:
+    with path.open("rb") as log:
         while channel.recv() is None:
             seconds, left = 0.0, steps
             while left:
-                key, kind, value = pickle.load(tape)
+                key, kind, value = pickle.load(log)
                 if kind == "reset":
                     envs[key].reset(seed=value[0], options={"reconfigure": value[1]})
                     continue

@@ -20,10 +20,10 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-# The first calls compile kernels and create an optimiser's moments, and some shapes never come again.
+# The first calls compile kernels and create an optimizer's state, and some shapes never come again.
 _EAGER_CALLS = 2
 _CALLS_BETWEEN_CHECKS = 500
-_MOST_GRAPHS = 32
+_MOST_GRAPHS, _MOST_SIGNATURES = 32, 128
 # As a share of what a call changes. Kernels that add with atomics do not repeat exactly.
 _TOLERANCE = 0.01
 
@@ -69,6 +69,10 @@ class Graphed:
         graph, calls = self.graphs.get(key), self._calls[key]
         if graph is not None and calls % _CALLS_BETWEEN_CHECKS:
             return graph.replay(inputs)
+        if len(self._calls) > _MOST_SIGNATURES:
+            # Counting on would keep every closure alive, with the tensors that it holds.
+            cause = "its arguments keep changing, as when each call gets a new lambda in place of a method"
+            return self._give_up(cause, self._function(*arguments))
         if graph is None and (calls <= _EAGER_CALLS or len(self.graphs) >= _MOST_GRAPHS):
             return self._function(*arguments)
         return self._call_and_check(arguments, inputs, key)
@@ -116,7 +120,7 @@ class Graphed:
 
     def _give_up(self, cause: str, result: Any) -> Any:
         logger.warning("%s runs without a CUDA graph, and so more slowly: %s.", self._name, cause)
-        self.is_on, self.graphs = False, {}
+        self.is_on, self.graphs, self._calls = False, {}, Counter()
         return result
 
     def _save(self) -> tuple[list[Tensor], Tensor]:

@@ -25,13 +25,13 @@ class Group:
         self.rank = rank
         self.size = size
         self._seconds = 0.0
-        self._on_the_card: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._gpu_events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     @property
     def seconds(self) -> float:
         """Time spent in collectives so far, waiting for slower ranks included."""
-        while self._on_the_card:
-            start, end = self._on_the_card.pop()
+        while self._gpu_events:
+            start, end = self._gpu_events.pop()
             end.synchronize()
             self._seconds += start.elapsed_time(end) / 1000
         return self._seconds
@@ -84,10 +84,10 @@ class Group:
         return outcomes[0][1] if leader_only else result
 
     @contextmanager
-    def _collective(self, on_card: bool = False) -> Iterator[None]:
+    def _collective(self, on_gpu: bool = False) -> Iterator[None]:
         pulse.beat(is_collective=True)
         try:
-            with self._timed_on_the_card() if on_card else self._timed():
+            with self._timed_on_gpu() if on_gpu else self._timed():
                 yield
         except RuntimeError as error:
             if "NCCL" in str(error):
@@ -107,10 +107,10 @@ class Group:
         self._seconds += time.perf_counter() - started
 
     @contextmanager
-    def _timed_on_the_card(self) -> Iterator[None]:
-        """The host only queues such a collective, so the card's own clock times it, with no sync."""
+    def _timed_on_gpu(self) -> Iterator[None]:
+        """The host only queues such a collective, so the GPU's own clock times it, with no sync."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         yield
         end.record()
-        self._on_the_card.append((start, end))
+        self._gpu_events.append((start, end))

@@ -100,8 +100,8 @@ class Algorithm:
         self._targets: list[Tensor] = []
         self._onlines: list[Tensor] = []
         self._prepared = lru_cache(32)(self._prepare)
-        self.cloning = None if cfg.clone_cfg is None else Cloning(self, cfg.clone_cfg)
-        self.needs_demos = self.runner == "offline" or self.is_pretraining
+        self.cloning: Cloning | None = None
+        self.needs_demos = self.runner == "offline"
         if not cfg.obs_norm:
             no_effect("freeze_normalizer", "clone_cfg.freeze_normalizer", because="obs_norm is False")
         if cfg.precision == "tf32" and self.device.type == "cuda":
@@ -172,8 +172,9 @@ class Algorithm:
         """A frozen copy that `polyak_update` moves towards `network`. Its `shared` part is not copied."""
         target = copy.deepcopy(network.to(self.device), {id(shared): shared})
         for own, online in zip(_float_tensors(target), _float_tensors(network), strict=True):
-            if own is not online:
-                self._targets.append(own.requires_grad_(False))
+            # An infinite action bound would turn into NaN when interpolated.
+            if own is not online and own.requires_grad_(False).isfinite().all():
+                self._targets.append(own)
                 self._onlines.append(online)
         return target
 
@@ -286,9 +287,13 @@ class Algorithm:
         return inspect.getattr_static(self, "build_policy") is vars(Algorithm)["build_policy"]
 
     def start(self) -> None:
-        """Give every rank the same weights, and leave the networks in evaluation mode."""
+        """Called once `__init__` has built the networks: all ranks get equal ones, in evaluation mode."""
         everything = nn.ModuleList([self.policy, *self.networks.values()]).to(self.device).eval()
         self._broadcast(lambda: [*everything.parameters(), *everything.buffers()])
+        # Only now, since a critic's config may have frozen the encoder that it shares with the actor.
+        if self.cfg.clone_cfg is not None:
+            self.cloning = Cloning(self, self.cfg.clone_cfg)
+            self.needs_demos |= self.is_pretraining
         trained = {entry for optimizer in self.optimizers.values() for entry in optimizer.named.values()}
         if idle := [n for n, p in self.policy.named_parameters() if p.requires_grad and p not in trained]:
             logger.warning(

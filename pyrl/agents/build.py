@@ -57,11 +57,13 @@ def parse_agent_cfg(algorithm: type[Algorithm], agent_cfg: Cfg, spec: EnvSpec | 
 def build_algorithm(algorithm: type[Algorithm], cfg: Any, context: Context) -> Algorithm:
     with _within_agent_cfg(cfg):
         built = algorithm(cfg, context)
-    if not hasattr(built, "policy"):
-        raise InputError(f"{algorithm.__name__}.__init__ must call super().__init__(cfg, context).")
-    if built.has_plain_actor and type(built.policy) is not ActorPolicy:
-        raise InputError(f"{algorithm.__name__} replaces its policy. Return it from `build_policy` instead.")
-    built.start()
+        if not hasattr(built, "policy"):
+            raise InputError(f"{algorithm.__name__}.__init__ must call super().__init__(cfg, context).")
+        if built.has_plain_actor and type(built.policy) is not ActorPolicy:
+            raise InputError(
+                f"{algorithm.__name__} replaces its policy. Return it from `build_policy` instead."
+            )
+        built.start()
     return built
 
 

@@ -75,7 +75,8 @@ class GAIL(SAC):
     def update(self, replay: ReplayBuffer, demos: Sampler, progress: float) -> Metrics:
         metrics = dict(super().update(replay, demos, progress))
         if self._is_due:
-            rounds = [self._train_discriminator(demos) for _ in range(self.cfg.discriminator_update_n)]
+            with self.training(self.optimizers["discriminator"]):
+                rounds = [self._train_discriminator(demos) for _ in range(self.cfg.discriminator_update_n)]
             metrics |= {name: sum(each[name] for each in rounds) / len(rounds) for name in rounds[0]}
             self.recent.clear()
             self._waited, self._is_due = 0, False

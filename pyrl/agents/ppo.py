@@ -17,7 +17,7 @@ from pyrl.agents.base import Context
 from pyrl.agents.common import losses
 from pyrl.agents.common.actor_critic import ActorCritic
 from pyrl.agents.common.advantages import estimate_advantages, pooled_mean_and_std
-from pyrl.agents.common.batches import cut, join, minibatches, spans, take
+from pyrl.agents.common.batches import join, minibatches, spans, take
 from pyrl.agents.common.gradients import TAKEN, GradientStep, Limit, Metrics, Terms, on_the_host
 from pyrl.agents.common.optimizers import Optimizer
 from pyrl.agents.common.schedules import CONSTANT, Schedule
@@ -258,9 +258,8 @@ class PPO(ActorCritic):
     ) -> tuple[Tensor, Terms, TensorObs, Tensor]:
         """One pass over the minibatch and the demonstrations. Also returns what the critic needs."""
         cfg, actor, count = self.cfg, self.policy.actor, len(batch.actions)
-        own = batch.obs, batch.actions
-        obs, actions = own if demos is None else join(own, (demos.obs, demos.actions))
-        obs = self.policy.normalize(obs)
+        obs = self.policy.normalize(batch.obs if demos is None else join(batch.obs, demos.obs))
+        actions = batch.actions if demos is None else torch.cat([batch.actions, demos.actions])
         features = actor.encode(obs)
         own_features = features[:count]
         if cfg.detach_actor_feature and cfg.shared_backbone:
@@ -295,7 +294,7 @@ class PPO(ActorCritic):
             predicted = self.visual_state_mlp(_visual_part(own_features, obs)).to(log_p.dtype)
             terms["ppo/visual_state_loss"] = functional.mse_loss(predicted, target)
             loss = loss + cfg.visual_state_coeff * terms["ppo/visual_state_loss"]
-        return loss, terms, cut(obs, slice(count)), own_features
+        return loss, terms, {key: value[:count] for key, value in obs.items()}, own_features
 
     def _phase(self, optimizers: list[Optimizer], frozen: Any = frozenset()) -> GradientStep:
         head = set(self.policy.actor.head.parameters())

@@ -24,7 +24,7 @@ def with_cameras_swapped(content: Any, source: str) -> Any:
     def swap(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: swap(entry) for key, entry in value.items()}
-        # Optimiser moments may have no name, but no other tensor has the stem's shape.
+        # Optimizer state may have no name, but no other tensor has the stem's shape.
         return value[:, _SWAPPED_CHANNELS] if isinstance(value, Tensor) and value.shape in shapes else value
 
     return swap(content)

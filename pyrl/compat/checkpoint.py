@@ -61,7 +61,7 @@ def load_reference_optimizer(optimizer: Optimizer, state: Mapping[str, Any], net
     """It knows its tensors only by position. The optimizer of the `network` "actor" is "actor_optim"."""
     stored = state.get(f"{network}_optim")
     if not isinstance(stored, Mapping) or not stored.get("state"):
-        logger.info("%s starts afresh: the checkpoint holds no moments for it.", optimizer.where)
+        logger.info("%s starts afresh: the checkpoint holds no optimizer state for it.", optimizer.where)
         return
     names = _names_in_order(optimizer, state, f"{network}.")
     positions = [position for group in stored["param_groups"] for position in group["params"]]
@@ -74,7 +74,7 @@ def load_reference_optimizer(optimizer: Optimizer, state: Mapping[str, Any], net
         )
         return
     by_name = zip(names, positions, strict=True)
-    optimizer.load_moments({name: stored["state"][at] for name, at in by_name if at in stored["state"]})
+    optimizer.load_named_state({name: stored["state"][at] for name, at in by_name if at in stored["state"]})
 
 
 def _names_in_order(optimizer: Optimizer, state: Mapping[str, Any], prefix: str) -> list[str]:

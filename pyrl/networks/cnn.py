@@ -92,7 +92,7 @@ class IMPALA(ImageEncoder):
         super().__init__(in_channel, image_size, smallest_side=self.PATCH)
         channels, stages = self.CHANNELS, range(self.STAGES)
         self.stem = nn.Conv2d(in_channel, channels, self.PATCH, stride=self.PATCH)
-        # Grouped by role and not by stage, which is the order of ManiSkill2-Learn's optimiser state.
+        # Grouped by role and not by stage, which is the order of ManiSkill2-Learn's optimizer state.
         self.convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in stages)
         self.first_blocks = nn.ModuleList(ResidualBlock(channels) for _ in stages)
         self.second_blocks = nn.ModuleList(ResidualBlock(channels) for _ in stages)

@@ -175,7 +175,7 @@ class BasicHead(ContinuousHead):
     def __init__(self, spec: EnvSpec, noise_std: NonNegative = 0.1, clip_return: bool = False) -> None:
         super().__init__(spec)
         self.clip_return = clip_return
-        # Never trained, but it holds a place in the optimiser of a ManiSkill2-Learn checkpoint.
+        # Never trained, but it holds a place in the optimizer of a ManiSkill2-Learn checkpoint.
         self.noise_std = nn.Parameter(self.scale * noise_std)
 
     def distribution(self, outputs: Tensor) -> Distribution:

@@ -31,7 +31,7 @@ def require_width(values: Tensor, width: int, where: str, axis: int = -1) -> Non
         )
 
 
-def as_rows(values: Tensor) -> Tensor:
+def as_vectors(values: Tensor) -> Tensor:
     """(B, ...) as (B, width); an entry that is a single number gets width 1."""
     return values.unsqueeze(1) if values.ndim == 1 else values.flatten(1)
 
@@ -42,7 +42,7 @@ def join(parts: list[Tensor], dim: int = -1) -> Tensor:
 
 def flat_vector(obs: TensorObs, dtype: torch.dtype = torch.float32) -> Tensor:
     """Every entry, flattened and joined in the alphabetical order of the keys."""
-    return join([as_rows(obs[key]).to(dtype) for key in sorted(obs)])
+    return join([as_vectors(obs[key]).to(dtype) for key in sorted(obs)])
 
 
 def point_features(obs: TensorObs, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -57,7 +57,7 @@ def point_features(obs: TensorObs, dtype: torch.dtype = torch.float32) -> Tensor
 
 def with_actions(obs: TensorObs, actions: Tensor) -> TensorObs:
     """The observation as a Q function sees it: the action is appended to the state."""
-    parts = [as_rows(obs[STATE]), actions] if STATE in obs else [actions]
+    parts = [as_vectors(obs[STATE]), actions] if STATE in obs else [actions]
     return {**obs, STATE: join(parts)}
 
 

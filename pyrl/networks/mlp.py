@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyrl.config.schema import Cfg, Count, PositiveCount, invalid, key_path, no_effect
 from pyrl.errors import InputError, suggest
 from pyrl.networks import layers
-from pyrl.networks.inputs import TensorObs, as_rows, flat_vector, require_width
+from pyrl.networks.inputs import TensorObs, as_vectors, flat_vector, require_width
 from pyrl.networks.matmul import Linear
 from pyrl.registry import NETWORKS
 from pyrl.spaces import STATE, EnvSpec
@@ -88,7 +88,7 @@ class LinearMLP(nn.Module):
             if isinstance(inputs, Tensor):
                 self.name_inputs({"": inputs.shape[-1]})
             else:
-                self.name_inputs({key: as_rows(inputs[key]).shape[1] for key in sorted(inputs)})
+                self.name_inputs({key: as_vectors(inputs[key]).shape[1] for key in sorted(inputs)})
         if isinstance(inputs, Tensor):
             values = inputs
         else:

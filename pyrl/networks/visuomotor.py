@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyrl.config.schema import Cfg, invalid
-from pyrl.networks.inputs import TensorObs, as_rows, join, keys_read
+from pyrl.networks.inputs import TensorObs, as_vectors, join, keys_read
 from pyrl.networks.mlp import FEATURES, LinearMLP
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import STATE, EnvSpec
@@ -79,7 +79,7 @@ class Visuomotor(EncoderDecoder):
 
     def encode(self, obs: TensorObs) -> Tensor:
         visual = self.visual_nn(obs)
-        return join([visual, as_rows(obs[STATE])]) if STATE in obs else visual
+        return join([visual, as_vectors(obs[STATE])]) if STATE in obs else visual
 
     def decode(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
         inputs = features if actions is None else join([features, actions])

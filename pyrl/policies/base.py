@@ -69,9 +69,9 @@ class Policy(nn.Module):
 
         A cloud may have any number of points, with colours as floats in [0, 1] or as bytes.
         """
+        device = self.device
         tensors = {
-            key: torch.tensor(value, device=self.device)
-            for key, value in checked_obs(obs, self.inputs).items()
+            key: torch.tensor(value, device=device) for key, value in checked_obs(obs, self.inputs).items()
         }
         count = len(next(iter(tensors.values())))
         state = self._own_state or self.start_state(count)

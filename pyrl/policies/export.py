@@ -63,7 +63,7 @@ def check_export_path(path: Path) -> None:
 
 
 def _traceable_copy(policy: Policy) -> Policy:
-    """The tuned PointNet loops over pieces, which a graph of free sizes cannot hold."""
+    """The tuned PointNet loops over chunks, which a graph of free sizes cannot hold."""
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
     for module in policy.modules():
         if isinstance(module, PointLayers):

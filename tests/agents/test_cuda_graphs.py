@@ -2,6 +2,7 @@
 
 import logging
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from pyrl.errors import RunError
 from tests.agents.helpers import (
     CLOUD_SPEC,
     STATE_SPEC,
-    Rows,
+    FixedSampler,
     agent_cfg,
     as_numbers,
     assert_same,
@@ -91,12 +92,28 @@ def test_a_queued_step_that_is_not_finite_is_dropped_with_those_behind_it(device
     bad, before = random_transitions(STATE_SPEC, 1), through_a_file(agent.state_dict())
     bad.actions[0, 0] = math.nan
     for batch in (bad, good):
-        agent.imitation.step(Rows(batch, device=device))
+        agent.run_update(None, FixedSampler(batch, device=device))
     with pytest.raises(RunError, match="bc/mse_loss is not finite"):
         agent.check_updates()
     after = agent.state_dict()
     assert_same(after["policy"], before["policy"])
     assert_same(after["optimizers"]["actor"]["moments"], before["optimizers"]["actor"]["moments"])
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_calls_repeat_their_signature_so_that_a_gpu_captures_each_graph_once(name, monkeypatch):
+    calls = []
+
+    def counted(graphed, *arguments, call=Graphed.__call__):
+        calls[-1].add((graphed, cuda_graphs._signature(arguments, [])))
+        return call(graphed, *arguments)
+
+    monkeypatch.setattr(Graphed, "__call__", counted)
+    agent = fast(name, "cpu")
+    for seed in range(8):
+        calls.append(set())
+        iterate(agent, seed)
+    assert calls[-1] and calls[-1] == calls[-2] == calls[-3]
 
 
 @pytest.mark.parametrize("queued", [False, True])
@@ -158,12 +175,21 @@ def test_what_a_graph_cannot_repeat_runs_eagerly_after_one_line(function, cause,
         for _ in range(12):
             calls.append(graphed(x))
     assert len(caplog.records) == 1 and cause in caplog.text and not graphed.graphs
-    assert torch.rand(2, device="cuda").isfinite().all(), "random numbers can still be drawn"
+    assert torch.rand(2, device="cuda").isfinite().all(), "random numbers can still be sampled"
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
+def test_a_new_closure_at_each_call_is_reported_and_not_kept_alive(caplog):
+    graphed, held = Graphed(lambda loss: loss(), "It", torch.device("cpu")), weakref.WeakSet()
+    graphed.is_on = True
+    for number in range(200):
+        held.add(closure := lambda number=number: number)
+        assert graphed(closure) == number
+    assert len(held) == 1 and len(caplog.records) == 1 and "new lambda" in caplog.text
+
+
 @pytest.mark.gpu
-def test_a_graph_draws_the_numbers_that_the_seed_gives():
+def test_a_graph_samples_the_numbers_that_the_seed_gives():
     x = torch.zeros(5, device="cuda")
     graphed = Graphed(torch.randn_like, "It", x.device)
     torch.manual_seed(3)

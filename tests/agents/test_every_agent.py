@@ -11,17 +11,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyrl.agents.base import Experience
+from pyrl.agents.common.cloning import CloningConfig
 from pyrl.agents.common.schedules import Schedule
-from pyrl.agents.imitation import Cloning
-from pyrl.config.schema import config_parameters
 from pyrl.errors import InputError, RunError
 from pyrl.networks.pointnet import fused
 from pyrl.registry import AGENTS, entries
 from tests.agents.helpers import (
     CLOUD_SPEC,
     STATE_SPEC,
-    Rows,
+    FixedSampler,
     as_numbers,
     assert_same,
     collect,
@@ -95,7 +93,7 @@ def test_a_nan_in_the_demonstrations_never_reaches_the_weights(kind, options, so
     demos.actions[0, 0] = math.nan
     before = [entry.detach().clone() for entry in agent.policy.parameters()]
     with pytest.raises(RunError, match=f"{source} is not finite"):
-        iterate(agent, 0, Rows(demos))
+        iterate(agent, 0, FixedSampler(demos))
     assert_same([entry.detach() for entry in agent.policy.parameters()], before)
     assert all(value.isfinite().all() for value in weights(agent).values())
 
@@ -111,13 +109,13 @@ def test_a_non_finite_gradient_is_named_and_not_applied(kind, fault):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_accumulating_pieces_equals_one_pass(kind, monkeypatch):
-    # Noise is drawn piece by piece, so only noise that is the same for every row can be compared.
+def test_accumulating_micro_batches_equals_one_pass(kind, monkeypatch):
+    # Each micro-batch samples its own noise, so only constant noise can be compared.
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.3))
-    whole, in_pieces = make_agent(kind, CLOUD_SPEC), make_agent(kind, CLOUD_SPEC, micro_batch_size=3)
+    whole, accumulated = make_agent(kind, CLOUD_SPEC), make_agent(kind, CLOUD_SPEC, micro_batch_size=3)
     for seed in range(2):
-        assert_same(iterate(whole, seed), iterate(in_pieces, seed), 1e-4)
-    assert_same(weights(whole), weights(in_pieces), 1e-5)
+        assert_same(iterate(whole, seed), iterate(accumulated, seed), 1e-4)
+    assert_same(weights(whole), weights(accumulated), 1e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -203,11 +201,11 @@ def prepared_update(kind, spec, device="cpu", queued=False, **options):
     agent = make_agent(kind, spec, device=device, obs_norm=True, micro_batch_size=5, **options)
     if queued:
         queue_steps(agent)
-    rows = Rows(random_transitions(spec, 8), shuffled=False, device=device)
-    ready = rows.sample(8)
-    rows.sample = lambda count: ready
-    experience = Experience(collect(agent, 24) if kind == "PPO" else None, rows, rows)
-    return lambda: agent.update(experience)
+    sampler = FixedSampler(random_transitions(spec, 8), shuffled=False, device=device)
+    ready = sampler.sample(8)
+    sampler.sample = lambda count: ready
+    data = collect(agent, 24) if kind == "PPO" else sampler
+    return lambda: agent.run_update(data, sampler)
 
 
 @pytest.mark.parametrize("spec", [STATE_SPEC, CLOUD_SPEC], ids=["state", "cloud"])
@@ -251,8 +249,8 @@ def test_cuda_itself_counts_no_sync_inside_an_epoch(kind, epochs, spec):
 
 def test_the_docs_name_every_key_and_metric():
     documented = set(re.findall(r"`([\w/]+)`", (REPOSITORY / "docs/algorithms.md").read_text()))
-    factories = [entries(AGENTS)[kind] for kind in KINDS] + [Cloning, Schedule]
-    keys = {key for factory in factories for key in config_parameters(factory)[0]} - {"context", "agent"}
+    sections = [entries(AGENTS)[kind].Config for kind in KINDS] + [CloningConfig, Schedule]
+    keys = {key for section in sections for key in section.model_fields}
     agents = [make_agent(kind, CLOUD_SPEC, **STATEFUL[kind]) for kind in KINDS]
     metrics = {name.split("/")[1] for agent in agents for seed in range(3) for name in iterate(agent, seed)}
     assert (keys | metrics) - documented == set()

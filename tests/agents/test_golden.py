@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from pyrl.agents.base import Experience
-from pyrl.agents.ppo_loss import Minibatch
+from pyrl.agents.ppo import Minibatch
+from pyrl.compat.checkpoint import ReferenceCheckpoint, load_reference_algorithm
 from pyrl.compat.weights import own_name
 from pyrl.data.batch import Batch, Rollout
 from pyrl.errors import InputError
 from tests.agents.helpers import (
-    Rows,
+    FixedSampler,
     as_rollout,
     assert_same,
     collect,
@@ -45,15 +45,15 @@ def test_advantages_and_returns(math, rew_norm, ignore_dones):
         wanted = section(math, f"gae/rew_norm{rew_norm}_ignore_dones{ignore_dones}/call{call}/")
         cuts = given["episode_dones"].bool() | given["is_truncated"].bool()
         rollout = Rollout({}, 1, torch.arange(40, 80), None, given["rewards"], given["dones"], cuts, {})
-        targets = agent.make_targets(
+        targets, _ = agent.compute_returns(
             rollout, torch.cat([given["critic_values"], given["critic_next_values"]])
         )
-        for name in ("advantages", "returns", "old_values"):
-            assert_same(getattr(targets, name), wanted[name][:, 0].float(), 1e-5)
+        for name, found in zip(("advantages", "returns", "old_values"), targets, strict=True):
+            assert_same(found, wanted[name][:, 0].float(), 1e-5)
         if rew_norm:
-            assert_same(agent.return_stats.mean, wanted["rms_mean"], 1e-5)
-            assert_same(agent.return_stats.var, wanted["rms_var"], 1e-5)
-            assert agent.return_stats.count == wanted["rms_n"]
+            assert_same(agent.rew_rms.mean, wanted["rms_mean"], 1e-5)
+            assert_same(agent.rew_rms.var, wanted["rms_var"], 1e-5)
+            assert agent.rew_rms.count == wanted["rms_n"]
 
 
 def reduce_golden_minibatch(agent, math):
@@ -61,10 +61,10 @@ def reduce_golden_minibatch(agent, math):
     columns = [given[name].flatten() for name in ("old_log_p", "advantages", "returns", "old_values")]
     batch = Minibatch(section(math, "minibatch/obs/"), None, given["actions"], *columns)
     demos = Batch(section(math, "minibatch/demo/obs/"), given["demo/actions"])
-    phase = agent.phases["joint"]
-    phase.step.begin()
-    phase.step.accumulate(*phase.loss(batch, demos, torch.tensor(agent.dapg_lambda)), 1)
-    return phase.step.reduce()
+    step = agent.phases["joint"]
+    step.begin()
+    step.accumulate(*agent.joint_loss(batch, demos, torch.tensor(agent.dapg_lambda)), 1)
+    return step.reduce()
 
 
 @pytest.mark.parametrize(
@@ -74,20 +74,19 @@ def reduce_golden_minibatch(agent, math):
 def test_the_terms_of_one_step(golden, math, variant, options):
     agent = golden_agent(golden, "pointnet_dapg", **options)
     report = reduce_golden_minibatch(agent, math)
-    report["grad/grad_norm"] = report["grad_norm"]
-    report["grad/clipped_grad_norm"] = report["grad_norm"] * agent.phases["joint"].step.apply()
+    report["grad/clipped_grad_norm"] = report["grad/grad_norm"] * agent.phases["joint"].apply()
     names = [key.removeprefix(f"loss/{variant}/") for key in math if key.startswith(f"loss/{variant}/")]
     wanted = {name: float(math[f"loss/{variant}/{name}"]) for name in names if "/" in name}
     assert len(wanted) == 17
     assert {name: report[name] for name in wanted} == pytest.approx(wanted, rel=1e-5, abs=1e-5)
 
 
-def test_one_step_continues_from_the_stored_moments(golden, math):
+def test_one_step_continues_from_the_stored_optimizer_state(golden, math):
     agent = golden_agent(golden, "pointnet_dapg")
     parameters = [parameter(agent, str(name)) for name in math["loss/default/param_names"]]
     before = [entry.detach().clone() for entry in parameters]
     reduce_golden_minibatch(agent, math)
-    agent.phases["joint"].step.apply()
+    agent.phases["joint"].apply()
     gradients = [float(entry.grad.norm()) for entry in parameters]
     steps = [float((entry.detach() - old).norm()) for entry, old in zip(parameters, before, strict=True)]
     assert gradients == pytest.approx(math["loss/default/clipped_grad_norm_per_param"], abs=1e-5)
@@ -99,13 +98,13 @@ def test_one_step_continues_from_the_stored_moments(golden, math):
 def test_two_whole_updates(golden, options):
     arrays = np.load(golden / "ppo_update.npz")
     agent = golden_agent(golden, "tiny_dapg", **options)
-    demos = Rows(Batch(section(arrays, "demo/obs/"), torch.from_numpy(arrays["demo/actions"])))
+    demos = FixedSampler(Batch(section(arrays, "demo/obs/"), torch.from_numpy(arrays["demo/actions"])))
     for update in ("update0", "update1"):
         given = section(arrays, f"{update}/rollout/")
         obs, next_obs = (section(arrays, f"{update}/rollout/{name}/") for name in ("obs", "next_obs"))
         batch = Batch(obs, given["actions"], given["rewards"][:, 0], next_obs, given["dones"][:, 0])
         cuts = (given["episode_dones"].bool() | given["is_truncated"].bool())[:, 0]
-        metrics = agent.update(Experience(as_rollout(batch, cuts), demos=demos))
+        metrics = agent.run_update(as_rollout(batch, cuts), demos)
         after = section(arrays, f"{update}/after/")
         assert agent.dapg_lambda == pytest.approx(float(after.pop("dapg_lambda")))
         for name, wanted in after.items():
@@ -119,7 +118,7 @@ def test_a_checkpoint_with_statistics_that_the_config_lacks_is_refused(golden):
         golden_agent(golden, "tiny_dapg", rew_norm=False)
 
 
-def test_stored_moments_reach_sac_and_its_temperature(golden):
+def test_stored_optimizer_state_reaches_sac_and_its_temperature(golden):
     state = torch.load(golden / "state_sac.ckpt", weights_only=True)["state_dict"]
     orders = json.loads((golden / "state_sac.json").read_text())["optimizer_parameters"]
     for optimizer, names in orders.items():
@@ -128,11 +127,11 @@ def test_stored_moments_reach_sac_and_its_temperature(golden):
             for place, name in enumerate(names)
         }
     agent = golden_agent(golden, "state_sac", load=False)
-    agent.load_reference_state(state)
+    load_reference_algorithm(agent, ReferenceCheckpoint(state))
     assert agent.optimizers.keys() == {"actor", "critic", "alpha"}
     for optimizer in agent.optimizers.values():
-        moments = optimizer.state_dict()["moments"]
-        assert_same({name: moments[name]["exp_avg"] for name in moments}, optimizer.named)
+        stored = optimizer.state_dict()["moments"]
+        assert_same({name: stored[name]["exp_avg"] for name in stored}, optimizer.named)
 
 
 def test_a_sac_checkpoint_gives_the_stored_q_values(golden):
@@ -142,7 +141,7 @@ def test_a_sac_checkpoint_gives_the_stored_q_values(golden):
         assert_same(agent.critic({"state": io["obs"]}, io["actions"]), io["q"], 1e-5)
         assert_same(agent.target_critic({"state": io["obs"]}, io["actions"]), io["target_q"], 1e-5)
     stored = torch.load(golden / "state_sac.ckpt", weights_only=True)["state_dict"]["log_alpha"]
-    assert_same(agent.temperature.log_alpha.detach(), stored)
+    assert_same(agent.log_alpha.detach(), stored)
 
 
 @pytest.mark.parametrize(
@@ -152,9 +151,8 @@ def test_a_sac_checkpoint_gives_the_stored_q_values(golden):
 def test_every_checkpoint_trains_on(golden, name):
     agent = golden_agent(golden, name, batch_size=2, **({"max_kl": None} if "impala" in name else {}))
     before = weights(agent)
-    rows = Rows(random_transitions(agent.spec, 2))
-    rollout = collect(agent, rows=2) if agent.regime == "on_policy" else None
-    metrics = agent.update(Experience(rollout, replay=rows, demos=rows))
+    sampler = FixedSampler(random_transitions(agent.spec, 2))
+    metrics = agent.run_update(collect(agent, 2) if agent.runner == "on_policy" else sampler, sampler)
     assert all(np.isfinite(float(value)) for value in metrics.values())
     changed = {key for key, value in weights(agent).items() if not torch.equal(value, before[key])}
     matrices = {key for key in before if key.endswith(".weight") and not key.startswith("target")}

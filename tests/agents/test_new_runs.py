@@ -5,9 +5,12 @@ import logging
 import pytest
 import torch
 
+from pyrl.compat.checkpoint import ReferenceCheckpoint
+from pyrl.engine.checkpoint import Checkpoint, RunProgress
+from pyrl.engine.restore import Start, restore_algorithm
 from tests.agents.helpers import (
     STATE_SPEC,
-    Rows,
+    FixedSampler,
     agent_cfg,
     assert_same,
     build_agent,
@@ -25,8 +28,8 @@ def every_line(caplog):
 
 def started_from(earlier, cfg):
     agent = build_agent(cfg, seed=1)
-    agent.load_state_dict(through_a_file(earlier.state_dict()))
-    agent.begin_new_run()
+    checkpoint = Checkpoint({}, earlier.spec, through_a_file(earlier.state_dict()), RunProgress(seed=0), [])
+    restore_algorithm(agent, Start(RunProgress(seed=1), checkpoint))
     return agent
 
 
@@ -35,7 +38,7 @@ def clone_for(kind, **options):
     demos = random_transitions(STATE_SPEC, 16)
     demos.obs["state"][:, 1] = 0.5
     agent = make_agent("BC", actor_cfg=agent_cfg(kind)["actor_cfg"], **options)
-    iterate(agent, 0, Rows(demos))
+    iterate(agent, 0, FixedSampler(demos))
     return agent
 
 
@@ -55,7 +58,7 @@ def test_whether_a_checkpoints_statistics_move_is_said_and_can_be_chosen(kind, c
 def test_a_clone_of_raw_observations_starts_an_agent_with_obs_norm(kind, caplog):
     clone, cfg = clone_for(kind), agent_cfg(kind, obs_norm=True)
     agent, obs = started_from(clone, cfg), {"state": torch.randn(5, 3)}
-    assert_same(agent.policy.choose(obs), clone.policy.choose(obs))
+    assert_same(agent.policy(obs), clone.policy(obs))
     assert "trained without agent_cfg.obs_norm" in caplog.text
     resumed = build_agent(cfg)
     resumed.load_state_dict(agent.state_dict())
@@ -86,8 +89,7 @@ def test_a_clone_whose_spread_is_dropped_takes_the_configs_and_stays_a_clone(cap
     cfg["actor_cfg"]["head_cfg"]["init_log_std"] = 0
     agent, obs = build_agent(cfg, seed=1), {"state": torch.randn(5, 3)}
     kept = {name: x for name, x in clone.policy.state_dict().items() if not name.endswith("log_std")}
-    agent.load_reference_state(kept, partial=True)
-    agent.begin_new_run()
+    restore_algorithm(agent, Start(RunProgress(seed=0), ReferenceCheckpoint(kept, is_partial=True)))
     iterate(agent, 0)
     assert not agent.policy.actor.head.log_std.any() and "has no effect" not in caplog.text
-    assert_same(agent.policy.choose(obs), clone.policy.choose(obs))
+    assert_same(agent.policy(obs), clone.policy(obs))

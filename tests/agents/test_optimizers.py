@@ -86,11 +86,11 @@ def test_a_pattern_that_matches_nothing_is_reported(caplog):
     assert "'visual' matches no tensor" in caplog.text
 
 
-@pytest.mark.parametrize("moment", [torch.zeros(2), torch.full((3,), torch.nan)])
-def test_damaged_moments_are_refused(moment):
+@pytest.mark.parametrize("average", [torch.zeros(2), torch.full((3,), torch.nan)])
+def test_a_damaged_state_is_refused(average):
     optimizer = Optimizer(small_network(), dict(type="Adam"), "optim_cfg")
     with pytest.raises(InputError, match="exp_avg of 0.bias"):
-        optimizer.load_moments({"0.bias": dict(step=1, exp_avg=moment, exp_avg_sq=torch.ones(3))})
+        optimizer.load_named_state({"0.bias": dict(step=1, exp_avg=average, exp_avg_sq=torch.ones(3))})
 
 
 def test_rms_clipping_cuts_a_spike_in_one_element_and_leaves_the_other():

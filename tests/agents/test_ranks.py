@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import start_processes
 
-from pyrl.agents import ppo_epochs
-from pyrl.agents.base import Experience
+from pyrl.agents import ppo
 from pyrl.distributed import Group
 from pyrl.errors import RunError
 from tests.agents.helpers import (
     CLOUD_SPEC,
-    Rows,
+    FixedSampler,
     as_rollout,
     assert_same,
     iterate,
@@ -25,7 +24,7 @@ from tests.agents.helpers import (
     weights,
 )
 
-# Each rank's share of a minibatch of 12 rows. A rollout is four minibatches.
+# Each rank's share of a minibatch of 12 samples. A rollout is four minibatches.
 SHARES = {1: [12], 2: [7, 5], 3: [6, 1, 5]}
 MINIBATCHES = 4
 
@@ -36,17 +35,17 @@ def own_columns(group):
     return torch.arange(start, start + shares[group.rank])
 
 
-def own_rows(group, seed):
+def own_samples(group, seed):
     """This rank's part of one minibatch."""
-    return Rows(pick(random_transitions(CLOUD_SPEC, 12, seed), own_columns(group)), shuffled=False)
+    return FixedSampler(pick(random_transitions(CLOUD_SPEC, 12, seed), own_columns(group)), shuffled=False)
 
 
 def own_rollout(group, seed):
     """This rank's envs out of 12, each for four steps."""
     columns = own_columns(group)
-    rows = (12 * torch.arange(MINIBATCHES)[:, None] + columns).flatten()
-    batch = pick(random_transitions(CLOUD_SPEC, 12 * MINIBATCHES, seed), rows)
-    rollout = as_rollout(batch, batch.dones | (rows >= 12 * (MINIBATCHES - 1)))
+    indices = (12 * torch.arange(MINIBATCHES)[:, None] + columns).flatten()
+    batch = pick(random_transitions(CLOUD_SPEC, 12 * MINIBATCHES, seed), indices)
+    rollout = as_rollout(batch, batch.dones | (indices >= 12 * (MINIBATCHES - 1)))
     return dataclasses.replace(rollout, num_envs=len(columns))
 
 
@@ -58,8 +57,8 @@ def agent_for(kind, group, **options):
 def dapg(group):
     options = dict(obs_norm=True, critic_warmup_epoch=1, num_epoch=4, max_kl=0.01, ignore_dones=False)
     agent = agent_for("PPO", group, detach_actor_feature=False, micro_batch_size=4, **options)
-    with mock.patch.object(ppo_epochs, "minibatches", lambda count, size, _: torch.arange(count).split(size)):
-        logs = [agent.update(Experience(own_rollout(group, s), demos=own_rows(group, 9))) for s in range(2)]
+    with mock.patch.object(ppo, "minibatches", lambda count, size, _: torch.arange(count).split(size)):
+        logs = [agent.run_update(own_rollout(group, s), own_samples(group, 9)) for s in range(2)]
     # This one is the largest on the rank that logs it.
     return weights(agent), [{k: float(v) for k, v in log.items() if "max_normed" not in k} for log in logs]
 
@@ -67,32 +66,32 @@ def dapg(group):
 def single_steps(kind, group):
     agent = agent_for(kind, group)
     with mock.patch.object(torch, "randn_like", lambda like: torch.full_like(like, 0.3)):
-        logs = [agent.update(Experience(None, own_rows(group, s), own_rows(group, s))) for s in range(3)]
+        logs = [agent.run_update(own_samples(group, s), own_samples(group, s)) for s in range(3)]
     return weights(agent), logs
 
 
 def own_data(kind, group, **options):
     agent = agent_for(kind, group, obs_norm=True, **options)
     for seed in range(4):
-        iterate(agent, seed + 10 * group.rank, own_rows(group, 9))
+        iterate(agent, seed + 10 * group.rank, own_samples(group, 9))
     return weights(agent)
 
 
 def collectives_in_an_update(group, steps):
     agent = agent_for("PPO", group, num_epoch=1, num_mini_batch=steps, max_kl=9.0, micro_batch_size=2)
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        agent.update(Experience(own_rollout(group, 0), demos=own_rows(group, 9)))
+        agent.run_update(own_rollout(group, 0), own_samples(group, 9))
     return all_reduce.call_count
 
 
 def fault_on_the_last_rank(group, in_gradient):
-    agent, demos = agent_for("PPO", group), own_rows(group, 9)
+    agent, demos = agent_for("PPO", group), own_samples(group, 9)
     if group.rank == group.size - 1 and in_gradient:
         agent.policy.actor.head.log_std.register_hook(lambda gradient: gradient * math.inf)
     elif group.rank == group.size - 1:
         demos.batch.actions[0] = math.nan
     with pytest.raises(RunError) as caught:
-        agent.update(Experience(own_rollout(group, 0), demos=demos))
+        agent.run_update(own_rollout(group, 0), demos)
     return str(caught.value), all(bool(value.isfinite().all()) for value in weights(agent).values())
 
 

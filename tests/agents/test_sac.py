@@ -4,17 +4,16 @@ import dataclasses
 import pytest
 import torch
 
-from pyrl.agents.base import Experience
 from pyrl.agents.gail import GAIL
 from pyrl.agents.sac import SAC
-from pyrl.config.schema import config_parameters
+from pyrl.data.batch import Rollout
 from pyrl.errors import InputError
 from pyrl.spaces import EnvSpec
 from tests.agents.helpers import (
     ADAM,
     CLOUD_SPEC,
     STATE_SPEC,
-    Rows,
+    FixedSampler,
     assert_same,
     make_agent,
     random_transitions,
@@ -24,10 +23,10 @@ BATCH = random_transitions(STATE_SPEC, 8)
 
 
 class TextbookSAC:
-    """The four steps of an update, one after another, with torch's own optimisers."""
+    """The four steps of an update, one after another, with torch's own optimizers."""
 
     def __init__(self, agent):
-        parts = (agent.policy.actor, agent.critic, agent.target_critic, agent.temperature)
+        parts = (agent.policy.actor, agent.critic, agent.target_critic, agent.alpha)
         self.actor, self.critic, self.target, temperature = copy.deepcopy(parts)
         self.log_alpha = temperature.log_alpha
         self.optimizers = [
@@ -63,13 +62,13 @@ def test_updates_equal_the_textbook(ignore_dones):
     assert BATCH.dones.any()
     for seed in range(5):
         torch.manual_seed(seed)
-        agent.update(Experience(replay=Rows(BATCH, shuffled=False)))
+        agent.run_update(FixedSampler(BATCH, shuffled=False), None)
         torch.manual_seed(seed)
         textbook.update(BATCH, 1 if ignore_dones else 1 - BATCH.dones.float())
     assert_same(agent.policy.actor.state_dict(), textbook.actor.state_dict(), 1e-5)
     assert_same(agent.critic.state_dict(), textbook.critic.state_dict(), 1e-5)
     assert_same(agent.target_critic.state_dict(), textbook.target.state_dict(), 1e-5)
-    assert_same(agent.temperature.log_alpha, textbook.log_alpha, 1e-6)
+    assert_same(agent.log_alpha, textbook.log_alpha, 1e-6)
 
 
 def test_the_target_moves_at_its_interval_and_a_fixed_temperature_stays():
@@ -77,17 +76,24 @@ def test_the_target_moves_at_its_interval_and_a_fixed_temperature_stays():
         "SAC", target_update_interval=2, update_coeff=1, automatic_alpha_tuning=False, alpha=0.3
     )
     start = copy.deepcopy(agent.critic.state_dict())
-    agent.update(Experience(replay=Rows(BATCH)))
+    agent.run_update(FixedSampler(BATCH), None)
     assert_same(agent.target_critic.state_dict(), start)
-    assert agent.update(Experience(replay=Rows(BATCH)))["sac/alpha"] == pytest.approx(0.3)
+    assert agent.run_update(FixedSampler(BATCH), None)["sac/alpha"] == pytest.approx(0.3)
     assert_same(agent.target_critic.state_dict(), agent.critic.state_dict())
+
+
+def test_a_target_actor_keeps_infinite_action_bounds():
+    agent = make_agent("PPO", EnvSpec(STATE_SPEC.obs, (-torch.inf,) * 2, (torch.inf,) * 2))
+    target = agent.make_target(agent.policy.actor)
+    agent.polyak_update(0.5)
+    assert_same(target(BATCH.obs), agent.policy(BATCH.obs).detach())
 
 
 def test_without_backup_entropy_the_target_holds_no_bonus():
     targets = []
     for options in (dict(backup_entropy=False), dict(alpha=0, automatic_alpha_tuning=False), {}):
         agent = make_agent("SAC", **options)
-        targets.append(agent.update(Experience(replay=Rows(BATCH)))["sac/q_target"])
+        targets.append(agent.run_update(FixedSampler(BATCH), None)["sac/q_target"])
     assert targets[0] == targets[1] != targets[2]
 
 
@@ -97,16 +103,22 @@ def test_one_encoder_serves_actor_heads_and_target(detach):
     encoder = agent.policy.actor.encoder
     assert all(trunk.encoder is encoder for trunk in (*agent.critic.values, *agent.target_critic.values))
     before = encoder.layers[0].linear.weight.detach().clone()
-    agent.update(Experience(replay=Rows(random_transitions(CLOUD_SPEC, 8))))
+    agent.run_update(FixedSampler(random_transitions(CLOUD_SPEC, 8)), None)
     steps = (encoder.layers[0].linear.weight.detach() - before).abs().max() / ADAM["lr"]
     assert steps == pytest.approx(1 if detach else 2, rel=0.01)
 
 
 def test_demonstrations_make_up_their_share_of_each_batch():
     agent = make_agent("SAC", demo_ratio=0.5, demo_schedule=dict(type="linear"), gamma=0)
-    assert agent.needs_demos and "next_obs" in agent.demo_fields and not make_agent("SAC").needs_demos
-    replay, demos = (Rows(dataclasses.replace(BATCH, rewards=torch.full((8,), r))) for r in (0.0, 1.0))
-    shares = [agent.update(Experience(None, replay, demos, done))["sac/q_target"] for done in (0, 0.5, 1)]
+    assert (
+        agent.needs_demos
+        and "next_obs" in agent.demo_request(agent.cfg).fields
+        and not make_agent("SAC").needs_demos
+    )
+    replay, demos = (
+        FixedSampler(dataclasses.replace(BATCH, rewards=torch.full((8,), r))) for r in (0.0, 1.0)
+    )
+    shares = [agent.run_update(replay, demos, done)["sac/q_target"] for done in (0, 0.5, 1)]
     assert shares == [0.5, 0.25, 0] and replay.requests == [4, 6, 8]
 
 
@@ -115,24 +127,23 @@ def test_only_the_demonstrations_are_imitated(micro_batch_size):
     agent = make_agent("SAC", demo_ratio=0.5, imitation_coeff=100, micro_batch_size=micro_batch_size)
     shown = torch.full_like(BATCH.actions, 0.5)
     replay, demos = (
-        Rows(dataclasses.replace(BATCH, actions=actions), shuffled=False) for actions in (-shown, shown)
+        FixedSampler(dataclasses.replace(BATCH, actions=actions), shuffled=False)
+        for actions in (-shown, shown)
     )
 
     def error():
         return (agent.policy(BATCH.obs) - shown)[:4].square().sum().item() / 8
 
     before = error()
-    assert agent.update(Experience(None, replay, demos))["sac/imitation_loss"] == pytest.approx(
-        before, rel=1e-5
-    )
+    assert agent.run_update(replay, demos)["sac/imitation_loss"] == pytest.approx(before, rel=1e-5)
     for _ in range(5):
-        agent.update(Experience(None, replay, demos))
+        agent.run_update(replay, demos)
     assert error() < before
 
 
 def test_observing_feeds_the_normaliser():
     agent = make_agent("SAC", obs_norm=True)
-    agent.observe(BATCH, 0)
+    agent.observe(Rollout.from_transitions(BATCH), 0)
     assert_same(agent.policy.normalizer.stats.mean, BATCH.obs["state"].mean(0), 1e-6)
 
 
@@ -142,7 +153,7 @@ def test_discrete_actions_are_refused():
 
 
 def test_gail_takes_every_key_of_sac():
-    assert config_parameters(SAC)[0].keys() <= config_parameters(GAIL)[0].keys()
+    assert SAC.Config.model_fields.keys() <= GAIL.Config.model_fields.keys()
 
 
 @pytest.mark.parametrize("clip_reward", [False, True])
@@ -152,19 +163,19 @@ def test_gail_mixes_the_rewards(clip_reward):
     wanted = 0.3 * BATCH.rewards + 0.7 * learned
     if clip_reward:
         wanted = torch.minimum(wanted, torch.maximum(BATCH.rewards, torch.tensor(-0.5)))
-    metrics = agent.update(Experience(replay=Rows(BATCH, shuffled=False), demos=Rows(BATCH)))
+    metrics = agent.run_update(FixedSampler(BATCH, shuffled=False), FixedSampler(BATCH))
     assert metrics["gail/q_target"] == pytest.approx(wanted.mean().item(), abs=1e-6)
     assert metrics["gail/discriminator_rewards"] == pytest.approx(learned.mean().item(), abs=1e-6)
 
 
 @pytest.mark.parametrize(("by_episodes", "trained_after"), [(True, [1, 5]), (False, [2, 5])])
-def test_the_discriminator_trains_at_its_interval_on_recent_rows(by_episodes, trained_after):
+def test_the_discriminator_trains_at_its_interval_on_recent_samples(by_episodes, trained_after):
     agent = make_agent("GAIL", discriminator_update_freq=0.4, episode_based_discriminator_update=by_episodes)
-    demos, trained = Rows(BATCH), []
+    demos, trained = FixedSampler(BATCH), []
     for collection, episodes in enumerate([2, 1, 0, 0, 1, 2]):
-        agent.observe(BATCH, episodes)
+        agent.observe(Rollout.from_transitions(BATCH), episodes)
         for _ in range(2):
-            if "gail/discriminator_loss" in agent.update(Experience(replay=Rows(BATCH), demos=demos)):
+            if "gail/discriminator_loss" in agent.run_update(FixedSampler(BATCH), demos):
                 trained.append(collection)
     assert trained == trained_after and demos.requests == [4] * 4 and len(agent.recent) == 0
 
@@ -176,13 +187,13 @@ def test_gail_imitates_without_any_env_reward():
     expert = random_transitions(STATE_SPEC, 128)
     expert = dataclasses.replace(expert, actions=torch.tensor([0.6, -0.6]).expand(128, 2))
     for _ in range(150):
-        own = dataclasses.replace(expert, actions=agent.explore(expert.obs)[0])
-        agent.observe(own, 1)
-        agent.update(Experience(replay=Rows(own), demos=Rows(expert)))
-    assert (agent.policy.choose(expert.obs) - expert.actions).abs().mean() < 0.3
+        own = dataclasses.replace(expert, actions=agent.collect_actions(expert.obs, {})[0])
+        agent.observe(Rollout.from_transitions(own), 1)
+        agent.run_update(FixedSampler(own), FixedSampler(expert))
+    assert (agent.policy(expert.obs) - expert.actions).abs().mean() < 0.3
 
 
 def test_use_demo_for_policy_update_takes_a_quarter():
-    agent, demos = make_agent("GAIL", use_demo_for_policy_update=True), Rows(BATCH)
-    agent.update(Experience(replay=Rows(BATCH), demos=demos))
-    assert demos.requests == [2] and "rewards" in agent.demo_fields
+    agent, demos = make_agent("GAIL", use_demo_for_policy_update=True), FixedSampler(BATCH)
+    agent.run_update(FixedSampler(BATCH), demos)
+    assert demos.requests == [2] and "rewards" in agent.demo_request(agent.cfg).fields

@@ -238,7 +238,7 @@ def learned(name, changes):
         if hasattr(agent, "recent"):
             # A collection in which no episode ends, which only a count of collections sees.
             observe = agent.observe
-            agent.observe = lambda transitions, _, ended=seed, observe=observe: observe(transitions, ended)
+            agent.observe = lambda rollout, _, ended=seed, observe=observe: observe(rollout, ended)
         iterate(agent, seed)
         vars(agent).pop("observe", None)
     return weights(agent)

@@ -12,8 +12,8 @@ import torch
 import pyrl
 from pyrl.cli import permute_cameras
 from pyrl.cli.main import main
+from pyrl.compat import deferred_policy
 from pyrl.config.text import config_source
-from pyrl.engine import load_policy
 from tests.networks.helpers import GOLDEN_NAMES
 from tests.runs import REPOSITORY, checkpoint
 
@@ -46,7 +46,7 @@ def assert_golden_actions(policy, golden, name):
 
 @pytest.fixture(scope="module")
 def describe_each_env_once():
-    specs, describe = {}, load_policy.describe_env
+    specs, describe = {}, deferred_policy.describe_env
 
     def remembered(setup):
         return specs.get(repr(setup)) or specs.setdefault(repr(setup), describe(setup))
@@ -59,7 +59,7 @@ def describe_each_env_once():
     "name", [n if n == "pointnet_dapg" else pytest.param(n, marks=pytest.mark.slow) for n in GOLDEN_NAMES]
 )
 def test_load_policy_with_the_env(golden, name, describe_each_env_once, monkeypatch):
-    monkeypatch.setattr(load_policy, "describe_env", describe_each_env_once)
+    monkeypatch.setattr(deferred_policy, "describe_env", describe_each_env_once)
     policy = pyrl.load_policy(golden / f"{name}.ckpt", agent_of(golden, name) | dict(env_cfg=ENVS[name]))
     assert policy.spec.identity["env_name"] == "PickCube-v0"
     assert_golden_actions(policy, golden, name)
@@ -112,7 +112,7 @@ def test_evaluation_scores_the_golden_policy(golden, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.maniskill2
-def test_training_continues_with_the_stored_moments(golden, tmp_path):
+def test_training_continues_with_the_stored_optimizer_state(golden, tmp_path):
     small = ["train_cfg=dict(total_steps=4, n_steps=4)", "rollout_cfg.num_procs=1", "eval_cfg=None"]
     small += ["agent_cfg=dict(batch_size=4, num_epoch=1)", "log_cfg.tensorboard=False"]
     assert main([*five_gpu_command(golden, *small), "--work-dir", str(tmp_path)]) == 0

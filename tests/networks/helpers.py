@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pyrl.agents import build
+from pyrl.agents.bc import BC
 from pyrl.compat.weights import load_reference_policy, load_reference_weights
 from pyrl.networks.actor_critic import build_critic
-from pyrl.policies.actor import Policy, build_policy
+from pyrl.policies.base import Policy
 from pyrl.spaces import ArraySpec, EnvSpec
 
 GOLDEN_NAMES = [
@@ -38,14 +40,14 @@ def make_spec(shapes, low=(-1.0, -1.0), high=(1.0, 1.0), num_choices=None):
     return EnvSpec(obs, tuple(low), tuple(high))
 
 
-def random_obs(spec, rows, seed=0):
+def random_obs(spec, count, seed=0):
     rng = np.random.default_rng(seed)
 
-    def draw(array):
-        shape = (rows, *array.shape)
+    def sample(array):
+        shape = (count, *array.shape)
         return rng.integers(0, 256, shape) if array.dtype == "uint8" else rng.normal(size=shape)
 
-    return {key: draw(array).astype(array.dtype) for key, array in spec.obs.items()}
+    return {key: sample(array).astype(array.dtype) for key, array in spec.obs.items()}
 
 
 def as_tensors(obs):
@@ -67,6 +69,12 @@ def visuomotor(visual_nn_cfg, outputs="action_shape", inputs="16 + agent_shape")
 def agent_cfg(nn_cfg, head_cfg=None, **options):
     head_cfg = head_cfg or dict(type="GaussianHead", predict_std=False)
     return dict(actor_cfg=dict(type="ContinuousActor", nn_cfg=nn_cfg, head_cfg=head_cfg), **options)
+
+
+def build_policy(cfg, spec):
+    """The policy of any built-in agent depends on these two keys alone."""
+    keys = {key: cfg[key] for key in ("actor_cfg", "obs_norm") if key in cfg}
+    return build.build_policy(BC, build.parse_agent_cfg(BC, keys, spec)[0], spec)
 
 
 @dataclass

@@ -9,12 +9,12 @@ import torch
 
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import build_critic
-from pyrl.policies.actor import build_policy
 from pyrl.registry import WRAPPERS
 from pyrl.sim.make import make_env
 from pyrl.spaces import ArraySpec, EnvSpec
 from tests import toys  # noqa: F401
 from tests.agents.helpers import CLOUD_SPEC, STATE_SPEC, agent_cfg, mlp, network, random_obs
+from tests.networks.helpers import build_policy
 
 NAMED = replace(CLOUD_SPEC, state_names={"qpos": (0, 2), "goal": (2, 3)})
 
@@ -56,7 +56,7 @@ def test_a_policy_asks_only_for_what_its_action_depends_on(spec):
     policy, obs = build_policy(cfg, spec), random_obs(spec, 9, torch.Generator().manual_seed(0))
     policy.normalizer.update(obs)
     assert set(policy.inputs) == own
-    np.testing.assert_array_equal(policy.act({key: obs[key].numpy() for key in own}), policy.choose(obs))
+    np.testing.assert_array_equal(policy.act({key: obs[key].numpy() for key in own}), policy(obs).detach())
 
 
 @WRAPPERS.register_module(force=True)

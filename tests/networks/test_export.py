@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from pyrl.errors import InputError, RunError
-from pyrl.policies.actor import build_policy
 from pyrl.policies.export import export_policy
 from pyrl.sim.make import make_env
 from tests.networks.helpers import (
     CLOUD,
     GoldenAgent,
     agent_cfg,
+    build_policy,
     make_spec,
     mlp,
     pointnet,
@@ -87,8 +87,8 @@ def test_batch_size_and_point_count_are_free(target):
         "rgb": {"shape": ["batch", "points", 3], "dtype": "float32", "range": [0, 1]},
         "state": {"shape": ["batch", 30], "dtype": "float32"},
     }
-    for rows, points in [(1, 1), (1, 300), (5, 17)]:
-        obs = random_obs(make_spec(CLOUD | {"xyz": (points, 3), "rgb": (points, 3)}), rows)
+    for count, points in [(1, 1), (1, 300), (5, 17)]:
+        obs = random_obs(make_spec(CLOUD | {"xyz": (points, 3), "rgb": (points, 3)}), count)
         obs["rgb"] = obs["rgb"] / 255
         np.testing.assert_allclose(act(obs), policy.act(obs), rtol=0, atol=1e-4)
     assert policy.actor.encoder.layers.tuned and all(each.requires_grad for each in policy.parameters())

@@ -4,8 +4,7 @@ import torch
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import build_critic
 from pyrl.networks.pointnet.frameminers import matrix_to_quaternion, move_poses, quaternion_to_matrix
-from pyrl.policies.actor import build_policy
-from tests.networks.helpers import CLOUD, agent_cfg, as_tensors, make_spec, pointnet, random_obs
+from tests.networks.helpers import CLOUD, agent_cfg, as_tensors, build_policy, make_spec, pointnet, random_obs
 
 HALF = 0.5**0.5
 # A quarter turn about z, then a step along x.

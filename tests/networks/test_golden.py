@@ -48,11 +48,11 @@ def test_act_gives_the_golden_actions(agent):
     np.testing.assert_allclose(agent.policy.act(obs), agent.arrays["eval_action"], rtol=0, atol=1e-5)
 
 
-def test_parameters_are_in_the_order_of_the_stored_optimisers(agent):
-    for optimiser, names in agent.description["optimizer_parameters"].items():
-        if optimiser == "alpha_optim":
+def test_parameters_are_in_the_order_of_the_stored_optimizers(agent):
+    for optimizer, names in agent.description["optimizer_parameters"].items():
+        if optimizer == "alpha_optim":
             continue
-        network = agent.policy.actor if optimiser == "actor_optim" else agent.critic()
+        network = agent.policy.actor if optimizer == "actor_optim" else agent.critic()
         theirs = [own_name(name).removeprefix("actor.").removeprefix("critic.values.0.") for name in names]
         ours = [name.removeprefix("values.0.") for name, _ in network.named_parameters()]
         if not any("visual_nn" in name for name in names):

@@ -83,7 +83,7 @@ def test_gradients_reach_the_learned_transforms(feature_transform):
 
 
 @pytest.mark.parametrize("values", [32 * 7, 32 * 50, 32 * 120])
-def test_pieces_of_a_cloud_or_of_a_batch_give_the_same(monkeypatch, values):
+def test_chunks_of_a_cloud_or_of_a_batch_give_the_same(monkeypatch, values):
     monkeypatch.setattr(fused, "CPU_CHUNK_VALUES", values)
     monkeypatch.setattr(fused, "CPU_CHUNK_PAIRS", 64)
     assert_same_as_plain(trained_looking([8, 32]), clouds(5, 50))

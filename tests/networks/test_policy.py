@@ -5,13 +5,13 @@ import torch
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import build_critic
 from pyrl.networks.inputs import point_features
-from pyrl.policies.actor import build_policy
 from pyrl.registry import NETWORKS
 from tests.networks.helpers import (
     CLOUD,
     IMAGES,
     agent_cfg,
     as_tensors,
+    build_policy,
     make_spec,
     mlp,
     pointnet,
@@ -58,7 +58,7 @@ def test_act_needs_only_the_entries_in_use_and_takes_any_number_of_points(cloud_
         "state": obs["state"],
         "note": "x",
     }
-    np.testing.assert_allclose(cloud_policy.act(given), cloud_policy.choose(as_tensors(obs)), atol=1e-6)
+    np.testing.assert_allclose(cloud_policy.act(given), cloud_policy(as_tensors(obs)).detach(), atol=1e-6)
     assert cloud_policy.training
 
 
@@ -84,10 +84,10 @@ def test_act_refuses_a_wrong_observation(cloud_policy, change, message):
         cloud_policy.act(obs)
 
 
-def test_choose_is_deterministic_unless_asked_to_sample(cloud_policy):
+def test_a_step_is_deterministic_unless_asked_to_sample(cloud_policy):
     obs = as_tensors(random_obs(cloud_policy.spec, 3))
-    assert torch.equal(cloud_policy.choose(obs), cloud_policy.choose(obs))
-    assert not torch.equal(cloud_policy.choose(obs, sample=True), cloud_policy.choose(obs, sample=True))
+    assert torch.equal(cloud_policy.step(obs, {}, True)[0], cloud_policy.step(obs, {}, True)[0])
+    assert not torch.equal(cloud_policy.step(obs, {}, False)[0], cloud_policy.step(obs, {}, False)[0])
 
 
 def test_an_mlp_joins_a_dict_in_the_order_of_its_keys():
@@ -115,7 +115,9 @@ def test_image_encoders_take_any_size_and_train_every_weight(kind, size):
 def test_a_users_own_network_serves_as_encoder_or_backbone(own_networks, nn_cfg):
     policy = build_policy(agent_cfg(nn_cfg), make_spec(CLOUD))
     obs = random_obs(policy.spec, 3)
-    np.testing.assert_array_equal(policy.act(obs | {"rgb": obs["rgb"] / 255}), policy.choose(as_tensors(obs)))
+    np.testing.assert_array_equal(
+        policy.act(obs | {"rgb": obs["rgb"] / 255}), policy(as_tensors(obs)).detach()
+    )
 
 
 @pytest.mark.parametrize(

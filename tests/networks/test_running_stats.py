@@ -45,7 +45,7 @@ class ThreadGroup:
         return tensor.copy_(sum(self.parts))
 
 
-def test_ranks_with_unequal_shares_get_the_statistics_of_the_pooled_rows():
+def test_ranks_with_unequal_shares_get_the_statistics_of_the_pooled_samples():
     torch.manual_seed(0)
     alone, ranks = RunningStats(3), [RunningStats(3) for _ in range(3)]
     for sizes in ([1, 0, 7], [4, 4, 1]):

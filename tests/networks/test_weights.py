@@ -5,8 +5,7 @@ from pyrl.compat.weights import load_reference_policy, load_reference_weights
 from pyrl.errors import InputError
 from pyrl.networks.running_stats import RunningStats
 from pyrl.networks.weights import load_weights
-from pyrl.policies.actor import build_policy
-from tests.networks.helpers import GoldenAgent
+from tests.networks.helpers import GoldenAgent, build_policy
 
 
 @pytest.mark.parametrize(

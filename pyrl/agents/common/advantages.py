@@ -7,7 +7,7 @@ from pyrl.distributed import Group
 
 
 def discounted_sums(deltas: Tensor, decay: Tensor, stride: int) -> Tensor:
-    """Solve `sums[i] = deltas[i] + decay[i] * sums[i + stride]`, with nothing beyond the last row.
+    """Solve `sums[i] = deltas[i] + decay[i] * sums[i + stride]`, with nothing beyond the last sample.
 
     Each round doubles the number of steps summed, so T time steps take log2(T) rounds.
     """

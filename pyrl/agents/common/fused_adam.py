@@ -15,7 +15,7 @@ _DEFAULTS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
 
 
 class FusedAdam:
-    """Has the `param_groups`, `state` and `step` of a torch optimiser."""
+    """Has the `param_groups`, `state` and `step` of a torch optimizer."""
 
     def __init__(self, kind: str, groups: list[dict[str, Any]]) -> None:
         self._kernel = torch._fused_adam_ if kind == "Adam" else torch._fused_adamw_

@@ -72,10 +72,10 @@ class GradientStep:
         self._parts = dict(zip(parts, self._flat.split(part_sizes), strict=True))
         self._unlogged = [name for name in parts if "/" not in name]
         views = {
-            parameter: piece.as_strided(parameter.shape, parameter.stride())
-            for parameter, piece in zip(self._parameters, self._flat.split(sizes), strict=True)
+            parameter: view.as_strided(parameter.shape, parameter.stride())
+            for parameter, view in zip(self._parameters, self._flat.split(sizes), strict=True)
         }
-        # An optimiser skips the parameters that are left without a gradient.
+        # An optimizer skips the parameters that are left without a gradient.
         self._views = [(p, views.get(p)) for optimizer in optimizers for p in optimizer.named.values()]
         self._square_average = torch.zeros_like(self._flat if rms_clip else self._flat[:0])
         self._steps = self._flat.new_zeros((), dtype=torch.int64)
@@ -90,7 +90,7 @@ class GradientStep:
         self._failed_rows, self._is_checked = torch.zeros_like(self._rows), True
         self.graphs = (
             Graphed(self._add_micro_batch, "The loss", device, lambda: [self._flat, self._rows, *buffers()]),
-            Graphed(self._decide_and_step, "The optimiser", device, self._stepped_tensors),
+            Graphed(self._decide_and_step, "The optimizer", device, self._stepped_tensors),
         )
 
     def take(self, loss: Loss, parts: Iterable[tuple[Any, float]], limit: Limit | None = None) -> Report:
@@ -213,7 +213,7 @@ class GradientStep:
         for index in _maxima(names):
             terms[index] = self._rows[:, index].max()
         norm = squares.sum().sqrt()
-        if limited in names:
+        if limited in names and bound < math.inf:
             self._halted |= terms[names.index(limited)] > bound
         fails = ~(self._halted | (norm + self._rows.sum()).isfinite())
         self._failed_rows.copy_(torch.where(fails, self._rows, self._failed_rows))
@@ -231,7 +231,11 @@ class GradientStep:
 
     def _stepped_tensors(self) -> list[Tensor]:
         own = [self._flat, self._square_average, self._steps, self._halted, self._failed, self._failed_rows]
-        return [*own, *self._parameters, *(x for optimizer in self.optimizers for x in optimizer.moments())]
+        return [
+            *own,
+            *self._parameters,
+            *(x for optimizer in self.optimizers for x in optimizer.state_tensors()),
+        ]
 
     def _clip_to_rms(self, multiple: float) -> None:
         self._steps += ~self._halted

@@ -1,4 +1,4 @@
-"""The losses, as pure functions of tensors with one entry per row."""
+"""The losses, as pure functions of tensors with one entry per sample."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 def surrogate_loss(ratio: Tensor, advantages: Tensor, eps_clip: float, dual_clip: float | None) -> Tensor:
-    """PPO's clipped objective. `dual_clip` bounds what a row with a negative advantage can cost."""
+    """PPO's clipped objective. `dual_clip` bounds what a sample with a negative advantage can cost."""
     gain = torch.minimum(ratio * advantages, ratio.clamp(1 - eps_clip, 1 + eps_clip) * advantages)
     if dual_clip is not None:
         gain = torch.where(advantages < 0, torch.maximum(gain, dual_clip * advantages), gain)
@@ -29,7 +29,7 @@ def value_loss(values: Tensor, returns: Tensor, old_values: Tensor, clip: float 
 def soft_q_target(
     rewards: Tensor, discount: Tensor | float, next_q: Tensor, next_log_p: Tensor, alpha: Tensor | float
 ) -> Tensor:
-    """SAC's regression target, from the lowest of the target heads `next_q` (rows, heads)."""
+    """SAC's regression target, from the lowest of the target heads `next_q` (samples, heads)."""
     return rewards + discount * (next_q.amin(dim=-1) - alpha * next_log_p)
 
 
@@ -54,5 +54,5 @@ def discriminator_loss(expert_logits: Tensor, policy_logits: Tensor) -> Tensor:
 
 
 def discriminator_reward(logits: Tensor) -> Tensor:
-    """-log D, which grows as a row looks more like the expert's."""
+    """-log D, which grows as a sample looks more like the expert's."""
     return functional.softplus(-logits)

@@ -1,4 +1,4 @@
-"""Optimisers built from `optim_cfg`. Moments are stored by name; settings come from the config."""
+"""Optimizers built from `optim_cfg`. State is stored by parameter name; settings come from the config."""
 
 import logging
 import re
@@ -53,7 +53,7 @@ class Optimizer:
             if own and matched and not matched & self.named.keys():
                 logger.warning(
                     "%s.param_cfg: %r has no effect: its tensors are frozen, left out, or shared and so "
-                    "stepped by the critic's optimiser.",
+                    "stepped by the critic's optimizer.",
                     *(self.where, pattern.pattern),
                 )
         try:
@@ -90,14 +90,14 @@ class Optimizer:
         return isinstance(self._inner, FusedAdam)
 
     def prepare_to_skip(self) -> int:
-        """Call it before `step_unless`, outside any CUDA graph. Returns how often moments were loaded."""
+        """Call it before `step_unless`, outside any CUDA graph. Returns how often a state was loaded."""
         self._inner.send_rates()
         return self._loads
 
     def step_unless(self, skip: Tensor) -> None:
         self._inner.step(skip.float())
 
-    def moments(self) -> list[Tensor]:
+    def state_tensors(self) -> list[Tensor]:
         return [value for state in self._inner.state.values() for value in state.values()]
 
     def state_dict(self) -> dict[str, Any]:
@@ -110,20 +110,20 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["type"] == self.kind:
-            self.load_moments(state["moments"])
+            self.load_named_state(state["moments"])
         else:
-            logger.warning("%s starts afresh: the checkpoint's optimiser was %s.", self.where, state["type"])
+            logger.warning("%s starts afresh: the checkpoint's optimizer was %s.", self.where, state["type"])
         if self._scheduler is not None:
             self._scheduler.advance_to(state["scheduler_steps"])
 
-    def load_moments(self, moments: Mapping[str, Mapping[str, Any]]) -> None:
+    def load_named_state(self, by_name: Mapping[str, Mapping[str, Any]]) -> None:
         """Tensors that have no entry start afresh, and entries for tensors not trained here are dropped."""
         self._inner.state.clear()
         self._loads += 1
         for name, parameter in self.named.items():
-            if name in moments:
+            if name in by_name:
                 self._inner.state[parameter] = {
-                    key: self._placed(value, parameter, key, name) for key, value in moments[name].items()
+                    key: self._placed(value, parameter, key, name) for key, value in by_name[name].items()
                 }
 
     def _placed(self, value: Any, parameter: Tensor, key: str, name: str) -> Any:
@@ -153,7 +153,7 @@ class Optimizer:
 
     def _build(self, factory: Any, options: Cfg, scheduled: bool) -> Any:
         groups = self._groups(options)
-        # A torch scheduler accepts only torch's own optimisers.
+        # A torch scheduler accepts only torch's own optimizers.
         if not scheduled and FusedAdam.covers(self.kind, groups):
             return FusedAdam(self.kind, groups)
         on_gpu = next(iter(self.named.values())).is_cuda
@@ -174,7 +174,7 @@ class _Scheduler:
 
     def advance_to(self, steps: int) -> None:
         with warnings.catch_warnings():
-            # ManiSkill2-Learn steps the scheduler before the optimiser, which torch remarks on.
+            # ManiSkill2-Learn steps the scheduler before the optimizer, which torch remarks on.
             warnings.filterwarnings("ignore", message=".*lr_scheduler.step")
             while self.steps < steps:
                 self._inner.step()

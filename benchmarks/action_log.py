@@ -1,4 +1,4 @@
-"""Through custom_imports, makes each simulator process note its resets and actions in $PYRL_TAPES."""
+"""Through custom_imports, makes each simulator process note its resets and actions in $PYRL_ACTION_LOGS."""
 
 import os
 import pickle
@@ -10,17 +10,17 @@ from pyrl.sim.env import Env
 
 
 @cache
-def _tape() -> BinaryIO:
-    return Path(os.environ["PYRL_TAPES"], str(os.getpid())).open("wb", buffering=0)
+def _log() -> BinaryIO:
+    return Path(os.environ["PYRL_ACTION_LOGS"], str(os.getpid())).open("wb", buffering=0)
 
 
 def _reset(env: Env, seed: int, *, _reset: Any = Env.reset, **options: Any) -> Any:
-    _tape().write(pickle.dumps((id(env), "reset", (seed, options.get("exact", False)))))
+    _log().write(pickle.dumps((id(env), "reset", (seed, options.get("exact", False)))))
     return _reset(env, seed, **options)
 
 
 def _step(env: Env, action: Any, *, _step: Any = Env.step, **options: Any) -> Any:
-    _tape().write(pickle.dumps((id(env), "step", action.tobytes())))
+    _log().write(pickle.dumps((id(env), "step", action.tobytes())))
     return _step(env, action, **options)
 
 

@@ -1,4 +1,4 @@
-"""One trained step of the full recipe, on two cores, in bare steps."""
+"""One trained step of the full config, on two cores, in bare steps."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from benchmarks.paused import paused_run, pyrl_command
 
 CORES = 2
 REFERENCE_BARE_STEPS = 87
-# Four of the recipe's minibatches. The cost of a step does not fall with n_steps: see the scaling rows.
+# Four of the config's minibatches. The cost of a step does not fall with n_steps: see the scaling rows.
 STEPS = 1024
 CHANGES = {
     "train_cfg.n_steps": STEPS,
