@@ -83,10 +83,10 @@ def blaming_user_classes(kind: type[PyrlError]) -> Iterator[None]:
         frames = [
             (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _user_class(frame)
         ]
-        # Rather a method that the user wrote than one that their class inherits.
-        written = [(frame, line) for frame, line in frames if not _is_ours(frame.f_globals.get("__name__"))]
         if not frames:
             raise
+        # Rather a method that the user wrote than one that their class inherits.
+        written = [(frame, line) for frame, line in frames if _is_written_by_user(frame)]
         frame, line = (written or frames)[-1]
         raise kind(
             f"{_user_class(frame)}.{frame.f_code.co_name} raised {type(error).__name__}: "
@@ -100,6 +100,10 @@ def _user_class(frame: FrameType) -> str | None:
     if isinstance(owner, type) and not _is_ours(owner.__module__):
         return owner.__name__ if any(_is_ours(base.__module__) for base in owner.__mro__) else None
     return None
+
+
+def _is_written_by_user(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("pyrl", "torch", "pydantic")
 
 
 def _is_ours(module: object) -> bool:
