@@ -104,9 +104,9 @@ def find_config(name: str, beside: Path, named_by: str = "") -> Path:
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"The config {name!r:.200}{named_by} cannot be opened: {error}.") from error
     names = [str(path.relative_to(shipped).with_suffix("")) for path in shipped.rglob("*.py")]
-    recipes = [recipe for recipe in names if not recipe.startswith("_base_")]
+    configs = [each for each in names if not each.startswith("_base_")]
     raise InputError(
-        f"The config {name!r}{named_by} is neither a file nor a shipped config. {suggest(name, recipes)}"
+        f"The config {name!r}{named_by} is neither a file nor a shipped config. {suggest(name, configs)}"
     )
 
 

@@ -5,9 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from pyrl.agents.base import Algorithm
 from pyrl.data.demo_stream import DemoStream
@@ -28,12 +26,7 @@ class Checkpointer:
     """All ranks call `snapshot` together. Only rank 0 holds the result, and writing needs no other rank."""
 
     def __init__(
-        self,
-        job: Job,
-        group: Group,
-        algorithm: Algorithm,
-        demos: DemoStream | None,
-        hooks: Sequence[HookList],
+        self, job: Job, group: Group, algorithm: Algorithm, demos: DemoStream | None, hooks: HookList
     ) -> None:
         self._job, self._folder, self._group = job, job.folder, group
         self._algorithm, self._demos, self._hooks = algorithm, demos, hooks
@@ -79,8 +72,8 @@ class Checkpointer:
         self._is_saved = self._is_saved or label != "best"
         if keep := self._job.config.train.keep_checkpoints:
             self._folder.prune_checkpoints(keep)
-        for hooks in self._hooks if tells_hooks else ():
-            hooks.call("after_checkpoint", self._latest.progress.step, path)
+        if tells_hooks:
+            self._hooks.call("after_checkpoint", self._latest.progress.step, path)
 
     def rescue(self) -> None:
         """For a run that is ending early, from any thread. No hook runs, since one may be the cause."""
@@ -91,9 +84,7 @@ class Checkpointer:
                 logger.warning("Saved %s. --auto-resume continues from it.", self._folder.checkpoint(step))
 
     def _keep(self, checkpoint: Checkpoint, progress: RunProgress) -> None:
-        states: dict[str, Any] = {
-            name: state for hooks in self._hooks for name, state in hooks.state_dict().items()
-        }
+        states = self._hooks.state_dict()
         for name, state in states.items():
             require_plain(state, f"{name}.state_dict")
         self._latest = replace(checkpoint, progress=copy.deepcopy(progress), hooks=frozen_copy(states))

@@ -44,22 +44,23 @@ class Collector:
         """The groups of envs take turns in a fixed order, so timing never changes the result."""
         vec_env, self._size = self.vec_env, size
         self._buffer.begin(size)
+        # `offset` is the index of the sample that env 0 gives in a time step.
         under_way: dict[range, tuple[range, int]] = {}
-        for first_row in range(0, size + vec_env.num_envs, vec_env.num_envs):
+        for offset in range(0, size + vec_env.num_envs, vec_env.num_envs):
             for group in vec_env.groups:
                 if group in under_way:
                     self._finish_step(*under_way.pop(group), explore)
-                if wanted := self._stored(group, first_row):
+                if wanted := self._stored(group, offset):
                     envs = group if vec_env.lockstep else wanted
-                    self._begin_step(envs, first_row, explore)
-                    under_way[group] = envs, first_row
+                    self._begin_step(envs, offset, explore)
+                    under_way[group] = envs, offset
         return self._buffer.finish(vec_env.observe(range(vec_env.num_envs))), vec_env.pop_episodes()
 
-    def _stored(self, envs: range, first_row: int) -> range:
-        """Those of `envs` that have a row in this time step: in the last, it may not be all."""
-        return range(envs.start, min(envs.stop, self._size - first_row))
+    def _stored(self, envs: range, offset: int) -> range:
+        """Those of `envs` that have a sample in this time step: in the last, it may not be all."""
+        return range(envs.start, min(envs.stop, self._size - offset))
 
-    def _begin_step(self, envs: range, first_row: int, explore: Explore) -> None:
+    def _begin_step(self, envs: range, offset: int, explore: Explore) -> None:
         pulse.beat()
         obs = {
             key: each.to(self._device, non_blocking=True) for key, each in self.vec_env.observe(envs).items()
@@ -69,36 +70,36 @@ class Collector:
         actions, state, extras = explore(obs, state)
         if state or self._state:
             self._keep_state(envs, state, explore)
-        kept = len(self._stored(envs, first_row))
-        rows = slice(first_row + envs.start, first_row + envs.start + kept)
+        kept = len(self._stored(envs, offset))
+        samples = slice(offset + envs.start, offset + envs.start + kept)
         # Stored first: once the action is sent, the simulator overwrites the observation.
-        self._buffer.write_actions(rows, _first(obs, kept), actions[:kept], _first(extras, kept))
-        if kept < len(envs) and first_row > 0:
+        self._buffer.write_actions(samples, _first(obs, kept), actions[:kept], _first(extras, kept))
+        if kept < len(envs) and offset > 0:
             # The others step too, unrecorded, so their trajectories end where they stand now.
-            last_rows = torch.arange(rows.stop - len(envs), first_row)
-            self._buffer.end_episodes(last_rows, {key: value[kept:] for key, value in obs.items()})
+            previous = torch.arange(samples.stop - len(envs), offset)
+            self._buffer.end_episodes(previous, {key: value[kept:] for key, value in obs.items()})
         self.vec_env.step_async(envs, actions)
 
-    def _finish_step(self, envs: range, first_row: int, explore: Explore) -> None:
+    def _finish_step(self, envs: range, offset: int, explore: Explore) -> None:
         waiting = [envs]
         while waiting:
             envs = waiting.pop()
             rewards, terminated, ended, final_obs, lost = self.vec_env.step_wait(envs)
-            kept = len(self._stored(envs, first_row))
-            rows = slice(first_row + envs.start, first_row + envs.start + kept)
-            self._buffer.write_rewards(rows, rewards[:kept], terminated[:kept])
+            kept = len(self._stored(envs, offset))
+            samples = slice(offset + envs.start, offset + envs.start + kept)
+            self._buffer.write_rewards(samples, rewards[:kept], terminated[:kept])
             if count := ended.shape[0]:
                 count = count if kept == len(envs) else int((ended < kept).sum())
-                self._buffer.end_running_episodes(ended[:count] + rows.start, _first(final_obs, count))
+                self._buffer.end_running_episodes(ended[:count] + samples.start, _first(final_obs, count))
                 if self._state:
                     self._restore_state(ended.to(self._device) + envs.start)
-            # A failed simulator made no transition. Its row is taken again, from a new episode.
-            for offset in lost:
-                env = envs[offset]
-                self._buffer.end_episode_before(first_row + env)
+            # A failed simulator made no transition. Its step is taken again, from a new episode.
+            for index in lost:
+                env = envs[index]
+                self._buffer.end_episode_before(offset + env)
                 self._restore_state(env)
                 waiting.append(range(env, env + 1))
-                self._begin_step(waiting[-1], first_row, explore)
+                self._begin_step(waiting[-1], offset, explore)
 
     def _keep_state(self, envs: range, state: State, explore: Explore) -> None:
         given = {key: tuple(value.shape) for key, value in state.items()}

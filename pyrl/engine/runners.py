@@ -27,7 +27,7 @@ from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_STEPS_BETWEEN_ROWS = 1000
+_DEFAULT_N_LOG = 1000
 
 
 @dataclass
@@ -135,7 +135,7 @@ class OffPolicyRunner(_OnlineRunner):
         if not self._has_episodes:
             self._reset(seed)
         algorithm, iteration, totals = self._algorithm, Iteration(), self._plan.totals
-        periods = (self._train.n_log or _DEFAULT_STEPS_BETWEEN_ROWS, totals.n_eval, totals.n_checkpoint)
+        periods = (self._train.n_log or _DEFAULT_N_LOG, totals.n_eval, totals.n_checkpoint)
         now = step
         while now < last_step and not any(reaches_multiple(step, now, period) for period in periods):
             explore = self._random_actions if now < self._random_until else algorithm.collect_actions

@@ -28,21 +28,16 @@ def wilson_interval(successes: int, count: int) -> list[float]:
 
 def summarize(scores: Sequence[Score]) -> dict[str, Any]:
     summary: dict[str, Any] = {"num": len(scores)}
-    has_success = any(score.success_once is not None for score in scores)
-    for rate, interval, successes in (
-        ("success_rate", "success_interval", sum(bool(score.success_once) for score in scores)),
-        (
-            "success_at_end_rate",
-            "success_at_end_interval",
-            sum(bool(score.success_at_end) for score in scores),
-        ),
+    for name, outcomes in (
+        ("success", [score.success_once for score in scores]),
+        ("success_at_end", [score.success_at_end for score in scores]),
+        ("strict_success", [score.strict_success for score in scores]),
     ):
-        summary[rate] = successes / len(scores) if has_success else None
-        summary[interval] = wilson_interval(successes, len(scores)) if has_success else None
-    if any(score.strict_success is not None for score in scores):
-        successes = sum(bool(score.strict_success) for score in scores)
-        summary["strict_success_rate"] = successes / len(scores)
-        summary["strict_success_interval"] = wilson_interval(successes, len(scores))
+        if any(outcome is not None for outcome in outcomes):
+            summary[f"{name}_rate"] = outcomes.count(True) / len(scores)
+            summary[f"{name}_interval"] = wilson_interval(outcomes.count(True), len(scores))
+        elif name != "strict_success":
+            summary[f"{name}_rate"] = summary[f"{name}_interval"] = None
     for name in ("reward", "length"):
         values = [getattr(score, name) for score in scores]
         summary[f"mean_{name}"], summary[f"std_{name}"] = statistics.fmean(values), statistics.pstdev(values)

@@ -57,11 +57,10 @@ class Trainer:
         self._demos = demos = self._open_demos(device, cleanup)
         self._timer = Timer(self._rank, group, lambda: 0.0 if demos is None else demos.wait_seconds)
         cleanup.callback(self._timer.close)
-        # The loggers come after the hooks that may add metrics, or end the run.
-        self._hooks, self._loggers = self._open_hooks(hooks, cleanup)
-        self.checkpointer = Checkpointer(job, group, self.algorithm, demos, [self._hooks, self._loggers])
+        self._open_hooks(hooks, cleanup)
+        self.checkpointer = Checkpointer(job, group, self.algorithm, demos, self._hooks)
         run = self._run_info()
-        self._call("before_run", run)
+        self._hooks.call("before_run", run)
         self.runner = RUNNERS[job.config.runner](
             job, self.algorithm, demos, self._timer, cleanup, run.episode_starts
         )
@@ -80,7 +79,7 @@ class Trainer:
         self.runner.save_buffers(progress.step)
         self.checkpointer.save("final")
         result = self._job.result(progress.step, self._summary)
-        self._call("after_run", result)
+        self._hooks.call("after_run", result)
         return result
 
     def _record(self, iteration: Iteration) -> None:
@@ -98,7 +97,9 @@ class Trainer:
             "train/total_episodes": progress.episodes,
             "train/total_updates": progress.updates,
         }
-        self._hooks.call_with_metrics("after_episodes", progress.step, episodes, metrics=progress.unreported)
+        self._steering.call_with_metrics(
+            "after_episodes", progress.step, episodes, metrics=progress.unreported
+        )
 
     def _report(self) -> None:
         progress, totals = self._progress, self._job.plan.totals
@@ -118,7 +119,9 @@ class Trainer:
         measured = self._timer.measure(step - before)
         progress.seconds += measured["time/iteration"]
         row = {"step": step, "time": progress.seconds, **measured, **row}
-        if not all(self._group.gather(self._hooks.call_with_metrics("after_iteration", step, metrics=row))):
+        if not all(
+            self._group.gather(self._steering.call_with_metrics("after_iteration", step, metrics=row))
+        ):
             progress.stopped_short_of = totals.total_steps
             logger.info("A hook ends the run at step %s.", f"{step:,}")
             if not evaluates:
@@ -147,7 +150,7 @@ class Trainer:
         if progress.best_score is None or score > progress.best_score:
             progress.best_score = score
             self.checkpointer.save("best")
-        self._call("after_evaluation", step, copy.deepcopy(summary), folder)
+        self._hooks.call("after_evaluation", step, copy.deepcopy(summary), folder)
         return evaluation_metrics(summary)
 
     def _pretrain(self) -> None:
@@ -184,7 +187,7 @@ class Trainer:
             stream.load_state_dict(stored.ranks[group.rank % len(stored.ranks)]["demos"])
         return stream
 
-    def _open_hooks(self, given: Sequence[Hook], cleanup: ExitStack) -> tuple[HookList, HookList]:
+    def _open_hooks(self, given: Sequence[Hook], cleanup: ExitStack) -> None:
         job, config, is_leader = self._job, self._job.config, self._group.is_leader
         hooks: list[Hook] = []
         if config.train.curriculum_cfg is not None:
@@ -192,12 +195,13 @@ class Trainer:
         hooks += [kind(**options) for kind, options in config.hooks if is_leader or kind.every_rank]
         hooks += [hook for hook in given if is_leader or hook.every_rank]
         diagnosis = Diagnosis(job.plan, renders_on_gpu=self._rank.max_procs is not None)
-        lists = HookList(hooks), HookList([*build_loggers(config), diagnosis] if is_leader else [])
-        for each in lists:
-            for hook in each:
-                cleanup.enter_context(closing(hook))
-            each.load_state_dict(job.start.continued.hooks if job.start.continued else {})
-        return lists
+        loggers = [*build_loggers(config), diagnosis] if is_leader else []
+        self._hooks = HookList([*hooks, *loggers])
+        # The loggers see an iteration after the hooks that may add to its metrics, or end the run.
+        self._steering, self._loggers = HookList(hooks), HookList(loggers)
+        for hook in self._hooks:
+            cleanup.enter_context(closing(hook))
+        self._hooks.load_state_dict(job.start.continued.hooks if job.start.continued else {})
 
     def _run_info(self) -> RunInfo:
         job, progress = self._job, self._progress
@@ -213,10 +217,6 @@ class Trainer:
             rank=self._group.rank,
             algorithm=self.algorithm,
         )
-
-    def _call(self, event: str, *arguments: Any) -> None:
-        self._hooks.call(event, *arguments)
-        self._loggers.call(event, *arguments)
 
     def _seed_streams(self, *purpose: int | str) -> int:
         seed = derive_seed(self._progress.seed, self._group.rank, *purpose)

@@ -6,10 +6,10 @@ sections, or need the env or the plan.
 
 import logging
 from collections import defaultdict
-from functools import partial
 
 from pyrl.agents.base import Algorithm
-from pyrl.config.schema import Cfg, no_effect
+from pyrl.config.schema import Cfg, within
+from pyrl.config.schema import no_effect as idle
 from pyrl.engine.config import RunConfig
 from pyrl.engine.job import Job
 from pyrl.networks.actor_critic import ContinuousCritic
@@ -22,21 +22,21 @@ logger = logging.getLogger(__name__)
 def report_idle_keys(job: Job, algorithm: Algorithm | None) -> None:
     """There is no algorithm where a checkpoint is only evaluated."""
     config, evaluation = job.config, job.config.evaluation
-    idle = partial(no_effect, cfg=config.written)
-    if config.setup is not None:
-        _env(config.written, job.spec)
-    if evaluation and not evaluation.save_traj:
-        idle("eval_cfg.only_save_success_traj", because="save_traj is False")
-    if evaluation and not evaluation.save_video:
-        idle("eval_cfg.num_videos", "eval_cfg.video_size", "eval_cfg.fps", because="save_video is False")
-    if algorithm is not None:
-        _schedule(config)
-        _buffers(config)
-        _algorithm(job, algorithm)
+    with within("", config.written):
+        if config.setup is not None:
+            _env(config.written, job.spec)
+        if evaluation and not evaluation.save_traj:
+            idle("eval_cfg.only_save_success_traj", because="save_traj is False")
+        if evaluation and not evaluation.save_video:
+            idle("eval_cfg.num_videos", "eval_cfg.video_size", "eval_cfg.fps", because="save_video is False")
+        if algorithm is not None:
+            _schedule(config)
+            _buffers(config)
+            _algorithm(job, algorithm)
 
 
 def _schedule(config: RunConfig) -> None:
-    idle, runner, train = partial(no_effect, cfg=config.written), config.runner, config.train
+    runner, train = config.runner, config.train
     if (train.n_eval or 0) > 0 and config.evaluation is None:
         logger.warning("train_cfg.n_eval is set, but there is no eval_cfg, so nothing is evaluated.")
     if runner != "off_policy":
@@ -68,7 +68,7 @@ def _schedule(config: RunConfig) -> None:
 
 
 def _buffers(config: RunConfig) -> None:
-    idle, runner, replay = partial(no_effect, cfg=config.written), config.runner, config.replay
+    runner, replay = config.runner, config.replay
     if runner == "offline" and config.demo_key != "replay_cfg":
         idle("replay_cfg", because="it names no demonstrations, and an offline agent collects no steps")
     if replay and runner == "on_policy" and (replay.sampling.with_replacement or replay.sampling.no_random):
@@ -89,7 +89,6 @@ def _buffers(config: RunConfig) -> None:
 
 def _algorithm(job: Job, algorithm: Algorithm) -> None:
     config, totals = job.config, job.plan.totals
-    idle = partial(no_effect, cfg=config.written)
     if isinstance(algorithm.policy, ActorPolicy):
         _inputs(job.spec, algorithm)
     if config.agent.precision == "tf32" and job.plan.ranks[0].device == "cpu":
@@ -137,4 +136,4 @@ def _env(cfg: Cfg, spec: EnvSpec) -> None:
         for name, env in envs.items() if not applies else ():
             # These two values are how a config says that it wants none, or has no wish.
             written = [f"{name}.{key}" for key in keys.split() if env.get(key) not in (-1, "auto")]
-            no_effect(*written, because=f"it only applies to {subject}", cfg=cfg)
+            idle(*written, because=f"it only applies to {subject}")

@@ -1,4 +1,4 @@
-"""Starts the ranks of this machine, and stops them all when one of them stops."""
+"""Starts the ranks and joins them, and stops them all, with a checkpoint, when one of them stops."""
 
 import logging
 import os
@@ -6,40 +6,43 @@ import pickle
 import signal
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from pyrl.config.imports import CustomImports
 from pyrl.config.load import custom_imports
+from pyrl.data.formats.reading import unchanged
 from pyrl.distributed import Group, LostRankError
+from pyrl.engine.evaluator import evaluate_checkpoint
 from pyrl.engine.hooks.base import METHODS, Hook, RunInfo, RunResult
 from pyrl.engine.job import Job
+from pyrl.engine.trainer import Trainer
 from pyrl.errors import PyrlError, RunError, Stopped, blaming_user_classes
-from pyrl.launch.rank import SECONDS_TO_START, do_job, joined, wait_for_all
+from pyrl.launch import watchdog
 from pyrl.launch.session import Session, local_rank
 from pyrl.launch.signals import StopGuard
-from pyrl.launch.watchdog import (
-    CHECK_SECONDS,
-    RankMonitor,
-    check_ranks,
-    pulse_file,
-    showing_pulse,
-    watching_self,
-)
 from pyrl.sim.make import import_user_modules
 from pyrl.sim.vec.worker import logged_warnings
 from pyrl.utils.logs import logging_to_console, muted
 from pyrl.utils.processes import Child, memory_file
+from pyrl.utils.pulse import pulse
 
 logger = logging.getLogger(__name__)
 
+# Another machine may be converting demonstrations for hours. The watchdog is what notices a fault.
+_COLLECTIVE_TIMEOUT = timedelta(hours=24)
+# To meet the other ranks; and to build a batched env, whose first use downloads a library.
+_SECONDS_TO_START = 600
+_POLL_SECONDS = 0.05
 _SECONDS_TO_SAVE = 18.0
 
 _Outcome = RunResult | PyrlError | Stopped
@@ -73,16 +76,92 @@ def run_ranks(job: Job, session: Session) -> RunResult:
         return _run_children(job, session)
     os.sched_setaffinity(0, session.cpus()[local_rank()])
     if session.torchrun is None:
-        session.cleanup.enter_context(watching_self(session.guard.fail))
-    return do_job(
+        session.cleanup.enter_context(watchdog.watching_self(session.guard.fail))
+    return _do_job(
         job, session.torchrun or Group(), session.guard, session.options.debug, session.options.hooks
     )
+
+
+def _do_job(job: Job, group: Group, guard: StopGuard, debug: bool, hooks: Sequence[Hook]) -> RunResult:
+    device = torch.device(job.plan.ranks[group.rank].device)
+    # A debugger may hold a rank for any time.
+    pulse.set_timeout(None if debug else job.config.train.stall_timeout)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with blaming_user_classes(RunError), torch.autograd.set_detect_anomaly(debug):
+        try:
+            if job.test_name is not None:
+                return job.result(job.start.progress.step, evaluate_checkpoint(job, group, device))
+            return _train(job, group, device, guard, hooks)
+        except torch.cuda.OutOfMemoryError as error:
+            raise RunError(
+                f"{device} ran out of memory. Set agent_cfg.micro_batch_size to accumulate the gradient over "
+                f"smaller batches, with the same result. ({str(error).partition('. ')[2][:200]})"
+            ) from error
+
+
+def _train(
+    job: Job, group: Group, device: torch.device, guard: StopGuard, hooks: Sequence[Hook]
+) -> RunResult:
+    with ExitStack() as cleanup:
+        with pulse.allowing(_SECONDS_TO_START), unchanged(job.data.stamps):
+            trainer = Trainer(job, group, device, cleanup, hooks)
+        guard.rescue = trainer.checkpointer.rescue
+        try:
+            return trainer.run()
+        except BaseException:
+            guard.hold()
+            try:
+                trainer.checkpointer.rescue()
+            except PyrlError as error:
+                logger.warning("The last iteration could not be saved. %s", error)
+            raise
+
+
+@contextmanager
+def _joined(store: dist.Store, group: Group, on_gpus: bool) -> Iterator[None]:
+    # NCCL connects at the first collective on a GPU, by when `_do_job` has chosen that GPU.
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=group.rank, world_size=group.size, timeout=_COLLECTIVE_TIMEOUT
+    )
+    yield
+    group.gather(None)
+    # Only after success: with a dead peer this can block.
+    dist.destroy_process_group()
+
+
+def _wait_for_all(store: dist.Store, group: Group) -> None:
+    """Until the ranks have met there is no heartbeat, and joining would wait as long as a collective does."""
+    store.set(f"here/{group.rank}", "")
+    waited = 0.0
+    while absent := [rank for rank in range(group.size) if not store.check([f"here/{rank}"])]:
+        if waited > _SECONDS_TO_START:
+            raise LostRankError(
+                f"Rank {absent[0]} did not start within {_SECONDS_TO_START} s. See its own log."
+            )
+        time.sleep(_POLL_SECONDS)
+        waited += _POLL_SECONDS
+
+
+@contextmanager
+def join_torchrun(device: str, guard: StopGuard) -> Iterator[Group]:
+    shared, rank, size = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart of its workers.
+    attempt = f"pyrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    store, group = dist.PrefixStore(attempt, shared), Group(rank, size)
+    _wait_for_all(store, group)
+    with (
+        watchdog.heartbeat(f"{attempt}/heartbeat", group, guard.fail),
+        _joined(store, group, device != "cpu" and torch.cuda.is_available()),
+    ):
+        yield group
 
 
 def _run_children(job: Job, session: Session) -> RunResult:
     log, cpus, hooks = session.log, session.cpus(), () if job.test_name else session.options.hooks
     children: list[Child] = []
-    monitors: dict[int, RankMonitor] = {}
+    monitors: dict[int, watchdog.RankMonitor] = {}
     outcomes: dict[int, _Outcome] = {}
     environment = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
     with ExitStack() as files:
@@ -105,14 +184,17 @@ def _run_children(job: Job, session: Session) -> RunResult:
         )
         try:
             for rank in range(job.plan.world_size):
-                pulse = files.enter_context(pulse_file())
-                children.append(Child(_rank_main, (rank, cpus[rank], pulse), environment, (store, pulse)))
-                monitors[rank] = RankMonitor(children[-1].pid, pulse)
-                monitors[rank].pulse.set_timeout(SECONDS_TO_START)
+                pulse_fd = files.enter_context(watchdog.pulse_file())
+                children.append(
+                    Child(_rank_main, (rank, cpus[rank], pulse_fd), environment, (store, pulse_fd))
+                )
+                monitors[rank] = watchdog.RankMonitor(children[-1].pid, pulse_fd)
+                monitors[rank].pulse.set_timeout(_SECONDS_TO_START)
             for child in children:
                 child.send(arguments)
             while len(outcomes) < len(children) and all(isinstance(o, RunResult) for o in outcomes.values()):
-                if error := check_ranks({rank: m for rank, m in monitors.items() if rank not in outcomes}):
+                running = {rank: monitor for rank, monitor in monitors.items() if rank not in outcomes}
+                if error := watchdog.check_ranks(running):
                     raise error
                 _serve(children, outcomes, hooks)
         finally:
@@ -130,7 +212,7 @@ def _run_children(job: Job, session: Session) -> RunResult:
 def _serve(children: list[Child], outcomes: dict[int, _Outcome], hooks: Sequence[Hook]) -> None:
     """Wait a moment for ranks to end, or to call a hook."""
     running = {child.channel: rank for rank, child in enumerate(children) if rank not in outcomes}
-    for channel in wait(list(running), timeout=CHECK_SECONDS):
+    for channel in wait(list(running), timeout=watchdog.CHECK_SECONDS):
         assert isinstance(channel, Connection)
         rank = running[channel]
         try:
@@ -190,7 +272,7 @@ def _stop(children: list[Child], outcomes: dict[int, _Outcome], hooks: Sequence[
         child.end()
 
 
-def _rank_main(channel: Connection, rank: int, cpus: list[int], pulse: int) -> None:
+def _rank_main(channel: Connection, rank: int, cpus: list[int], pulse_fd: int) -> None:
     os.sched_setaffinity(0, cpus)
     arguments: _RankArguments = channel.recv()
     outcome: Any
@@ -198,7 +280,7 @@ def _rank_main(channel: Connection, rank: int, cpus: list[int], pulse: int) -> N
         with (
             logging_to_console(arguments.console_level, rank) as log,
             StopGuard() as guard,
-            showing_pulse(pulse),
+            watchdog.showing_pulse(pulse_fd),
         ):
             log.write_to(arguments.log_path)
             logged_warnings.update(arguments.logged_warnings)
@@ -207,10 +289,10 @@ def _rank_main(channel: Connection, rank: int, cpus: list[int], pulse: int) -> N
             job: Job = pickle.loads(arguments.job)
             group = Group(rank, job.plan.world_size)
             store = dist.FileStore(f"/proc/self/fd/{arguments.store_fd}", -1)
-            wait_for_all(store, group)
-            with joined(store, group, job.plan.ranks[rank].device != "cpu"):
+            _wait_for_all(store, group)
+            with _joined(store, group, job.plan.ranks[rank].device != "cpu"):
                 hooks = [_remote_hook(channel, *named) for named in enumerate(arguments.hook_names)]
-                outcome = do_job(job, group, guard, arguments.debug, hooks)
+                outcome = _do_job(job, group, guard, arguments.debug, hooks)
     except (PyrlError, Stopped) as error:
         if arguments.debug:
             traceback.print_exc()

@@ -95,7 +95,7 @@ def open_session(options: RunOptions) -> Iterator[Session]:
         session, local_ranks = Session(options, log, guard, stack), None
         try:
             if under_torchrun():
-                from pyrl.launch.rank import join_torchrun
+                from pyrl.launch.ranks import join_torchrun
 
                 # Joined first, so that what is wrong on one machine stops all of them.
                 session.torchrun = stack.enter_context(join_torchrun(options.device, guard))

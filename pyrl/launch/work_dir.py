@@ -85,16 +85,11 @@ def choose_folder(
 
     Training with a `seed` continues only a run of that seed, so that a loop over seeds trains each.
     """
-    root = (
-        Path("work_dirs", agent_type, config_name)
-        if options.agent_type_first
-        else Path("work_dirs", config_name)
-    )
-    if options.work_dir is not None:
-        root = Path(options.work_dir).expanduser()
-    if options.with_agent_type or options.agent_type_first:
-        is_in_path = options.agent_type_first and options.work_dir is None
-        root = root if is_in_path else root / agent_type
+    if options.work_dir is None and options.agent_type_first:
+        root = Path("work_dirs", agent_type, config_name)
+    else:
+        root = Path("work_dirs", config_name) if options.work_dir is None else Path(options.work_dir)
+        root = root.expanduser() / (agent_type if options.with_agent_type or options.agent_type_first else "")
     root = root.absolute()
     if options.work_dir is not None and not options.dev:
         return RunDir(root), False
@@ -109,17 +104,15 @@ def choose_folder(
 
 def create_dated(folder: RunDir) -> RunDir:
     """Runs that start in the same second each get their own."""
-    for attempt in itertools.count(1):
-        path = folder.path.with_name(folder.path.name + (f"_{attempt}" if attempt > 1 else ""))
+    path, attempts = folder.path, itertools.count(2)
+    while True:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if not path.exists():
-                path.mkdir()
-                break
+            path.mkdir(parents=True)
+            return RunDir(path)
         except OSError as error:
             if not path.exists():
                 raise InputError(f"{path} cannot be made: {error.strerror}. Give a --work-dir.") from error
-    return RunDir(path)
+        path = folder.path.with_name(f"{folder.path.name}_{next(attempts)}")
 
 
 def check_folder(job: Job, options: RunOptions) -> None:

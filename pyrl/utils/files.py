@@ -43,7 +43,7 @@ def guarded_output(
         check_writable(path)
     if output.suffix not in suffixes:
         raise InputError(f"The output is {output}, but must be a file that ends in {' or '.join(suffixes)}.")
-    recipe = _digest([[_identity(source) for source in sources], settings])
+    origin = _digest([[_identity(source) for source in sources], settings])
     for path in filter(os.path.lexists, outputs):
         if path.is_dir():
             raise InputError(f"{path} is a folder, where a file is to be written. Choose another name.")
@@ -54,7 +54,7 @@ def guarded_output(
                         f"Writing {output} would replace the input {source}. Choose another name."
                     )
     for path in filter(os.path.lexists, outputs):
-        if not force and (earlier := _recipe_of(path)) != recipe:
+        if not force and (earlier := _origin_of(path)) != origin:
             why = "was made from other inputs or settings" if earlier else "is not pyrl's, or was edited"
             raise InputError(f"{path} exists, and {why}. Choose another name, or add --force to replace it.")
     if not force:
@@ -67,7 +67,7 @@ def guarded_output(
     for path in outputs:
         # Without its receipt, an output merely needs --force the next time.
         with suppress(OSError, RunError):
-            write_text(_receipt(path), json.dumps({"recipe": recipe, "stamp": stamp(path)}))
+            write_text(_receipt(path), json.dumps({"recipe": origin, "stamp": stamp(path)}))
 
 
 def stamp(path: Path) -> list[int]:
@@ -77,12 +77,12 @@ def stamp(path: Path) -> list[int]:
 
 
 def _identity(source: Path) -> Any:
-    """What pyrl made is known by its recipe, so that a chain of commands can be run twice."""
+    """What pyrl made is known by its origin, so that a chain of commands can be run twice."""
     real = Path(os.path.realpath(source))
-    return (_recipe_of(real) or [real, stamp(real)]) if os.path.isfile(real) else real  # noqa: PTH113
+    return (_origin_of(real) or [real, stamp(real)]) if os.path.isfile(real) else real  # noqa: PTH113
 
 
-def _recipe_of(path: Path) -> str | None:
+def _origin_of(path: Path) -> str | None:
     with suppress(OSError, ValueError):
         receipt = json.loads(_receipt(path).read_bytes())
         if receipt["stamp"] == stamp(path):
