@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pyrl
-from tests.runs import REPOSITORY, assert_same_agent, checkpoint, rows, run_command
+from tests.runs import REPOSITORY, assert_same_agent, checkpoint, rows, run_command, toy_config
 from tests.toys import write_reach_demos
 
 EXAMPLES = REPOSITORY / "examples"
@@ -144,3 +144,18 @@ def test_td3_solves_pendulum_on_two_ranks(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert rows(tmp_path)[-1]["test/mean_reward"] > -300
+
+
+def test_the_algorithm_of_the_extending_page_learns(tmp_path):
+    page = (REPOSITORY / "docs/extending.md").read_text()
+    (tmp_path / "reinforce.py").write_text(re.search(r"# reinforce.py\n(.*?)```", page, re.DOTALL)[1])
+    cfg = toy_config(
+        {"train_cfg": dict(total_steps=4000, n_steps=100), "agent_cfg.actor_cfg.optim_cfg.lr": 0.02}
+    )
+    cfg["agent_cfg"] = dict(
+        type="Reinforce", batch_size=100, obs_norm=True, actor_cfg=cfg["agent_cfg"]["actor_cfg"]
+    )
+    cfg["custom_imports"] = dict(imports=["reinforce", "tests.toys"], paths=[str(tmp_path), str(REPOSITORY)])
+    pyrl.run(cfg, work_dir=tmp_path / "run", seed=0)
+    returns = [row["env/rewards_mean"] for row in rows(tmp_path / "run")]
+    assert np.mean(returns[-5:]) > np.mean(returns[:5]) + 5
