@@ -150,10 +150,14 @@ def test_the_algorithm_of_the_extending_page_learns(tmp_path):
     page = (REPOSITORY / "docs/extending.md").read_text()
     (tmp_path / "reinforce.py").write_text(re.search(r"# reinforce.py\n(.*?)```", page, re.DOTALL)[1])
     cfg = toy_config(
-        {"train_cfg": dict(total_steps=4000, n_steps=100), "agent_cfg.actor_cfg.optim_cfg.lr": 0.02}
+        {
+            "train_cfg": dict(total_steps=30_000, n_steps=1000),
+            "agent_cfg.actor_cfg.optim_cfg.lr": 0.02,
+            "rollout_cfg.envs_per_proc": 40,
+        }
     )
     cfg["agent_cfg"] = dict(
-        type="Reinforce", batch_size=100, obs_norm=True, actor_cfg=cfg["agent_cfg"]["actor_cfg"]
+        type="Reinforce", batch_size=1000, obs_norm=True, actor_cfg=cfg["agent_cfg"]["actor_cfg"]
     )
     cfg["custom_imports"] = dict(imports=["reinforce", "tests.toys"], paths=[str(tmp_path), str(REPOSITORY)])
     pyrl.run(cfg, work_dir=tmp_path / "run", seed=0)
