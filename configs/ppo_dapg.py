@@ -1,4 +1,4 @@
-# DAPG+PPO on PickCube from point clouds: the full recipe.
+# DAPG+PPO on PickCube from point clouds: the full-size config.
 # Sizes and schedule are written per GPU, so 5 GPUs mean 15 simulators, 40,000 steps an update,
 # a minibatch of 1,280 and 25e6 steps in all. --dry-run prints the table for your GPUs.
 _base_ = ["_base_/ppo_pointnet.py", "_base_/pickcube_pointcloud.py", "_base_/evaluation.py"]

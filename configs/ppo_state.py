@@ -3,7 +3,7 @@ _base_ = ["_base_/ppo_mlp.py", "_base_/pickcube_state.py", "_base_/evaluation.py
 
 scale_cfg = dict(sizes="total", schedule="total")
 
-# The task takes about 25 steps, so short training episodes waste less on going nowhere.
+# The task takes about 25 steps, so short training episodes waste fewer steps on failures.
 # Evaluation keeps the task's own limit of 200.
 env_cfg = dict(horizon=50)
 eval_cfg = dict(env_cfg=dict(horizon=None))

@@ -1,4 +1,4 @@
-# The full recipe, shrunk to a few minutes on two CPU cores: record, clone, DAPG+PPO, evaluate.
+# ppo_dapg.py, shrunk to a few minutes on two CPU cores: record, clone, DAPG+PPO, evaluate.
 _base_ = "ppo_dapg.py"
 
 scale_cfg = dict(sizes="total", schedule="total")
@@ -10,7 +10,7 @@ agent_cfg = dict(
     clone_cfg=dict(steps=3000, batch_size=64, lr=1e-3),
     demo_replay_cfg=dict(record=dict(num=300)),
     actor_cfg=dict(
-        # Little noise and small steps, so that PPO refines the cloned policy instead of undoing it.
+        # Low exploration noise and learning rate, so that PPO does not undo the cloned policy.
         head_cfg=dict(init_log_std=-2),
         optim_cfg=dict(lr=3e-5),
         nn_cfg=dict(

@@ -8,7 +8,7 @@ agent_cfg = dict(
     gamma=0.99,
     batch_size=256,
     num_epoch=10,
-    # In Gymnasium a termination ends the rewards, which is often all that makes failure bad.
+    # Do not bootstrap after a termination: in many Gymnasium tasks it is the only penalty for failure.
     ignore_dones=False,
     lr_schedule=dict(type="linear"),
     actor_cfg=dict(
@@ -21,5 +21,5 @@ agent_cfg = dict(
 )
 
 train_cfg = dict(total_steps=60_000, n_steps=2000, n_checkpoint=20_000)
-# Such envs step faster than a process can be told to step them, so each process holds several.
+# A step of such an env costs less than the message that asks for it, so each process holds several envs.
 rollout_cfg = dict(type="Rollout", num_procs=2, envs_per_proc=4, reset_each_iteration=False)

@@ -34,7 +34,7 @@ agent_cfg = dict(
                 zero_init_output=True,
             ),
         ),
-        # The shared encoder is stepped once, by the critic's optimiser.
+        # The shared encoder is stepped once, by the critic's optimizer.
         optim_cfg=dict(type="Adam", lr=3e-4, param_cfg={"(.*?)visual_nn(.*?)": None}),
     ),
     critic_cfg=dict(

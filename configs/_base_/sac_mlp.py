@@ -2,7 +2,7 @@ agent_cfg = dict(
     type="SAC",
     batch_size=256,
     gamma=0.95,
-    # A termination ends the rewards, which is often all that makes failure bad.
+    # Do not bootstrap after a termination: in many tasks it is the only penalty for failure.
     ignore_dones=False,
     update_coeff=0.005,
     alpha=0.2,

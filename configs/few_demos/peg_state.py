@@ -9,7 +9,7 @@ agent_cfg = dict(
     num_epoch=4,
     clone_cfg=dict(steps=15_000, batch_size=128, loss_type="l1_loss"),
     demo_replay_cfg=dict(record=dict(num=300, noise=0.02)),
-    # The hole leaves 3 mm of play, and a noise of 1 is 100 mm.
+    # An action of 1 moves the hand 100 mm, so this noise is about 3 mm: the clearance of the hole.
     actor_cfg=dict(head_cfg=dict(init_log_std=-3.5), optim_cfg=dict(lr=3e-6)),
 )
 

@@ -1,11 +1,11 @@
-# PickCube from state and five scripted demonstrations: SAC, whose first episodes start from their states.
+# PickCube from state and five scripted demonstrations: SAC with a reverse curriculum.
 _base_ = "../sac/pickcube_state.py"
 
 # Success is the only reward, so no shaped one has to be designed.
 env_cfg = dict(reward_mode="sparse")
 
-# Five episodes can be memorised through any of the state's 51 numbers. So the networks read only the
-# fingers, the hand's tilt, and the ways from hand to cube and from cube to goal.
+# With all 51 numbers of the state, the networks would overfit five episodes. So they read only the finger
+# positions, the hand's tilt, and the offsets from hand to cube and from cube to goal.
 _read = [7, 8, 28, 30, 31, 45, 46, 47, 48, 49, 50]
 
 agent_cfg = dict(

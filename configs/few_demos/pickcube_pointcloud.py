@@ -1,7 +1,7 @@
 # PickCube from point clouds and 20 scripted demonstrations: clone them, then improve with DAPG+PPO.
 _base_ = "../quickstart.py"
 
-# The robot is grey, so the 32 points that are left show the cube. The goal is in the state.
+# ThinCloud drops the grey robot, so its 32 points show the cube. The goal is in the state.
 env_cfg = dict(
     horizon=50,
     n_points=600,
@@ -10,8 +10,8 @@ env_cfg = dict(
 )
 eval_cfg = dict(env_cfg=dict(horizon=None))
 
-# Twenty episodes can be memorised through the arm's joints. So beside PointNet's 128 features, the actor
-# reads only the two fingers and the goal as the hand sees it.
+# Given the arm's joints, the actor would overfit twenty episodes. So beside PointNet's 128 features, it
+# reads only the two finger positions and the goal in the hand's frame.
 _read = ["features", "state[7:9]", "state[24:27]"]
 
 agent_cfg = dict(

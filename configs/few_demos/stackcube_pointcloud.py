@@ -1,7 +1,7 @@
 # StackCube from point clouds: clone scripted demonstrations, then refine with DAPG+PPO.
 _base_ = "../quickstart.py"
 
-# The robot is grey, so the 64 points that are left show the two cubes.
+# ThinCloud drops the grey robot, so its 64 points show the two cubes.
 env_cfg = dict(
     env_name="StackCube-v0",
     n_goal_points=-1,
@@ -11,7 +11,7 @@ env_cfg = dict(
 
 agent_cfg = dict(
     clone_cfg=dict(steps=30_000, lr=2e-3, loss_type="l1_loss"),
-    # Thinned, they are small enough to hold whole.
+    # With 64 points a cloud, all demonstrations fit in memory.
     demo_replay_cfg=dict(record=dict(num=1000), capacity=-1, dynamic_loading=False),
     actor_cfg=dict(
         head_cfg=dict(init_log_std=-2.5),

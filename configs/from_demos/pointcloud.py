@@ -20,7 +20,7 @@ agent_cfg = dict(
         augment=dict(tries=500),
     ),
     actor_cfg=dict(
-        # Little noise and small steps, so that PPO refines the cloned policy instead of undoing it.
+        # Low exploration noise and learning rate, so that PPO does not undo the cloned policy.
         head_cfg=dict(init_log_std=-2.5),
         optim_cfg=dict(lr=1e-5),
         nn_cfg=dict(
@@ -30,7 +30,7 @@ agent_cfg = dict(
         ),
     ),
     critic_cfg=dict(
-        # This also steps the shared encoder.
+        # This optimizer also trains the shared encoder.
         optim_cfg=dict(lr=1e-5),
         nn_cfg=dict(mlp_cfg=dict(mlp_spec=["128 + agent_shape", 256, 256, 1])),
     ),

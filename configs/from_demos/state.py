@@ -19,7 +19,7 @@ agent_cfg = dict(
         # The tries are shared among the demonstrations, and each gets at least one.
         augment=dict(tries=300),
     ),
-    # Little noise and small steps, so that PPO refines the cloned policy instead of undoing it.
+    # Low exploration noise and learning rate, so that PPO does not undo the cloned policy.
     actor_cfg=dict(head_cfg=dict(init_log_std=-3.5), optim_cfg=dict(lr=3e-6)),
 )
 

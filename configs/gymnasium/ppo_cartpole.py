@@ -4,5 +4,5 @@ _base_ = "../_base_/ppo_gymnasium.py"
 env_cfg = dict(env_name="CartPole-v1")
 
 agent_cfg = dict(actor_cfg=dict(head_cfg=dict(_delete_=True, type="CategoricalHead")))
-# CartPole draws with pygame, which pyrl does not install.
+# CartPole renders with pygame, which pyrl does not install.
 eval_cfg = dict(save_video=False)

@@ -4,7 +4,7 @@ _base_ = "../_base_/ppo_gymnasium.py"
 
 env_cfg = dict(env_name="InvertedPendulum-v5")
 
-# Noise is a share of the actions' range, of which balancing uses little.
+# Exploration noise scales with the action range, and balancing needs only a small part of that range.
 agent_cfg = dict(actor_cfg=dict(head_cfg=dict(init_log_std=-2)))
-# MuJoCo draws with OpenGL, which a server may lack.
+# MuJoCo renders with OpenGL, which a server may lack.
 eval_cfg = dict(save_video=False)

@@ -1,5 +1,5 @@
-# ppo_dapg.py on ManiSkill3's batched simulation. Each GPU of --gpu-ids steps and draws 256 instances.
-# Sizes and schedule are written per GPU. These settings have never run on a card.
+# ppo_dapg.py on ManiSkill3's batched simulation. Each GPU of --gpu-ids steps and renders 256 instances.
+# Sizes and schedule are written per GPU. These settings are not tuned.
 _base_ = ["../_base_/ppo_pointnet.py", "../_base_/pickcube_pointcloud.py", "../_base_/evaluation.py"]
 
 env_cfg = dict(env_name="PickCube-v1", sim_backend="gpu")
@@ -13,5 +13,5 @@ agent_cfg = dict(
 
 rollout_cfg = dict(type="Rollout", num_envs=256)
 train_cfg = dict(n_steps=32 * 256, total_steps=600 * 32 * 256, n_eval=1e6, n_checkpoint=5e5)
-# Each of these processes simulates on the CPU, and takes memory on the card to draw.
+# Each evaluation process simulates on the CPU, and takes GPU memory to render.
 eval_cfg = dict(num_procs=5)

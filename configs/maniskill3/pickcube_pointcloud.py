@@ -1,7 +1,7 @@
-# The point-cloud quick start on ManiSkill3. Without a GPU its camera draws in software, so all is smaller.
+# The point-cloud quick start on ManiSkill3. Without a GPU it renders in software, so the run is shorter.
 _base_ = "../quickstart.py"
 
-# The one camera sees the cube in a few dozen pixels, so more of them are kept.
+# The one camera sees the cube in a few dozen pixels, so the cloud has more points than in quickstart.py.
 env_cfg = dict(env_name="PickCube-v1", n_points=480)
 
 agent_cfg = dict(clone_cfg=dict(steps=1500), demo_replay_cfg=dict(record=dict(num=100)))

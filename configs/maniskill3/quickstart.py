@@ -10,7 +10,7 @@ agent_cfg = dict(
     num_epoch=2,
     clone_cfg=dict(steps=4000, batch_size=128, lr=1e-3),
     demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=200)),
-    # Little noise and small steps, so that PPO refines the cloned policy instead of undoing it.
+    # Low exploration noise and learning rate, so that PPO does not undo the cloned policy.
     actor_cfg=dict(head_cfg=dict(init_log_std=-2), optim_cfg=dict(lr=3e-5)),
 )
 

@@ -17,5 +17,5 @@ agent_cfg = dict(
 train_cfg = dict(total_steps=10_000, warm_steps=1000, n_steps=8, n_updates=8, n_eval=2000, n_checkpoint=5000)
 rollout_cfg = dict(type="Rollout", num_procs=2)
 replay_cfg = dict(type="ReplayMemory", capacity=100_000)
-# Pendulum draws with pygame, which pyrl does not install.
+# Pendulum renders with pygame, which pyrl does not install.
 eval_cfg = dict(save_video=False)

@@ -3,7 +3,7 @@ _base_ = ["../_base_/sac_mlp.py", "../_base_/pickcube_state.py", "../_base_/eval
 
 scale_cfg = dict(sizes="total", schedule="total")
 
-# A demonstration takes about 20 steps, so short training episodes waste less on going nowhere.
+# A demonstration takes about 20 steps, so short training episodes waste fewer steps on failures.
 env_cfg = dict(horizon=40)
 eval_cfg = dict(env_cfg=dict(horizon=200))
 
@@ -13,14 +13,14 @@ agent_cfg = dict(
     # ManiSkill's episodes terminate on success, after which the reward is at its highest.
     ignore_dones=True,
     alpha=0.05,
-    # Success needs the arm at rest, which the usual noise would rarely allow.
+    # Success needs the arm at rest, which the noise of the default target entropy would rarely allow.
     target_entropy=-12,
     update_coeff=0.01,
     backup_entropy=False,
     obs_norm=True,
     lr_schedule=dict(type="cosine", start=0.5, final=0.05),
     demo_ratio=0.5,
-    # Without it, the policy often comes to rest short of the goal, at a false peak of Q.
+    # Without this imitation loss, the policy often stops short of the goal, where Q is overestimated.
     imitation_coeff=10,
     demo_replay_cfg=dict(type="ReplayMemory", record=dict(num=100)),
     alpha_optim_cfg=dict(lr=1e-3),
