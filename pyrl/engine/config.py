@@ -158,7 +158,10 @@ def parse_config(
     parse("demos", StockBufferConfig.parse, demo_key, demos.get(demo_key))
     parse("rollout", RolloutConfig.parse, "rollout_cfg", cfg.get("rollout_cfg"))
     if demo_key != "replay_cfg":
-        parse("replay", BufferConfig.parse, "replay_cfg", cfg.get("replay_cfg"))
+        # A rollout is stored by pyrl itself, so a user's class would never be built.
+        holds_rollout = "algorithm" in parts and algorithm.runner == "on_policy"
+        buffer = StockBufferConfig if holds_rollout else BufferConfig
+        parse("replay", buffer.parse, "replay_cfg", cfg.get("replay_cfg"))
     parse("evaluation", EvalConfig.parse, "eval_cfg", cfg.get("eval_cfg"))
     parse("hooks", parse_hooks, "custom_hooks", cfg.get("custom_hooks"))
     problems.raise_if_any()

@@ -158,7 +158,7 @@ def test_a_section_that_another_config_turns_off_is_not_called_unset():
     assert differences({"a": {"b": 1}}, {"a": None}) == {"a": ["(a section)", None], "a.b": [1, "(not set)"]}
 
 
-def test_the_full_recipe_has_the_values_of_the_five_gpu_config(golden):
+def test_the_full_config_has_the_values_of_the_five_gpu_config(golden):
     changed = differences(load_config(golden / "five_gpu_config.py"), load_config("ppo_dapg"))
     demos = "agent_cfg.demo_replay_cfg"
     assert set(changed) == {

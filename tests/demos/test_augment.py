@@ -229,7 +229,7 @@ def test_the_source_is_never_the_output(raw, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("own_file", [True, False], ids=["a user's file from clouds", "planned from state"])
-def test_a_recipe_retraces_once_then_clones_and_runs_ppo(own_file, raw, tmp_path, monkeypatch):
+def test_a_config_retraces_once_then_clones_and_runs_ppo(own_file, raw, tmp_path, monkeypatch):
     monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path / "cache"))
     options = {
         **({f"{DEMOS}.buffer_filenames": str(raw), f"{DEMOS}.num_samples": 2} if own_file else {}),

@@ -39,12 +39,13 @@ def train(work_dir, monkeypatch, is_large, stop_after=None):
 def small(tmp_path_factory):
     """A run that is copied after every iteration, and so shows the right state at each step."""
     folder = tmp_path_factory.mktemp("small")
-    assert sorted(set(train(folder, pytest.MonkeyPatch, is_large=False))) == STEPS
+    # Once an iteration, and once more for model_final.
+    assert train(folder, pytest.MonkeyPatch, is_large=False) == [*STEPS, 280]
     return folder
 
 
 def test_a_large_model_is_seldom_copied_but_each_checkpoint_is_current(small, tmp_path, monkeypatch):
-    assert sorted(set(train(tmp_path, monkeypatch, is_large=True))) == [40, 120, 240, 280]
+    assert train(tmp_path, monkeypatch, is_large=True) == [40, 120, 240, 280, 280]
     for label, step in ((120, 120), (240, 240), ("final", 280)):
         progress = checkpoint(tmp_path, label)["progress"]
         assert (progress["step"], progress["rows"], progress["unreported"]) == (step, step // 40, None)

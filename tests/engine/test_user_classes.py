@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import pyrl
-from pyrl.registry import AGENTS
+from pyrl.registry import AGENTS, BUFFERS
 from tests.runs import EVALUATION, checkpoint, rows, toy_config
 
 
@@ -107,6 +107,11 @@ class Misfit(Counting):
         return obs["state"] @ torch.ones(3, 2), state
 
 
+@BUFFERS.register_module()
+class OwnReplay(pyrl.ReplayBuffer):
+    pass
+
+
 def with_policy(policy):
     return type("WithPolicy", (Base,), {"policy_class": policy})
 
@@ -128,6 +133,11 @@ def with_policy(policy):
             Base,
             {"agent_cfg.batchsize": 3},
             "agent_cfg.batchsize is not a known key of Base. Did you mean 'batch_size'",
+        ),
+        (
+            Base,
+            {"replay_cfg": dict(type="OwnReplay")},
+            "replay_cfg.type is 'OwnReplay', but only the replay_cfg of an off-policy algorithm",
         ),
         (with_policy(Stepless), {}, "Stepless has no `step"),
         (

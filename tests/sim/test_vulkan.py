@@ -51,7 +51,7 @@ def test_auto_takes_vulkan_only_on_working_hardware_and_says_why(machine, set_up
     assert chosen == backend and said in reason and backend in reason.lower()
 
 
-def test_vulkan_is_not_left_to_choose_a_card_itself(machine):
+def test_vulkan_is_not_left_to_choose_a_gpu_itself(machine):
     machine()
     with pytest.raises(InputError, match="--sim-gpu-ids"):
         choose_camera_backend("vulkan", None)
@@ -82,7 +82,7 @@ def test_a_driver_that_hangs_is_given_up(machine):
     assert not report.works and "did not finish" in report.problem
 
 
-def test_the_probe_sees_only_its_card_and_no_display(machine, monkeypatch):
+def test_the_probe_sees_only_its_gpu_and_no_display(machine, monkeypatch):
     machine("raise SystemExit(f\"{os.environ['CUDA_VISIBLE_DEVICES']} {os.environ.get('DISPLAY')}\")")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     monkeypatch.setenv("DISPLAY", ":0")
@@ -92,7 +92,7 @@ def test_the_probe_sees_only_its_card_and_no_display(machine, monkeypatch):
 @pytest.mark.parametrize(
     ("mask", "cards", "device"), [("3", True, "cuda:0"), ("", True, None), ("3", False, None)]
 )
-def test_the_renderer_is_told_the_first_card_that_the_mask_leaves(machine, monkeypatch, mask, cards, device):
+def test_the_renderer_is_told_the_first_gpu_that_the_mask_leaves(machine, monkeypatch, mask, cards, device):
     machine(cards=cards)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     assert renderer_options() == {"offscreen_only": True, **({"device": device} if device else {})}

@@ -78,7 +78,7 @@ def test_a_failed_installation_leaves_nothing(machine):
     assert bundled_driver() is None
 
 
-def test_a_named_driver_and_a_cards_own_come_before_the_software_one(machine, monkeypatch):
+def test_a_named_driver_and_a_gpu_own_come_before_the_software_one(machine, monkeypatch):
     add_installer(machine, "micromamba")
     ensure_vulkan()
     monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: True)

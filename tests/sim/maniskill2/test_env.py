@@ -201,13 +201,13 @@ def test_sapien_is_left_as_it_was(envs):
     assert type(scene.create_actor_builder()) is sapien.ActorBuilder
 
 
-def test_a_worker_imports_no_torch_and_sees_one_card_and_no_display(monkeypatch):
+def test_a_worker_imports_no_torch_and_sees_one_gpu_and_no_display(monkeypatch):
     monkeypatch.setenv("DISPLAY", ":0")
     env_cfg = dict(OPTIONS, env_name="PickCube-v0", obs_mode="pointcloud", camera_backend="embree")
     assert list(run_jobs(WorkerSetup(env_cfg, gpus=("3",)), look_around, [0], 1)) == [(False, "3", None)]
 
 
-def test_vulkan_is_started_on_the_given_card_and_not_at_all_for_states(monkeypatch):
+def test_vulkan_is_started_on_the_given_gpu_and_not_at_all_for_states(monkeypatch):
     asked = []
 
     def spy(task, options, vulkan, check):

@@ -125,7 +125,7 @@ def test_a_partial_reset_keeps_the_targets_of_the_instances_that_go_on(mode, mon
     assert not keeps_target(lambda: env._reset_some(torch.tensor([0])))
 
 
-def test_maniskill3_reads_a_ranks_backends_as_that_ranks_card(monkeypatch):
+def test_maniskill3_reads_a_ranks_backends_as_that_ranks_gpu(monkeypatch):
     monkeypatch.setattr(backend.sapien, "Device", str)
     state, cloud = (plan_task(EnvSettings.from_cfg(dict(PICK, obs_mode=m))) for m in ("state", "pointcloud"))
     gpu = torch.device("cuda:3")
@@ -168,7 +168,7 @@ def test_each_rank_draws_objects_of_its_own_and_keeps_them():
         "CUDA out of memory. Tried to allocate 2.00 GiB",
     ],
 )
-def test_a_batch_too_large_for_its_card_names_the_size_to_lower(said):
+def test_a_batch_too_large_for_its_gpu_names_the_size_to_lower(said):
     def task(**_):
         raise RuntimeError(said)
 
@@ -176,6 +176,6 @@ def test_a_batch_too_large_for_its_card_names_the_size_to_lower(said):
         build_task(replace(plan_task(EnvSettings.from_cfg(PICK)), task=task))
 
 
-def test_without_a_card_a_rank_has_one_instance_and_says_so(caplog):
+def test_without_a_gpu_a_rank_has_one_instance_and_says_so(caplog):
     assert collector_for(num_envs=4096).vec_env.num_envs == 1
     assert "has 1 instance(s) in a rank, not the 4,096" in caplog.text

@@ -39,7 +39,7 @@ def test_the_quick_start_trains_in_processes_and_films(tmp_path):
     assert len(frames) == 5 and frames[0].std() > 20
 
 
-def test_the_gpu_recipe_trains_from_point_clouds_on_the_cpu_backend(tmp_path):
+def test_the_gpu_config_trains_from_point_clouds_on_the_cpu_backend(tmp_path):
     # Each process that draws takes long over its first picture, so none records or evaluates here.
     options = {
         **SMALL,
@@ -63,7 +63,7 @@ def test_the_doctor_steps_the_simulator():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", ["gpu_state", "gpu_pointcloud"])
-def test_the_gpu_recipes_run_on_a_card(tmp_path, config):
+def test_the_gpu_configs_run_on_a_gpu(tmp_path, config):
     sizes = {**SMALL, "rollout_cfg.num_envs": 16, "train_cfg.n_steps": 512, "train_cfg.total_steps": 1024}
     options = [f"{key}={value}" for key, value in sizes.items()]
     done = run_command(

@@ -57,7 +57,7 @@ def test_a_colour_without_a_hue_is_refused(colour):
 
 
 @pytest.mark.maniskill2
-def test_the_peg_recipe_still_shows_the_holes_floor_when_the_peg_is_in_it():
+def test_the_peg_config_still_shows_the_holes_floor_when_the_peg_is_in_it():
     with closing(make_env(load_config("few_demos/peg_pointcloud")["env_cfg"])) as env:
         obs, task = env.reset(0), env.native
         expert = find_expert("PegInsertionSide-v0")(env)
