@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import os
 
     from pyrl.agents.base import Algorithm, Context  # noqa: F401
+    from pyrl.agents.common.batches import mix_batches  # noqa: F401
     from pyrl.config.load import ConfigSource
     from pyrl.data.batch import Batch, Rollout, Sampler, SampleSpec  # noqa: F401
     from pyrl.data.replay_buffer import ReplayBuffer  # noqa: F401
@@ -43,6 +44,7 @@ _LAZY = {
     "TorchVecEnv": "pyrl.sim.vec.torch_env",
     "VecEnv": "pyrl.sim.vec.base",
     "make_env": "pyrl.launch.simulators",
+    "mix_batches": "pyrl.agents.common.batches",
 }
 
 __all__ = ["InputError", "PyrlError", "RunError", "Stopped", "__version__", "load_policy", "run", *_LAZY]

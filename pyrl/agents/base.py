@@ -69,6 +69,8 @@ class Algorithm:
     runner: ClassVar[Literal["on_policy", "off_policy", "offline"]]
     # The metrics that the console shows, each with its label.
     console_metrics: ClassVar[Mapping[str, str]] = {}
+    # If set, here or in the constructor, a run without demonstrations is refused.
+    needs_demos = False
 
     @classmethod
     def build_policy(cls, cfg: Any, spec: EnvSpec) -> Policy:
@@ -101,7 +103,7 @@ class Algorithm:
         self._onlines: list[Tensor] = []
         self._prepared = lru_cache(32)(self._prepare)
         self.cloning: Cloning | None = None
-        self.needs_demos = self.runner == "offline"
+        self.needs_demos |= self.runner == "offline"
         if not cfg.obs_norm:
             no_effect("freeze_normalizer", "clone_cfg.freeze_normalizer", because="obs_norm is False")
         if cfg.precision == "tf32" and self.device.type == "cuda":
@@ -158,6 +160,11 @@ class Algorithm:
         self, name: str, network: nn.Module, cfg: Cfg | None = None, key: str = "", **options: Any
     ) -> Optimizer:
         """Without `cfg`, the `optim_cfg` of the section that built the network is used."""
+        if not isinstance(network, nn.Module):
+            raise InputError(
+                f"{type(self).__name__} gives add_optimizer a {type(network).__name__}. Give it an "
+                "nn.Module, such as an nn.ModuleList or an nn.ParameterList."
+            )
         if getattr(network, "lr_scheduler_cfg", None) is not None and "scheduler_cfg" not in options:
             logger.warning(
                 "%s has no effect: only BC reads it. Use %s.",
@@ -324,7 +331,24 @@ class Algorithm:
         for step in self.gradient_steps:
             step.check()
 
+    def check_state_is_saved(self) -> None:
+        """Refuse what a checkpoint would lose without a word."""
+        name, modules = type(self).__name__, nn.ModuleList([self.policy, *self.networks.values()])
+        saved = {*modules.parameters(), *modules.buffers()}
+        users = {f"the optimizer {key!r}": each.named.values() for key, each in self.optimizers.items()}
+        for user, tensors in {**users, "polyak_update": self._targets}.items():
+            if not saved.issuperset(tensors):
+                raise InputError(
+                    f"{name} has a network that {user} changes, but that no checkpoint would hold. Make it "
+                    "an attribute whose name does not begin with _, and use nn.ModuleList for a list."
+                )
+        if taken := self._own_state().keys() & self.extra_state().keys():
+            raise InputError(f"{name}.extra_state has the key {min(taken)!r}, which is pyrl's. Rename it.")
+
     def state_dict(self) -> dict[str, Any]:
+        return {**self._own_state(), **self.extra_state()}
+
+    def _own_state(self) -> dict[str, Any]:
         return {
             "policy": self.policy.state_dict(),
             "has_plain_actor": self.has_plain_actor,
@@ -334,7 +358,6 @@ class Algorithm:
             "normalizer_frozen": self.normalizer_frozen,
             "cloning": self.cloning and self.cloning.state_dict(),
             "cloned": self.is_cloned,
-            **self.extra_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from pyrl.agents import bc, gail, ppo, sac  # noqa: F401
 from pyrl.agents.base import Algorithm, Context, make_policy
 from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
-from pyrl.config.schema import Cfg, PositiveCount, Section, check_methods, check_value, within
+from pyrl.config.schema import Cfg, PositiveCount, Section, check_methods, check_restores, check_value, within
 from pyrl.errors import InputError
 from pyrl.policies.actor import ActorPolicy
 from pyrl.policies.base import Policy
@@ -31,6 +31,7 @@ def find_algorithm(agent_cfg: Cfg | None) -> type[Algorithm]:
         fault = "has a Config that must derive from pyrl.Algorithm.Config"
     else:
         check_methods(found, Algorithm, _OVERRIDDEN)
+        check_restores(found, "extra_state", "load_extra_state")
         return found
     raise InputError(f"agent_cfg.type names {getattr(found, '__name__', found)}, which {fault}.")
 

@@ -4,22 +4,21 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pyrl.agents.base import Context
 from pyrl.agents.common import losses
 from pyrl.agents.common.actor_critic import ActorCritic
-from pyrl.agents.common.batches import join
+from pyrl.agents.common.batches import mix_batches
 from pyrl.agents.common.gradients import Metrics, Terms
 from pyrl.agents.common.schedules import CONSTANT, Schedule
 from pyrl.config.schema import Cfg, Fraction, NonNegative, PositiveCount, invalid, key_path, no_effect
 from pyrl.data.batch import TRANSITION_FIELDS, Batch, Sampler, SampleSpec
 from pyrl.data.replay_buffer import ReplayBuffer
+from pyrl.errors import InputError
 from pyrl.registry import AGENTS
 
 logger = logging.getLogger(__name__)
@@ -97,7 +96,9 @@ class SAC(ActorCritic):
             cfg.batch_size * min(1.0, cfg.demo_share * (cfg.demo_schedule or CONSTANT)(progress))
         )
         own = replay.sample(cfg.batch_size - num_demo) if num_demo < cfg.batch_size else None
-        batch = _mixed(own, demos.sample(num_demo) if num_demo else None)
+        if not isinstance(own, Batch | None):
+            raise InputError(f"{type(replay).__name__}.sample must return a pyrl.Batch, not {own!r:.40}.")
+        batch = mix_batches(own, demos.sample(num_demo) if num_demo else None)
         is_demo = torch.arange(cfg.batch_size, device=self.device) >= cfg.batch_size - num_demo
         # The target stays in evaluation mode, as does GAIL's discriminator while it gives rewards.
         with self.training(self.optimizers["critic"], self.optimizers["actor"]):
@@ -187,14 +188,6 @@ class SAC(ActorCritic):
         super().begin_new_run()
         if not math.isclose(alpha := self.log_alpha.exp().item(), self.cfg.alpha, rel_tol=1e-6):
             logger.info("agent_cfg.alpha has no effect: tuning goes on from the checkpoint's %.3g.", alpha)
-
-
-def _mixed(own: Any, demos: Any) -> Batch:
-    """The demonstrations come last, with weight 1."""
-    if own is None or demos is None:
-        return own or demos
-    weights = None if own.weights is None else functional.pad(own.weights, (0, len(demos.actions)), value=1)
-    return replace(join(own, demos), weights=weights)
 
 
 @contextmanager

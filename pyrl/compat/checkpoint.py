@@ -10,7 +10,7 @@ from pyrl.agents.base import Algorithm
 from pyrl.agents.common.optimizers import Optimizer
 from pyrl.agents.ppo import PPO
 from pyrl.agents.sac import SAC
-from pyrl.compat.weights import load_reference_policy, load_reference_weights, own_name, without_wrapper
+from pyrl.compat.weights import load_reference_policy, load_reference_weights, own_name, with_reference_names
 from pyrl.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class ReferenceCheckpoint:
 
 
 def load_reference_algorithm(algorithm: Algorithm, checkpoint: ReferenceCheckpoint) -> None:
-    state, is_partial = without_wrapper(checkpoint.state), checkpoint.is_partial
+    state, is_partial = with_reference_names(checkpoint.state), checkpoint.is_partial
     load_reference_policy(algorithm.policy, state, is_partial)
     stored = {key.split(".")[0] for key in state if "." in key}
     # A clone is still one without its spread, which is dropped so that the config's is used.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from pyrl.compat.checkpoint import ReferenceCheckpoint
-from pyrl.compat.weights import without_wrapper
+from pyrl.compat.weights import with_reference_names
 from pyrl.config.load import custom_imports, required_section
 from pyrl.config.schema import Cfg
 from pyrl.errors import InputError, PyrlError
@@ -26,7 +26,7 @@ def policy_for_env(build: Callable[[EnvSpec], Policy], cfg: Cfg, checkpoint: Ref
         spec = describe_env(WorkerSetup(required_section(cfg, "env_cfg"), custom_imports(cfg)))
     except PyrlError as error:
         # Only shapes are needed from the env, and a robot's computer may have no simulator.
-        state = without_wrapper(checkpoint.state)
+        state = with_reference_names(checkpoint.state)
         if "actor.head.lb" not in state or "actor.head.ub" not in state:
             raise
         logger.warning(

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pyrl.compat.checkpoint import ReferenceCheckpoint
-from pyrl.compat.weights import without_wrapper
+from pyrl.compat.weights import with_reference_names
 from pyrl.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -19,9 +19,7 @@ _DROP = "None"
 
 def entries_of_algorithm(state: Mapping[str, Any]) -> dict[str, Any]:
     """The weights in the state of one of our algorithms."""
-    entries = {
-        re.sub(r"^normalizer\.stats\.", "obs_rms.", key): value for key, value in state["policy"].items()
-    }
+    entries = with_reference_names(state["policy"])
     for name, weights in state.get("networks", {}).items():
         entries |= {f"{name}.{key}": value for key, value in weights.items()}
     return entries
@@ -32,7 +30,7 @@ def entries_of_file(content: Any, path: Path) -> dict[str, Any]:
     state = content.get("state_dict", content) if isinstance(content, Mapping) else None
     if not isinstance(state, Mapping) or not any(isinstance(value, Tensor) for value in state.values()):
         raise InputError(f"{path} is a torch file, but holds no named weights. Check the path.")
-    return without_wrapper(state)
+    return with_reference_names(state)
 
 
 def merge_files(

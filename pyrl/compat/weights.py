@@ -53,7 +53,7 @@ def load_reference_weights(
 
     With `partial`, tensors that have no entry keep their values.
     """
-    state = without_wrapper(state_dict)
+    state = with_reference_names(state_dict)
     entries = _under(state, f"{prefix}.")
     if getattr(module, "shares_encoder", False):
         # A shared encoder is stored once for each user, and the actor's copy is the one that counts.
@@ -83,7 +83,7 @@ def load_reference_policy(policy: Policy, state_dict: Mapping[str, Any], partial
             f"{type(policy).__name__} has no actor_cfg, so it loads only one whole checkpoint of pyrl. "
             "Give a single file of its own, and no --resume-keys-map."
         )
-    normalized = bool(_under(without_wrapper(state_dict), "obs_rms."))
+    normalized = bool(_under(with_reference_names(state_dict), "obs_rms."))
     if normalized != (policy.normalizer is not None) and (normalized or not partial):
         raise InputError(
             f"The checkpoint was trained {'with' if normalized else 'without'} observation normalisation. "
@@ -94,9 +94,14 @@ def load_reference_policy(policy: Policy, state_dict: Mapping[str, Any], partial
         load_reference_weights(policy.normalizer.stats, state_dict, "obs_rms", partial)
 
 
-def without_wrapper(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop the "module." that DistributedDataParallel puts before the agent or one of its networks."""
-    return {re.sub(r"^(\w+\.)??module\.", r"\1", str(name)): value for name, value in state_dict.items()}
+def with_reference_names(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the "module." that DistributedDataParallel puts before the agent or one of its networks.
+
+    Weights that one of our policies saved have another name for the statistics of `obs_norm`.
+    """
+    names = (re.sub(r"^(\w+\.)??module\.", r"\1", str(name)) for name in state_dict)
+    names = (re.sub(r"^normalizer\.stats\.", "obs_rms.", name) for name in names)
+    return dict(zip(names, state_dict.values(), strict=True))
 
 
 def _under(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -174,6 +174,14 @@ def check_methods(found: type, base: type, names: Iterable[str]) -> None:
                 ) from None
 
 
+def check_restores(found: type, save: str, load: str) -> None:
+    """A class that saves state of its own, but inherits the loading, would lose it at every resume."""
+    saver = next(each for each in found.__mro__ if save in vars(each))
+    loader = next(each for each in found.__mro__ if load in vars(each))
+    if saver is not loader and issubclass(saver, loader):
+        raise InputError(f"{saver.__name__} has {save} but no {load}, so a resume would lose that. Add it.")
+
+
 def config_parameters(factory: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named parameters of `factory` with evaluated annotations, and whether it takes any key."""
     if _is_section(factory):

@@ -19,6 +19,7 @@ from pyrl.config.schema import (
     PositiveCount,
     Section,
     check_arguments,
+    check_restores,
     config_parameters,
     format_bytes,
     invalid,
@@ -155,6 +156,7 @@ class BufferConfig(Section):
                 "type",
                 f"is {name!r}, whose constructor must take the arguments capacity, spec and device.",
             ) from None
+        check_restores(buffer_class, "state_dict", "load_state_dict")
         keys: set[str] = set()
         for base in buffer_class.__mro__[: buffer_class.__mro__.index(ReplayBuffer)]:
             if "__init__" in vars(base):

@@ -130,7 +130,11 @@ class Trainer:
         self._loggers.call("after_iteration", step, row)
         progress.rows, progress.reported_step, progress.unreported = progress.rows + 1, step, None
         with self._timer.phase("checkpoint"):
-            self.checkpointer.note(progress)
+            if self._has_user_hooks:
+                # They may have changed the algorithm, which must be saved together with their own state.
+                self.checkpointer.snapshot(progress, is_needed=saves)
+            else:
+                self.checkpointer.note(progress)
             if saves:
                 self.runner.save_buffers(step)
                 self.checkpointer.save(step)
@@ -194,6 +198,7 @@ class Trainer:
             hooks.append(ReverseCurriculum(config.train.curriculum_cfg, read_start_states(job.data.demos)))
         hooks += [kind(**options) for kind, options in config.hooks if is_leader or kind.every_rank]
         hooks += [hook for hook in given if is_leader or hook.every_rank]
+        self._has_user_hooks = any(self._group.gather(bool(config.hooks or given)))
         diagnosis = Diagnosis(job.plan, renders_on_gpu=self._rank.max_procs is not None)
         loggers = [*build_loggers(config), diagnosis] if is_leader else []
         self._hooks = HookList([*hooks, *loggers])

@@ -16,6 +16,7 @@ from pyrl.engine.restore import (
 from pyrl.engine.runners import why_no_saved_replay
 from pyrl.errors import InputError, Problems
 from pyrl.launch.idle_keys import report_idle_keys
+from pyrl.policies.base import check_acting
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,11 @@ def _check_training(job: Job) -> Algorithm:
         _check_extension(job)
     with problems.gather():
         algorithm = job.build_algorithm(Context(job.spec, has_demos=job.config.demos is not None))
-        require_plain(algorithm.extra_state(), f"{type(algorithm).__name__}.extra_state")
+        name = type(algorithm).__name__
+        require_plain(algorithm.extra_state(), f"{name}.extra_state")
+        algorithm.check_state_is_saved()
+        if algorithm.runner != "offline":
+            check_acting(algorithm.policy, algorithm.explore, f"{name}.explore", "actions", "state", "extras")
         if algorithm.needs_demos and job.config.demos is None:
             problems.add(
                 "This agent learns from demonstrations, but agent_cfg.demo_replay_cfg is missing. Add it."

@@ -1,6 +1,6 @@
 """The policy: all that is needed to act, and nothing that is only needed to learn."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -97,12 +97,24 @@ def check_policy(policy: Policy) -> None:
         raise InputError(
             f"{name}.initial_state gives {wrong[0]!r} a first axis that is not num_envs. Fix it."
         )
-    result = policy.eval().step(blank_obs(policy.spec, _TRIAL_ENVS, policy.device), state, True)
-    if not (isinstance(result, tuple) and [*map(isinstance, result, (Tensor, dict))] == [True, True]):
-        raise InputError(f"{name}.step returns a {type(result).__name__}, but must return (actions, state).")
+    check_acting(policy, lambda obs, state: policy.step(obs, state, True), f"{name}.step", "actions", "state")
+
+
+@torch.no_grad()
+def check_acting(policy: Policy, act: Callable[[TensorObs, State], Any], name: str, *parts: str) -> None:
+    """`act` must return the `parts`: actions, the next state, and any further dict of tensors."""
+    state = policy.eval().start_state(_TRIAL_ENVS)
+    result = act(blank_obs(policy.spec, _TRIAL_ENVS, policy.device), state)
+    kinds = [Tensor, *[dict] * (len(parts) - 1)]
+    if not (isinstance(result, tuple) and len(result) == len(kinds) and all(map(isinstance, result, kinds))):
+        raise InputError(f"{name} returns a {type(result).__name__}, but must return ({', '.join(parts)}).")
     wanted = {"actions": (_TRIAL_ENVS, *policy.spec.action.shape), **_shapes(state)}
     if (found := _shapes({"actions": result[0], **result[1]})) != wanted:
-        raise InputError(f"For {_TRIAL_ENVS} envs, {name}.step returns {found}, but must return {wanted}.")
+        raise InputError(f"For {_TRIAL_ENVS} envs, {name} returns {found}, but must return {wanted}.")
+    for part, tensors in zip(parts[2:], result[2:], strict=True):
+        for key, value in tensors.items():
+            if not isinstance(value, Tensor) or value.shape[:1] != (_TRIAL_ENVS,):
+                raise InputError(f"{name} must return {part}[{key!r}] as a tensor with the env first.")
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:

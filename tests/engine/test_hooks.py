@@ -130,6 +130,28 @@ def test_an_exception_in_a_hook_is_named_and_leaves_a_checkpoint(where, tmp_path
     assert [(row["step"], row["mine/seen"]) for row in rows(tmp_path)] == [(40, 1), (80, 2), (120, 3)]
 
 
+class Anneals(pyrl.Hook):
+    """Also saves the policy's own state_dict, as a hook that averages weights would."""
+
+    def before_run(self, run):
+        self.policy, self.path = run.algorithm.policy, run.work_dir / "weights.pth"
+
+    def after_iteration(self, step, metrics):
+        self.policy.actor.head.log_std.data.fill_(-step / 40)
+        torch.save(self.policy.state_dict(), self.path)
+
+
+def test_a_checkpoint_holds_what_a_hook_changed_and_the_weights_that_it_saved_are_scored(tmp_path):
+    cfg = toy_config({"train_cfg.n_checkpoint": 80, "agent_cfg.obs_norm": True, "eval_cfg": EVALUATION})
+    trained = pyrl.run(cfg, work_dir=tmp_path, hooks=[Anneals()], seed=0)
+    assert checkpoint(tmp_path, 80)["agent"]["policy"]["actor.head.log_std"].unique().tolist() == [-2]
+    own, saved = (
+        pyrl.run(cfg, work_dir=tmp_path, evaluation=True, resume_from=[path], test_name=path.stem, seed=0)
+        for path in (trained.work_dir / "models/model_final.ckpt", tmp_path / "weights.pth")
+    )
+    assert saved.evaluation["mean_reward"] == own.evaluation["mean_reward"]
+
+
 class Misspelt(pyrl.Hook):
     def after_train_iter(self, step, metrics):
         pass
@@ -144,6 +166,11 @@ class NoHook:
     pass
 
 
+class OnlySaves(pyrl.Hook):
+    def state_dict(self):
+        return {"count": 1}
+
+
 for each in (Misspelt, TooFewArguments, NoHook):
     HOOKS.register_module(module=each, force=True)
 
@@ -153,7 +180,7 @@ for each in (Misspelt, TooFewArguments, NoHook):
     [
         (
             dict(type="Misspelt"),
-            "Misspelt.after_train_iter would never be called. Did you mean 'after_iteration'",
+            "Misspelt.after_train_iter would never be called. The events are before_run, after_episodes",
         ),
         (dict(type="TooFewArguments"), r"TooFewArguments.after_evaluation must take .*step, summary, folder"),
         (dict(type="NoHook"), "custom_hooks.0.type names NoHook, which must derive from pyrl.Hook"),
@@ -164,6 +191,7 @@ for each in (Misspelt, TooFewArguments, NoHook):
         (dict(type="Recorder", stop_at="x"), "custom_hooks.0.stop_at is 'x', but must be a whole number"),
         (dict(type="Recoder"), "'Recoder', which is not a registered hook. Did you mean 'Recorder'"),
         (Misspelt(), "Misspelt.after_train_iter would never be called"),
+        (OnlySaves(), "OnlySaves has state_dict but no load_state_dict"),
         (Recorder, "run.hooks holds the class Recorder. Give an object"),
     ],
 )
@@ -188,6 +216,9 @@ class KeepsAnArray(pyrl.Hook):
 
     def state_dict(self):
         return {"kept": self.kept}
+
+    def load_state_dict(self, state):
+        self.kept = state["kept"]
 
 
 @pytest.mark.parametrize(

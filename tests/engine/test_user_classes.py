@@ -107,6 +107,54 @@ class Misfit(Counting):
         return obs["state"] @ torch.ones(3, 2), state
 
 
+class ExploresBarely(Base):
+    def explore(self, obs, state):
+        return super().explore(obs, state)[0]
+
+
+class ExploresWidely(Base):
+    def explore(self, obs, state):
+        return torch.zeros(len(obs["state"]), 3), state, {}
+
+
+class ExploresWithAMean(Base):
+    def explore(self, obs, state):
+        return *self.policy.step(obs, state, False), {"value": obs["state"].mean()}
+
+
+class ListOfCritics(Base):
+    def __init__(self, cfg, context):
+        super().__init__(cfg, context)
+        self.critics = [nn.Linear(1, 1)]
+        self.add_optimizer("critic", self.critics[0], dict(type="SGD", lr=0.1))
+
+
+class ListOfTargets(Base):
+    def __init__(self, cfg, context):
+        super().__init__(cfg, context)
+        self.targets = [self.make_target(self.policy)]
+
+
+class BareParameters(Base):
+    def __init__(self, cfg, context):
+        super().__init__(cfg, context)
+        self.add_optimizer("alpha", [nn.Parameter(torch.ones(1))], dict(type="SGD", lr=0.1))
+
+
+class OnlySaves(Base):
+    def extra_state(self):
+        return {"updates": 12345}
+
+
+class TakesOurKey(OnlySaves):
+    def load_extra_state(self, state):
+        pass
+
+
+class NeedsDemos(Base):
+    needs_demos = True
+
+
 @BUFFERS.register_module()
 class OwnReplay(pyrl.ReplayBuffer):
     pass
@@ -139,6 +187,19 @@ def with_policy(policy):
             {"replay_cfg": dict(type="OwnReplay")},
             "replay_cfg.type is 'OwnReplay', but only the replay_cfg of an off-policy algorithm",
         ),
+        (
+            ExploresBarely,
+            {},
+            r"ExploresBarely.explore returns a Tensor, but must return \(actions, state",
+        ),
+        (ExploresWidely, {}, r"ExploresWidely.explore returns \{'actions': \(5, 3\)"),
+        (ExploresWithAMean, {}, r"ExploresWithAMean.explore must return extras\['value'\] as a tensor"),
+        (ListOfCritics, {}, "ListOfCritics has a network that the optimizer 'critic' changes.*nn.ModuleList"),
+        (ListOfTargets, {}, "ListOfTargets has a network that polyak_update changes"),
+        (BareParameters, {}, "BareParameters gives add_optimizer a list. Give it an nn.Module"),
+        (OnlySaves, {}, "OnlySaves has extra_state but no load_extra_state"),
+        (TakesOurKey, {}, "TakesOurKey.extra_state has the key 'updates'"),
+        (NeedsDemos, {}, "demo_replay_cfg is missing"),
         (with_policy(Stepless), {}, "Stepless has no `step"),
         (
             with_policy(Narrow),
@@ -190,6 +251,31 @@ def test_a_failure_in_mid_run_names_the_class_and_leaves_a_checkpoint(algorithm,
     with pytest.raises(pyrl.PyrlError, match=message):
         run(algorithm, tmp_path)
     assert checkpoint(tmp_path / "run", 40)["agent"]["updates"] == 1
+
+
+@BUFFERS.register_module()
+class SamplesADict(pyrl.ReplayBuffer):
+    def sample(self, count):
+        return vars(super().sample(count))
+
+
+@BUFFERS.register_module()
+class OnlySavesItsCount(pyrl.ReplayBuffer):
+    def state_dict(self):
+        return {**super().state_dict(), "count": 1}
+
+
+@pytest.mark.parametrize(
+    ("buffer", "message"),
+    [
+        ("SamplesADict", "SamplesADict.sample must return a pyrl.Batch"),
+        ("OnlySavesItsCount", "OnlySavesItsCount has state_dict but no load_state_dict"),
+    ],
+)
+def test_a_wrong_replay_buffer_is_named(buffer, message, tmp_path):
+    options = {"replay_cfg.type": buffer, "train_cfg.warm_steps": 10, "rollout_cfg.num_procs": 1}
+    with pytest.raises(pyrl.InputError, match=message):
+        pyrl.run("sac/pendulum", work_dir=tmp_path / "run", cfg_options=options)
 
 
 def test_several_ranks_need_a_class_that_they_can_import(tmp_path):

@@ -1,13 +1,14 @@
 """Picking, joining and splitting batches: tensors, and dicts, tuples and dataclasses of them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass
-from typing import Any, TypeVar
+from dataclasses import is_dataclass, replace
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from pyrl.data.batch import TensorObs, select, to_device
+from pyrl.data.batch import Batch, TensorObs, select, to_device
 from pyrl.utils.pulse import pulse
 
 T = TypeVar("T")
@@ -25,6 +26,14 @@ def take(obs: TensorObs, indices: Tensor | slice, device: torch.device) -> Tenso
 def join(first: T, second: T) -> T:
     """One batch after the other. A field that either lacks is None."""
     return _map(lambda *tensors: torch.cat(tensors), first, second)
+
+
+def mix_batches(replay: Batch | None, demos: Batch | None) -> Batch:
+    """One batch, with the demonstrations last. If the replay samples have weights, theirs is 1."""
+    if replay is None or demos is None:
+        return cast(Batch, replay or demos)
+    weights = None if replay.weights is None else pad(replay.weights, (0, len(demos.actions)), value=1)
+    return replace(join(replay, demos), weights=weights)
 
 
 def cut(batch: T, part: slice) -> T:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pyrl.config.schema import Cfg, check_arguments, check_methods, check_value
+from pyrl.config.schema import Cfg, check_arguments, check_methods, check_restores, check_value
 from pyrl.engine.metrics import Row
-from pyrl.errors import InputError, Problems, RunError, suggest
+from pyrl.errors import InputError, Problems, RunError
 from pyrl.registry import HOOKS, look_up
 from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.spaces import EnvSpec
@@ -155,8 +155,9 @@ def check_hook_class(found: Any, where: str) -> None:
         raise InputError(f"{where} names {name}, which must derive from pyrl.Hook.")
     for method, _ in inspect.getmembers(found, inspect.isfunction):
         if method.startswith(("before_", "after_")) and method not in EVENTS:
-            raise InputError(f"{name}.{method} would never be called. {suggest(method, EVENTS)}")
+            raise InputError(f"{name}.{method} would never be called. The events are {', '.join(EVENTS)}.")
     check_methods(found, Hook, METHODS)
+    check_restores(found, "state_dict", "load_state_dict")
 
 
 def _as_number(value: Any, what: str) -> float:
