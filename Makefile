@@ -5,12 +5,14 @@ PYTHON ?= $(shell tools/find_python.sh 3.11 3.10)
 VENV ?= .venv
 VENV_MS3 ?= .venv-ms3
 TESTS ?= not slow
+# A file stays in one process, since its tests share runs.
+PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
 quickstart: setup
 	$(VENV)/bin/python tools/run_rl.py configs/quickstart.py $(ARGS)
 
 test: setup
-	$(VENV)/bin/python -m pytest -m "$(TESTS)" $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -m "$(TESTS)" $(PARALLEL) $(ARGS)
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -32,7 +34,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 test-ms3: setup-ms3
-	$(VENV_MS3)/bin/python -m pytest -m maniskill3 tests/sim/maniskill3 $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV_MS3)/bin/python -m pytest -m maniskill3 tests/sim/maniskill3 $(ARGS)
 
 setup-ms3: $(VENV_MS3)/installed $(VENV_MS3)/vulkan-works
 

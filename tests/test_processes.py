@@ -127,3 +127,17 @@ def test_work_goes_on_when_output_fails_and_only_a_lost_result_is_an_error(
     done = subprocess.run([*command, tmp_path / "done"], capture_output=True, text=True, pass_fds=[pipe])
     os.close(pipe)
     assert (done.returncode, done.stderr) == (status, said) and (tmp_path / "done").exists()
+
+
+def test_only_a_process_without_torch_has_its_imports_kept_from_the_garbage_collector():
+    script = """
+import gc, sys
+from pyrl.utils.processes import first_imports
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+before = gc.get_freeze_count()
+with first_imports():
+    during = gc.isenabled()
+print(during, gc.isenabled(), gc.get_freeze_count() > before)
+"""
+    for loaded, expected in (([], "False True True"), (["torch"], "True True False")):
+        assert subprocess.check_output([sys.executable, "-c", script, *loaded], text=True).strip() == expected

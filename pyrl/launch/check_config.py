@@ -16,6 +16,7 @@ from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.sim.vec.worker import Worker
 from pyrl.spaces import EnvSpec
 from pyrl.utils.logs import muted
+from pyrl.utils.processes import first_imports
 
 if TYPE_CHECKING:
     from pyrl.engine.config import RunConfig
@@ -40,7 +41,8 @@ def check_config(cfg: Cfg, session: Session) -> tuple["RunConfig", EnvSpec]:
                 setups, to_build = _setups(cfg, session)
                 probes = [stack.enter_context(closing(Worker(each, list))) for each in to_build]
         # Imported only now, so that torch loads while the children build their envs.
-        from pyrl.engine.config import check_for_training, parse_config
+        with first_imports():
+            from pyrl.engine.config import check_for_training, parse_config
 
         with problems.gather():
             specs = (

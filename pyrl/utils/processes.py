@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import gc
 import os
 import pickle
 import signal
@@ -107,6 +108,18 @@ class Child:
 
 
 @contextlib.contextmanager
+def first_imports() -> Iterator[None]:
+    """Keep the garbage collector off what loads here: with torch, its scans add a second to a command."""
+    with contextlib.ExitStack() as undo:
+        # A process that has torch already is the user's own, and its objects must stay collectable.
+        if "torch" not in sys.modules and gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
+            undo.callback(gc.freeze)
+        yield
+
+
+@contextlib.contextmanager
 def handling(numbers: Sequence[int], handler: Callable[..., None]) -> Iterator[None]:
     """Handle these signals in this process, but not in its forks: a `multiprocessing.Pool` needs SIGTERM."""
     with contextlib.ExitStack() as undo:
@@ -156,7 +169,8 @@ def _serve() -> None:
     _take_group_along()
     channel = Connection(descriptor)
     with forgiving_output(), contextlib.suppress(EOFError, ConnectionError):
-        main, arguments = channel.recv()
+        with first_imports():
+            main, arguments = channel.recv()
         main(channel, *arguments)
 
 

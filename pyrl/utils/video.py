@@ -12,6 +12,7 @@ import numpy as np
 from pyrl.errors import RunError
 from pyrl.spaces import Array
 from pyrl.utils.files import write_bytes
+from pyrl.utils.processes import memory_file
 
 
 class VideoWriter:
@@ -50,7 +51,7 @@ class VideoWriter:
     def _start(self, shape: tuple[int, ...]) -> "subprocess.Popen[bytes]":
         self._shape = (*shape[:2], 3)
         self._encoded, self._messages = (
-            self._cleanup.enter_context(os.fdopen(os.memfd_create("pyrl-video"), "rb")) for _ in range(2)
+            self._cleanup.enter_context(os.fdopen(memory_file("pyrl-video"), "rb")) for _ in range(2)
         )
         output = self._encoded.fileno()
         self._encoder = subprocess.Popen(

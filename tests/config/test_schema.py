@@ -141,7 +141,7 @@ def test_a_section_reports_every_problem_under_its_full_key():
     assert str(caught.value).replace("outer.agent_cfg.", "@").split("\n  - ") == [
         "6 problems:",
         "@gamma is 7, but must be a finite number, at least 0 and at most 1.",
-        "@compil is not a known key. Did you mean 'compile'?",
+        "@compil is not a known key of Derived. Did you mean 'compile'?",
         "@copies is 10, but must be a whole number, at least 1 and at most 9.",
         "@schedule.horizon is not supported: there is none.",
         "@schedule.final is True, but must be a finite number, at least 0 and at most 1.",

@@ -93,7 +93,9 @@ def test_dapg_from_a_minari_set_balances_the_pole_sooner_than_ppo(tmp_path):
     dapg = train(tmp_path / "dapg", short | {"agent_cfg.dapg_lambda": 10}).evaluation
     ppo = train(tmp_path / "ppo", short | {"agent_cfg.dapg_lambda": 0}).evaluation
     losses = [row["dapg/demo_nll_loss"] for row in rows(tmp_path / "dapg")]
-    assert dapg["mean_reward"] > max(400, ppo["mean_reward"]) and losses[-1] < losses[0] / 2
+    assert dapg["mean_reward"] > max(400, ppo["mean_reward"])
+    # Guessing between the two actions costs log 2.
+    assert losses[-1] < min(losses[0], np.log(2) / 2)
     assert not (tmp_path / "cache").exists()
 
 

@@ -11,6 +11,7 @@ import pyrl
 from pyrl.registry import HOOKS
 from tests.runs import EVALUATION, checkpoint, rows, toy_config
 
+# Only other ranks need this, and it makes each simulator process load torch.
 IMPORTS = {"custom_imports.imports": ["tests.toys", __name__]}
 TWO_RANKS = dict(gpu_ids=[0, 1], device="cpu")
 TOTALS = {"scale_cfg": dict(sizes="total", schedule="total"), "rollout_cfg.num_procs": 2}
@@ -68,12 +69,12 @@ class EveryRankStamp(RankStamp):
     every_rank = True
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_hook_object_follows_the_run_and_can_end_it(ranks, tmp_path):
     hook, flags = Recorder(stop_at=80), dict(work_dir=tmp_path, seed=3, **(TWO_RANKS if ranks == 2 else {}))
     stamps = [dict(type="RankStamp"), dict(type="EveryRankStamp")]
     changes = {
-        **IMPORTS,
+        **(IMPORTS if ranks == 2 else {}),
         **TOTALS,
         "eval_cfg": EVALUATION,
         "train_cfg.n_checkpoint": 40,
@@ -103,7 +104,7 @@ def test_a_hook_object_follows_the_run_and_can_end_it(ranks, tmp_path):
 
 
 def test_a_run_that_a_hook_ended_is_finished_until_its_total_is_raised(tmp_path):
-    changes = {**IMPORTS, "custom_hooks": [dict(type="Recorder", stop_at=40)]}
+    changes = {"custom_hooks": [dict(type="Recorder", stop_at=40)]}
     assert pyrl.run(toy_config(changes), work_dir=tmp_path).step == 40
     assert pyrl.run(toy_config(changes), work_dir=tmp_path, auto_resume=True).step == 40
     longer = toy_config({**changes, "train_cfg.total_steps": 160})
@@ -111,11 +112,11 @@ def test_a_run_that_a_hook_ended_is_finished_until_its_total_is_raised(tmp_path)
     assert [row["mine/seen"] for row in rows(tmp_path)] == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("where", ["config", "object on two ranks"])
+@pytest.mark.parametrize("where", ["config", pytest.param("object on two ranks", marks=pytest.mark.slow)])
 def test_an_exception_in_a_hook_is_named_and_leaves_a_checkpoint(where, tmp_path):
     def run(fail_at, **flags):
         if where == "config":
-            cfg = toy_config({**IMPORTS, "custom_hooks": [dict(type="Recorder", fail_at=fail_at)]})
+            cfg = toy_config({"custom_hooks": [dict(type="Recorder", fail_at=fail_at)]})
             return pyrl.run(cfg, work_dir=tmp_path, **flags)
         ranks = TWO_RANKS if fail_at else {}
         return pyrl.run(
@@ -197,7 +198,7 @@ for each in (Misspelt, TooFewArguments, NoHook):
 )
 def test_a_wrong_hook_is_refused_before_anything_is_written(hook, message, tmp_path):
     in_config = isinstance(hook, dict)
-    cfg = toy_config({**IMPORTS, "custom_hooks": [hook] * in_config})
+    cfg = toy_config({"custom_hooks": [hook] * in_config})
     with pytest.raises(pyrl.InputError, match=message):
         pyrl.run(cfg, work_dir=tmp_path / "run", hooks=[hook] * (not in_config))
     assert not (tmp_path / "run").exists()

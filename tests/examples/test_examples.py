@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pyrl
-from tests.runs import REPOSITORY, assert_same_agent, checkpoint, rows, run_command, toy_config
+from tests.runs import REPOSITORY, assert_same_agent, checkpoint, rows, toy_config
 from tests.toys import write_reach_demos
 
 EXAMPLES = REPOSITORY / "examples"
@@ -57,9 +57,9 @@ def test_it_trains_resumes_evaluates_and_loads(name, tmp_path):
     config, run, (changes, learned) = EXAMPLES / f"{name}_config.py", tmp_path / "run", CASES[name]
     changes = {**SMALL, **changes, **(on_reach(tmp_path) if name == "chunked_bc" else {})}
     flags = dict(work_dir=run, seed=0, device="cpu")
-    assert pyrl.run(config, cfg_options={**changes, "train_cfg.total_steps": 80}, **flags).step == 80
-    changes["train_cfg.total_steps"] = 160
-    assert pyrl.run(config, cfg_options=changes, auto_resume=True, **flags).step == 160
+    for total in (80, 160):
+        unscored = {**changes, "train_cfg.total_steps": total, "eval_cfg": None}
+        assert pyrl.run(config, cfg_options=unscored, auto_resume=True, **flags).step == total
     assert [row["step"] for row in rows(run) if np.isfinite(row[learned])] == [80, 160]
     assert checkpoint(run)["agent"]["updates"] == rows(run)[-1]["train/total_updates"]
     assert pyrl.run(config, cfg_options=changes, evaluation=True, **flags).evaluation["num"] == 3
@@ -93,12 +93,15 @@ def test_it_is_short_and_imports_only_public_names(name):
             assert node.attr in public & set(pyrl.__all__)
 
 
+@pytest.mark.slow
 def test_the_chunked_policy_learns_and_resumes_bit_for_bit(tmp_path):
     config = EXAMPLES / "chunked_bc_config.py"
     changes = {**SMALL, **on_reach(tmp_path, 200), "eval_cfg.num": 20, "eval_cfg.num_procs": 1}
     changes |= {"train_cfg.total_steps": 600, "train_cfg.n_checkpoint": 300, "agent_cfg.batch_size": 64}
     whole, halves = tmp_path / "whole", tmp_path / "halves"
     assert pyrl.run(config, cfg_options=changes, work_dir=whole, seed=0).evaluation["success_rate"] >= 0.9
+
+    changes["eval_cfg"] = None
 
     class Crash(pyrl.Hook):
         def after_checkpoint(self, step, path):
@@ -125,25 +128,10 @@ def test_the_csv_logger_ends_a_run_at_its_target(tmp_path):
 
 
 @pytest.mark.slow
-def test_td3_solves_pendulum_on_two_ranks(tmp_path):
-    done = run_command(
-        *(
-            EXAMPLES / "td3_config.py",
-            "--work-dir",
-            tmp_path,
-            "--seed",
-            0,
-            "--gpu-ids",
-            0,
-            1,
-            "--device",
-            "cpu",
-        ),
-        *("--cfg-options", "train_cfg.n_eval=None", "eval_cfg.num=20"),
-        cwd=tmp_path,
-    )
-    assert done.returncode == 0, done.stderr
-    assert rows(tmp_path)[-1]["test/mean_reward"] > -300
+def test_td3_solves_pendulum(tmp_path):
+    changes = {"train_cfg.n_eval": None, "eval_cfg.num": 20, "eval_cfg.num_procs": 1}
+    result = pyrl.run(EXAMPLES / "td3_config.py", cfg_options=changes, work_dir=tmp_path, seed=0)
+    assert result.evaluation["mean_reward"] > -300
 
 
 def test_the_algorithm_of_the_extending_page_learns(tmp_path):

@@ -187,7 +187,7 @@ def test_frames_have_the_size_asked_for():
         (dict(seen=spaces.Dict()), "Spaces-v9: The observation space .* is empty"),
         (dict(taken=spaces.Tuple([box(1), spaces.Discrete(2)])), "must be all Box, or all Discrete"),
         (dict(taken=spaces.MultiBinary(70)), "combinations, and the limit is 4,096"),
-        (dict(sen=1), "env_cfg.sen is not a known key. Did you mean 'seen'"),
+        (dict(sen=1), "env_cfg.sen is not a known key of Spaces. Did you mean 'seen'"),
         (dict(extra_wrappers=dict(type="ClipActoin")), r"extra_wrappers.type .* Did you mean 'ClipAction'"),
         (dict(extra_wrappers=dict(times=2)), "extra_wrappers.type is missing"),
         (dict(extra_wrappers=[dict(type="Repeat", times="x")]), "extra_wrappers.0.times is 'x'"),

@@ -59,6 +59,7 @@ def test_physics_with_no_vulkan_is_the_stock_env_s_bit_for_bit(name):
         step, (obs, reward, terminated, _, info) = ours.step(action), stock.step(action)
         assert (ours.get_state() == stock.get_state()).all()
         assert (step.obs["state"] == obs.astype(np.float32)).all()
+        step.info.pop("strict_success", None)
         np.testing.assert_equal((step.reward, step.terminated, step.info), (reward, terminated, info))
         assert contacts(ours.native) == contacts(stock)
         fingers_pushed |= any("finger" in a + b and np.any(impulses) for a, b, impulses in contacts(stock))
