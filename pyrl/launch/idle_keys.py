@@ -14,7 +14,7 @@ from pyrl.engine.config import RunConfig
 from pyrl.engine.job import Job
 from pyrl.networks.actor_critic import ContinuousCritic
 from pyrl.policies.actor import ActorPolicy
-from pyrl.spaces import EnvSpec
+from pyrl.spaces import STATE, EnvSpec
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,11 @@ def _inputs(spec: EnvSpec, algorithm: Algorithm) -> None:
     for inputs, names in readers.items():
         who = f"{', '.join(names[:-1])} and {names[-1]} read" if names[1:] else f"{names[0]} reads"
         logger.info("The %s %s.", who, inputs)
-    if unread := [key for key in spec.obs if not any(trunk.reads(key) for trunk in trunks.values())]:
+    read = {key for key in spec.obs if any(trunk.reads(key) for trunk in trunks.values())}
+    # An entry may have a copy within the state.
+    if unread := [
+        key for key in spec.obs if key not in read | set(spec.state_names if STATE in read else ())
+    ]:
         logger.info("Left out of their input: %s.", ", ".join(unread))
 
 

@@ -101,7 +101,7 @@ def test_bootstrapping_through_terminations_is_pointed_out_unless_chosen(log_of)
 
 
 def test_the_log_says_what_each_network_reads(log_of):
-    obs = CLOUD_SPEC.obs | {"visual_state": ArraySpec((2,), "float32")}
+    obs = CLOUD_SPEC.obs | dict.fromkeys(["visual_state", "qpos"], ArraySpec((2,), "float32"))
     spec = EnvSpec(obs, *BOUNDS, state_names={"privileged": (0, 1), "qpos": (1, 3)})
     changes = {f"{ACTOR}.nn_cfg.mlp_cfg": dict(columns=["features", "qpos"], mlp_spec=[10, 2])}
     log = log_of(config_of("PPO", CLOUD_SPEC), changes, spec)
