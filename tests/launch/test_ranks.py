@@ -2,8 +2,9 @@
 
 import json
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 import pyrl
@@ -98,7 +99,9 @@ def test_a_signal_saves_the_last_iteration_and_leaves_nothing(start_endless_run,
     family = runs.descendants(process)
     # As a scheduler does, every process gets it.
     for member in (process, *family):
-        member.send_signal(number)
+        # The first to get it may have ended the others by now.
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(number)
     assert process.wait(30) == 128 + number
     assert runs.survivors(family) == [] and "Traceback" not in (tmp_path / "output.txt").read_text()
     (saved,) = (tmp_path / "run" / "models").glob("*.ckpt")

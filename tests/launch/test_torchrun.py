@@ -4,8 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from tests import runs
@@ -64,7 +65,8 @@ def start_job(hosts, tmp_path):
 def kill_host(process):
     if process.poll() is None:
         for member in (*runs.descendants(process), process):
-            member.kill()
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
         process.wait()
 
 
