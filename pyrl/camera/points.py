@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyrl.camera.tracing import Hits
-from pyrl.camera.world import View, World
+from pyrl.camera.scene import View
+from pyrl.camera.tracing import HIT, Rig
+from pyrl.camera.world import World
 from pyrl.spaces import Array
 
 _TICKETS = 2**16
-# The share of rays that gave a point, until a first cloud tells better.
-_FIRST_YIELD = 0.4
+# The share of pixels that give a point, until a first cloud tells better.
+_FIRST_YIELD = 0.1
 
 
 class Points(NamedTuple):
@@ -36,39 +37,27 @@ class PointSampler:
 
     def sample(self, world: World, views: Sequence[View], rng: np.random.Generator) -> Points:
         """`count` points above the floor, in random order; or all, in pixel order, if no more exist."""
-        tracer = world.tracer(views)
-        rays = tracer.spans(world.outlines, self._bodies_that_matter(world, views)).expand()
-        all_tickets = rng.bit_generator.random_raw((tracer.rig.size + 3) // 4).view(np.uint16)
-        tickets = all_tickets.take(rays.pixel)
-
-        found: list[Hits] = []
-        low = 0
-        while True:
-            missing = self._count - sum(len(each.pixel) for each in found)
-            high = min(_TICKETS, low + self._tickets_for(missing, len(tickets)))
+        rig = Rig(views)
+        tickets = rng.bit_generator.random_raw((rig.size + 3) // 4).view(np.uint16)[: rig.size]
+        hits, low = np.empty(0, HIT), 0
+        while low < _TICKETS and len(hits) <= self._count:
+            high = min(_TICKETS, low + self._tickets_for(self._count - len(hits), rig.size))
             # Unsigned subtraction wraps the tickets under `low` round to the top.
-            chosen = (tickets - np.uint16(low) <= np.uint16(high - low - 1)).nonzero()[0]
-            hits = Hits.join([*found, tracer.nearest(rays.take(chosen), all_tickets)])
-            position, ray = tracer.locate(hits)
-            above = position[2] > self._floor
-            if not above.all():
-                hits, position, ray = hits.take(above), position[:, above], ray[:, above]
-            self._yield = (len(hits.pixel) + 1) / (len(tickets) * high / _TICKETS + 1)
-            if len(hits.pixel) > self._count or high == _TICKETS:
-                break
-            found, low = [hits], high
+            chosen = tickets - np.uint16(low) <= np.uint16(high - low - 1)
+            more = world.nearest(rig, chosen, floor=self._floor)
+            hits, low = _joined(hits, more) if len(hits) else more, high
+            self._yield = (len(hits) + 1) / (rig.size * high / _TICKETS + 1)
 
-        kept = slice(self._count) if len(hits.pixel) > self._count else hits.pixel.argsort()
-        position = position[:, kept]
-        return Points(position.T, *world.shade(tracer, hits.take(kept), position, ray[:, kept]))
+        order = tickets.take(hits["pixel"]) if len(hits) > self._count else hits["pixel"]
+        hits = hits.take(order.argsort(kind="stable")[: self._count])
+        return Points(hits["position"], *world.shade(rig, hits))
 
-    def _tickets_for(self, missing: int, rays: int) -> int:
-        """Enough for a second round to be rare: it costs about as much as 300 more points."""
-        wanted = 1.02 * missing + 2 * math.sqrt(missing) + 8
-        return math.ceil(_TICKETS * wanted / (self._yield * max(rays, 1)))
+    def _tickets_for(self, missing: int, pixels: int) -> int:
+        """Enough for a second round to be rare: it costs about as much as 150 more points."""
+        wanted = 1.01 * missing + math.sqrt(missing) + 8
+        return math.ceil(_TICKETS * wanted / (self._yield * pixels))
 
-    def _bodies_that_matter(self, world: World, views: Sequence[View]) -> Array:
-        """From above the floor, what lies wholly under it can hide no point that is kept."""
-        if any(view.pose[2, 3] <= self._floor for view in views):
-            return np.ones(len(world.poses), bool)
-        return (world.poses[:, 2:3] @ world.outlines).max(axis=2)[:, 0] > self._floor
+
+def _joined(first: Array, second: Array) -> Array:
+    """As plain bytes: NumPy joins records field by field."""
+    return np.concatenate([first.view(np.uint8), second.view(np.uint8)]).view(HIT)

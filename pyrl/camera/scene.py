@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -114,6 +115,20 @@ class Lens:
         width = max(1, round(self.width * height / self.height))
         x, y = width / self.width, height / self.height
         return Lens(width, height, self.fx * x, self.fy * y, self.cx * x, self.cy * y, self.near, self.far)
+
+
+class View(NamedTuple):
+    lens: Lens
+    # From the lens's axes to the world, 4x4.
+    pose: Array
+
+
+class Picture(NamedTuple):
+    """(H, W, 3) bytes, (H, W) metres along the camera's axis, and (H, W, 2) labels. All are 0 for the sky."""
+
+    rgb: Array
+    depth: Array
+    labels: Array
 
 
 def placement(matrix: Array, scale: Array | Sequence[float] = (1, 1, 1)) -> tuple[float, ...]:

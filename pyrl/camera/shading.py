@@ -1,171 +1,136 @@
-"""Colours of surface points: ambient light, plus Lambert and GGX terms for each light, then gamma.
+"""Colours of surface points: ambient light, plus Lambert and GGX terms for each light, then gamma."""
 
-Vectors are (3, N) and float32, so that every operation runs along one long row.
-"""
+import math
 
-from typing import NamedTuple
-
+import numba
 import numpy as np
 
-from pyrl.camera import primitives
-from pyrl.camera.scene import Body, Lens, Lights, Material, TextureSource
+from pyrl.camera.scene import Lights, Material, TextureSource
 from pyrl.spaces import Array
 
 _GAMMA = 2.2
 _TINY = 1e-6
 # A material's `specular` of 1 reflects this share of light that falls straight on.
 _DIELECTRIC_REFLECTANCE = 0.08
+_AMBIENT, _SUN, _LAMP = 0, 1, 2
+# A power costs as much as all the rest. These are the least light for each byte, and a first guess of the
+# byte from the light's square root, which is at most 1 too low.
+_LEAST_LIGHT = (np.arange(257) / 255) ** _GAMMA
+_GUESSES = 1024
+_GUESS = (255 * (np.arange(_GUESSES + 1) / _GUESSES) ** (2 / _GAMMA)).astype(np.uint8)
+
+# Numba notices an edit only in a function's own file, so the compiled functions here call no others.
+_compiled = numba.njit(cache=True, error_model="numpy")
+
+Vector = tuple[float, float, float]
 
 
-class Surface(NamedTuple):
-    """What shading needs of the materials at N points, as views of what `surface_rows` gives."""
-
-    colour: Array
-    emission: Array
-    reflectance: Array
-    diffuse: Array
-    alpha_squared: Array
-    # The k of Schlick's masking term.
-    k: Array
-
-    @classmethod
-    def of(cls, rows: Array) -> "Surface":
-        return cls(rows[:3], rows[3:6], rows[6:9], rows[9], rows[10], rows[11])
-
-
-def surface_rows(materials: Array) -> Array:
-    """(12, N), from `material_column`s (9, N). Without textures this is needed once for each shape."""
-    specular, roughness, metallic = materials[6:]
-    reflectance = materials[:3] * metallic + specular * (1 - metallic) * _DIELECTRIC_REFLECTANCE
-    scalars = [(1 - metallic) / np.pi, np.square(np.square(roughness)), np.square(roughness + 1) / 8]
-    return np.concatenate([materials[:6], reflectance, scalars])
-
-
-def material_column(material: Material) -> tuple[float, ...]:
+def material_row(material: Material) -> tuple[float, ...]:
     return (*material.colour, *material.emission, material.specular, material.roughness, material.metallic)
 
 
 def textures_of(material: Material) -> list[tuple[slice, TextureSource]]:
-    """Each texture, with the rows of the material's column that it replaces."""
+    """Each texture, with the part of the material's row that it replaces."""
     textures = [
         (slice(0, 3), material.colour_texture),
         (slice(3, 6), material.emission_texture),
         (slice(7, 8), material.roughness_texture),
         (slice(8, 9), material.metallic_texture),
     ]
-    return [(rows, texture) for rows, texture in textures if texture is not None]
+    return [(part, texture) for part, texture in textures if texture is not None]
 
 
-class Shader:
-    def __init__(self, lights: Lights) -> None:
-        directions = np.array([vector for vector, _ in lights.directional], np.float32).reshape(-1, 3)
-        self._to_suns = -directions / np.linalg.norm(directions, axis=1, keepdims=True)
-        self._lamps = np.array([vector for vector, _ in lights.point], np.float32).reshape(-1, 3, 1)
-        colours = [colour for _, colour in lights.directional + lights.point]
-        self._colours = np.array(colours, np.float32).reshape(-1, 3).T
-        self._ambient = np.array(lights.ambient, np.float32)[:, None]
+def light_rows(lights: Lights) -> Array:
+    """For each light: its kind, the direction to it or its position, and its colour."""
+    suns = [(_SUN, *-vector / np.linalg.norm(vector), *colour) for vector, colour in lights.directional]
+    lamps = [(_LAMP, *position, *colour) for position, colour in lights.point]
+    return np.array([(_AMBIENT, 0, 0, 0, *lights.ambient), *suns, *lamps], np.float64)
 
-    def shade(self, surface: Surface, position: Array, normal: Array, ray: Array) -> Array:
-        """(N, 3) bytes. `ray` points away from the eye. It and `normal` may have any length."""
-        normal, to_eye = normal / _length(normal), ray / -_length(ray)
+
+@_compiled
+def shade(hits: Array, materials: Array, normals: Array, poses: Array, lights: Array) -> Array:
+    """(N, 3) bytes. Each hit has a `material_row`, and each triangle three `normals` in its body's frame."""
+    rgb = np.empty((len(hits), 3), np.uint8)
+    for index in range(len(hits)):
+        hit = hits[index]
+        normal, to_eye = _normal(hit, normals, poses), _unit((-hit.ray[0], -hit.ray[1], -hit.ray[2]))
         normal_eye = _dot(normal, to_eye)
-        normal_light, eye_light, strength = self._light_angles(position, normal, to_eye)
-
-        # The half vector is (light + eye) / span, so its products follow from those above.
-        span = np.sqrt(np.maximum(2 + 2 * eye_light, _TINY))
-        normal_half = _within_unit((normal_light + normal_eye) / span)
-        eye_half = 0.5 * span
-        normal_light, normal_eye = np.maximum(normal_light, 0), np.maximum(normal_eye, _TINY)
-        arriving = normal_light * strength
-
-        alpha_squared, k = surface.alpha_squared, surface.k
-        spread = np.square(np.square(normal_half) * (alpha_squared - 1) + 1)
-        rest = 1 - k
-        masking = (normal_eye * rest + k) * (normal_light * rest + k)
-        glossy = arriving * alpha_squared / np.maximum(4 * np.pi * spread * masking, _TINY)
-        # Schlick's Fresnel weight in its spherical Gaussian form, with the base changed from 2 to e.
-        grazing = glossy * np.exp((-3.85025 * eye_half - 4.84036) * eye_half)
-
-        light = surface.colour * (self._colours.dot(arriving * surface.diffuse) + self._ambient)
-        light += surface.reflectance * self._colours.dot(glossy - grazing)
-        light += self._colours.dot(grazing)
-        light += surface.emission
-        return _encode(light)
-
-    def _light_angles(
-        self, position: Array, normal: Array, to_eye: Array
-    ) -> tuple[Array, Array, Array | float]:
-        """For each light and point: the cosines with the normal and with the eye, and the fall-off."""
-        normal_light, eye_light = self._to_suns.dot(normal), self._to_suns.dot(to_eye)
-        if not len(self._lamps):
-            return normal_light, eye_light, 1.0
-        to_lamps = (self._lamps - position).swapaxes(0, 1)
-        distance = np.maximum(_length(to_lamps), 1e-4)
-        return (
-            np.concatenate([normal_light, _dot(to_lamps, normal[:, None]) / distance]),
-            np.concatenate([eye_light, _dot(to_lamps, to_eye[:, None]) / distance]),
-            np.concatenate([np.ones_like(normal_light), 1 / np.square(distance)]),
-        )
+        specular, roughness, metallic = materials[index, 6], materials[index, 7], materials[index, 8]
+        red, green, blue = materials[index, 3], materials[index, 4], materials[index, 5]
+        for light in range(len(lights)):
+            kind, to_light = lights[light, 0], (lights[light, 1], lights[light, 2], lights[light, 3])
+            # The light that leaves is own * the surface's colour + white.
+            own, white = 1.0, 0.0
+            if kind != _AMBIENT:
+                strength = 1.0
+                if kind == _LAMP:
+                    at = hit.position
+                    to_light = (to_light[0] - at[0], to_light[1] - at[1], to_light[2] - at[2])
+                    strength, to_light = 1 / max(_dot(to_light, to_light), 1e-8), _unit(to_light)
+                normal_light = _dot(normal, to_light)
+                if normal_light <= 0:
+                    continue
+                glossy, fresnel = _gloss(normal_light, normal_eye, _dot(to_eye, to_light), roughness)
+                arriving, reflected = normal_light * strength, glossy * (1 - fresnel)
+                own = arriving * ((1 - metallic) * (1 / math.pi) + reflected * metallic)
+                dielectric = specular * (1 - metallic) * _DIELECTRIC_REFLECTANCE
+                white = arriving * (reflected * dielectric + glossy * fresnel)
+            red += lights[light, 4] * (own * materials[index, 0] + white)
+            green += lights[light, 5] * (own * materials[index, 1] + white)
+            blue += lights[light, 6] * (own * materials[index, 2] + white)
+        rgb[index, 0], rgb[index, 1], rgb[index, 2] = _encode(red), _encode(green), _encode(blue)
+    return rgb
 
 
 def blend(front: Array, behind: Array, alpha: Array) -> Array:
     """(N, 3) bytes of a translucent surface over what is behind it. SAPIEN weighs the front twice."""
-    front, behind = (((rgb.T + np.float32(0.5)) / 255) ** _GAMMA for rgb in (front, behind))
-    return _encode(front * np.square(alpha) + behind * (1 - alpha))
+    front, behind = (((rgb + 0.5) / 255) ** _GAMMA for rgb in (front, behind))
+    light = front * np.square(alpha)[:, None] + behind * (1 - alpha)[:, None]
+    return (255 * light.clip(0, 1) ** (1 / _GAMMA)).astype(np.uint8)
 
 
-def _dot(first: Array, second: Array) -> Array:
-    products = first * second
-    return products[0] + products[1] + products[2]
+@_compiled
+def _gloss(normal_light: float, normal_eye: float, eye_light: float, roughness: float) -> tuple[float, float]:
+    """From three cosines: the GGX term with Schlick's masking, and Schlick's Fresnel weight."""
+    # The half vector is (light + eye) / span, so its cosines follow from the others.
+    span = math.sqrt(max(2 + 2 * eye_light, _TINY))
+    normal_half, eye_half = min(max((normal_light + normal_eye) / span, _TINY), 1.0), 0.5 * span
+    alpha_squared, k = roughness**4, (roughness + 1) ** 2 / 8
+    spread = (normal_half**2 * (alpha_squared - 1) + 1) ** 2
+    masking = (max(normal_eye, _TINY) * (1 - k) + k) * (normal_light * (1 - k) + k)
+    # The spherical Gaussian form, with the base changed from 2 to e.
+    fresnel = math.exp(np.float32((-3.85025 * eye_half - 4.84036) * eye_half))
+    return alpha_squared / max(4 * math.pi * spread * masking, _TINY), fresnel
 
 
-def _length(vectors: Array) -> Array:
-    return np.sqrt(_dot(vectors, vectors) + 1e-30)
+@_compiled
+def _normal(hit: np.record, normals: Array, poses: Array) -> Vector:
+    """Blended between the triangle's corners, and turned into the world."""
+    x = y = z = 0.0
+    for axis in range(3):
+        first = normals[hit.triangle, 0, axis]
+        part = first + (normals[hit.triangle, 1, axis] - first) * hit.u
+        part += (normals[hit.triangle, 2, axis] - first) * hit.v
+        x += poses[hit.body, 0, axis] * part
+        y += poses[hit.body, 1, axis] * part
+        z += poses[hit.body, 2, axis] * part
+    return _unit((x, y, z))
 
 
-def _within_unit(values: Array) -> Array:
-    return np.minimum(np.maximum(values, _TINY, out=values), 1, out=values)
+@_compiled
+def _dot(first: Vector, second: Vector) -> float:
+    return first[0] * second[0] + first[1] * second[1] + first[2] * second[2]
 
 
-def _encode(light: Array) -> Array:
-    # NumPy vectorises exp and log, but not power.
-    light = np.log(_within_unit(light), out=light)
-    light *= 1 / _GAMMA
-    light = np.exp(light, out=light)
-    light *= 255
-    rgb = np.empty(light.shape[::-1], np.uint8)
-    for channel in range(3):
-        rgb[:, channel] = light[channel]
-    return rgb
+@_compiled
+def _unit(vector: Vector) -> Vector:
+    scale = 1 / math.sqrt(_dot(vector, vector) + 1e-30)
+    return vector[0] * scale, vector[1] * scale, vector[2] * scale
 
 
-def is_backdrop(body: Body) -> bool:
-    if len(body) != 1 or body[0].mesh is not primitives.square() or textures_of(body[0].material):
-        return False
-    return not body[0].is_translucent and bool(
-        np.linalg.det(np.reshape(body[0].placement, (3, 4))[:, :3]) > 0
-    )
-
-
-class Backdrop:
-    """A plain rectangle, such as the ground. It fills most of a picture, so it is rendered in closed form."""
-
-    def __init__(self, body: Body, pose: Array) -> None:
-        (shape,) = body
-        self.labels = shape.labels
-        to_world = pose @ np.reshape([*shape.placement, 0, 0, 0, 1], (4, 4))
-        self._to_square = np.linalg.inv(to_world)[:3].astype(np.float32)
-        self._surface = Surface.of(surface_rows(np.array([material_column(shape.material)], np.float32).T))
-
-    def render(self, lens: Lens, eye: Array, rays: Array, shader: Shader) -> tuple[Array, Array]:
-        """Colours (N, 3) and depths along the world directions `rays` (3, N). Both are 0 for a miss."""
-        start, step = self._to_square @ np.append(eye, np.float32(1)), self._to_square[:, :3].dot(rays)
-        # From behind, or along a ray that leads away, the depth comes out beyond a limit.
-        depth = max(start[2], 0) / np.maximum(-step[2], 1e-20)
-        x, y = np.abs(start[:2, None] + step[:2] * depth)
-        hit = (np.maximum(x, y) <= 1) & (depth >= lens.near) & (depth <= lens.far)
-        depth *= hit
-        normal = np.broadcast_to(self._to_square[2, :3, None], rays.shape)
-        rgb = shader.shade(self._surface, eye[:, None] + rays * depth, normal, rays)
-        rgb[~hit] = 0
-        return rgb, depth
+@_compiled
+def _encode(light: float) -> int:
+    # Written so that NaN is black, and never an index.
+    light = min(light, 1.0) if light > 0 else 0.0
+    guess = int(_GUESS[int(math.sqrt(light) * _GUESSES)])
+    return guess + (light >= _LEAST_LIGHT[guess + 1])

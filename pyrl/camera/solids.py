@@ -2,12 +2,11 @@
 
 import itertools
 import math
-from functools import cache, lru_cache
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
-from embreex import mesh_construction, rtcore, rtcore_scene
 
+from pyrl.camera.embree import TriangleScene
 from pyrl.camera.primitives import face_normals, unit
 from pyrl.camera.scene import Body, Mesh
 from pyrl.spaces import Array
@@ -42,12 +41,7 @@ class Solid:
         self.normals = np.concatenate(normals)
         self.triangle_counts = [len(each) for each in corners]
         self.outline = outline_of(triangles.reshape(-1, 3))
-        self._scene = rtcore_scene.EmbreeScene(_device(), robust=True)
-        mesh_construction.TriangleMesh(self._scene, triangles)
-
-    def cast(self, origins: Array, directions: Array) -> dict[str, Array]:
-        """The first triangle, facing either way, along each ray: primID (-1 for none), tfar, u, v and Ng."""
-        return self._scene.run(origins, directions, output=1)
+        self.scene = TriangleScene(triangles)
 
 
 def solid_of(body: Body) -> Solid:
@@ -56,11 +50,6 @@ def solid_of(body: Body) -> Solid:
 
 # Some tasks rebuild their scene on every reset. The robot's links then stay, and old objects drop out.
 _solid = lru_cache(maxsize=128)(Solid)
-
-
-@cache
-def _device() -> Any:
-    return rtcore.EmbreeDevice()
 
 
 def _with_twins_apart(triangles: Array) -> Array:
@@ -73,7 +62,7 @@ def _with_twins_apart(triangles: Array) -> Array:
 
 
 def outline_of(points: Array) -> Array:
-    """Homogeneous coordinates (4, 2 * EDGES): one end of each edge, then the other. Edges may repeat.
+    """Coordinates (3, 2 * EDGES): one end of each edge, then the other. Edges may repeat.
 
     They are those of a convex polyhedron around the points, outside whose image a pixel needs no ray.
     It starts from the bounding box, and keeps cutting where the polyhedron stands out farthest.
@@ -90,8 +79,7 @@ def outline_of(points: Array) -> Array:
         if len(cut) > EDGES:
             break
         edges = cut
-    ends = np.resize(edges, (EDGES, 2, 3)).T.reshape(3, -1)
-    return np.concatenate([ends, np.ones((1, 2 * EDGES))], dtype=np.float32)
+    return np.resize(edges, (EDGES, 2, 3)).T.reshape(3, -1).astype(np.float32)
 
 
 def _reach(points: Array) -> Array:

@@ -1,158 +1,240 @@
-"""Finds the nearest surface behind chosen pixels, as a rasteriser that culls back faces would."""
+"""Finds the nearest surface behind chosen pixels, as a rasteriser that culls back faces would.
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+Rays move into each body's frame, so no acceleration structure is ever rebuilt. Bodies are taken one at a
+time, which keeps a mesh in the cache, and from near to far, so that what is hidden gets no ray.
+"""
 
+import math
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import lru_cache
+
+import numba
 import numpy as np
 
-from pyrl.camera.rig import Rays, Rig, Spans
-from pyrl.camera.solids import Solid
+from pyrl.camera import embree
+from pyrl.camera.scene import Lens, View
 from pyrl.spaces import Array
 
-# How far a ray restarts behind a back face or a hole, and how many of those it may pass.
-_STEP_PAST = np.float32(2e-6)
-_MAX_BACK_FACES = 16
+HIT = np.dtype(
+    [
+        ("pixel", np.int32),
+        ("body", np.int32),
+        # Numbered through all bodies.
+        ("triangle", np.int32),
+        # Along the camera's axis.
+        ("depth", np.float32),
+        # The weights of the triangle's second and third corners.
+        ("u", np.float32),
+        ("v", np.float32),
+        # In the world: the point, and the direction of its ray.
+        ("position", np.float32, 3),
+        ("ray", np.float32, 3),
+    ]
+)
+BODY = np.dtype([("scene", np.uintp), ("first_triangle", np.intp)])
+# How many back faces a ray may pass, and then how many holes.
+MAX_RESTARTS = 16
+_STEP_PAST = 2e-6
+# In pixels, for rounding.
+_MARGIN = 0.02
+
+# Numba notices an edit only in a function's own file, so the compiled functions here call no others.
+_compiled = numba.njit(cache=True, error_model="numpy")
 
 
-class Hits(NamedTuple):
-    pixel: Array
-    body: Array
-    # Within the body.
-    triangle: Array
-    # Along the camera's axis.
-    depth: Array
-    # The weights of the triangle's second and third corners.
-    u: Array
-    v: Array
+class Rig:
+    """Several cameras at one moment. Pixels are numbered row by row, one camera after another."""
 
-    def take(self, rows: Array | slice) -> "Hits":
-        return Hits(*[column[rows] for column in self])
-
-    @staticmethod
-    def join(parts: Sequence["Hits"]) -> "Hits":
-        return parts[0] if len(parts) == 1 else Hits(*map(np.concatenate, zip(*parts, strict=True)))
+    def __init__(self, views: Sequence[View]) -> None:
+        self.lenses, self.starts = _layout(tuple(view.lens for view in views))
+        self.size = self.starts[-1]
+        self.poses = np.array([view.pose for view in views], np.float32)
 
 
-_NO_HITS = Hits(*[np.empty(0, np.intp)] * 3, *[np.empty(0, np.float32)] * 3)
-_ANSWERS = ("primID", "tfar", "u", "v", "Ng")
+@lru_cache(maxsize=8)
+def _layout(lenses: tuple[Lens, ...]) -> tuple[Array, list[int]]:
+    starts = np.cumsum([0] + [lens.width * lens.height for lens in lenses])
+    return np.array([astuple(lens) for lens in lenses], np.float64), starts.tolist()
 
 
-class Tracer:
-    """For one moment. Rays move into each body's frame, so no acceleration structure is ever rebuilt."""
+@_compiled
+def trace(
+    bodies: Array,
+    outlines: Array,
+    body_poses: Array,
+    lenses: Array,
+    camera_poses: Array,
+    first: int,
+    chosen: Array,
+    beyond: Array,
+    floor: float,
+) -> tuple[Array, int]:
+    """The `HIT`s above `floor` of the `chosen` pixels, in no order, and the number of rays that they took.
 
-    def __init__(
-        self,
-        solids: Sequence[Solid],
-        body_poses: Array,
-        rig: Rig,
-        camera_poses: Array,
-        in_holes: Callable[[Hits], Array] | None = None,
-    ) -> None:
-        """`in_holes` says which hits are on clear texels, which rays pass as they do back faces."""
-        self.rig, self.camera_poses = rig, camera_poses
-        self._solids, self._in_holes = solids, in_holes
-        self._to_cameras = _inverses(camera_poses)[:, :3] @ body_poses[:, None]
-        # What takes `Rig.rays` to an origin and a direction in the world.
-        self._to_world = np.zeros((len(camera_poses), 3, 6), np.float32)
-        self._to_world[:, 2, :3] = camera_poses[:, :3, 3]
-        self._to_world[..., 3:] = camera_poses[:, :3, :3].swapaxes(1, 2)
+    `chosen` is a mask that starts at pixel `first`. Unless `beyond` is empty, it has a depth for each of
+    those pixels, and only what lies behind that counts.
+    """
+    hits, rows = np.empty(np.count_nonzero(chosen), HIT), np.full(len(chosen), -1, np.int32)
+    ray = np.zeros(embree.RAY_WORDS, np.float32)
+    words = ray.view(np.int32)
+    limits, nearest = np.empty((len(bodies), 8)), np.empty(len(bodies))
+    to_bodies = np.empty((len(bodies), 3, 4))
+    count, rays, end = 0, 0, -first
+    for camera in range(len(lenses)):
+        lens, eye = lenses[camera], camera_poses[camera]
+        width, height, (fx, fy, cx, cy, near, far) = int(lens[0]), int(lens[1]), lens[2:]
+        start, end = end, end + width * height
+        if end <= 0 or start >= len(chosen):
+            continue
+        for body in range(len(bodies)):
+            _between(eye, body_poses[body], to_bodies[body])
+            # From above the floor, what lies wholly under it can hide no point that is kept.
+            matters = eye[2, 3] <= floor or _top(outlines[body], body_poses[body]) > floor
+            nearest[body] = np.inf
+            # Physics that has blown up gives NaN, from which no pixel's index may be computed.
+            if matters and math.isfinite(to_bodies[body, 0, 3]):
+                nearest[body] = _bound(outlines[body], to_bodies[body], lens, limits[body])
 
-    def spans(self, outlines: Array, wanted: Array) -> Spans:
-        """The pixels that each body may cover, and none where `wanted` is false."""
-        return self.rig.spans(self._to_cameras, outlines, wanted)
-
-    def nearest(self, rays: Rays, ranks: Array | None = None) -> Hits:
-        """The nearest hit for each pixel that has one. `ranks`, by pixel of the rig, orders them."""
-        if not len(rays.pixel):
-            return _NO_HITS
-        in_cameras, moved = self.rig.rays.take(rays.pixel, axis=0), np.empty((len(rays.pixel), 8), np.float32)
-        for matrix, part in zip(self._to_bodies(), _parts(rays), strict=True):
-            in_cameras[part].dot(matrix, out=moved[part])
-        triangle, distance, u, v, is_back = self._cast(rays, moved)
-        depth = distance + moved[:, 6]
-
-        for _ in range(_MAX_BACK_FACES):
-            again = is_back.nonzero()[0]
-            if not len(again):
+        found = count
+        for body in _ascending(nearest):
+            if not nearest[body] <= far:
                 break
-            start, restarted = depth[again] + _STEP_PAST, moved[again]
-            restarted[:, :3] += restarted[:, 3:6] * (start - restarted[:, 6])[:, None]
-            triangle[again], distance, u[again], v[again], is_back[again] = self._cast(
-                rays.take(again), restarted
-            )
-            depth[again] = distance + start
+            right, low, right_low, right_high, left, high, left_high, left_low = limits[body]
+            to_body, scene = to_bodies[body], bodies[body].scene
+            for axis in range(3):
+                ray[embree.ORIGIN + axis] = to_body[axis, 3]
+            top = math.ceil(min(max(-high, -start // width, 0), height))
+            bottom = math.floor(max(min(low, (len(chosen) - start - 1) // width, height - 1), -1))
+            for row in range(top, bottom + 1):
+                at, y = start + row * width, (row + 0.5 - cy) / fy
+                leftmost = min(max(-left, -left_high - row, row - left_low, -at, 0), width)
+                rightmost = max(min(right, right_low - row, right_high + row, width - 1), -1)
+                for column in range(math.ceil(leftmost), min(math.floor(rightmost) + 1, len(chosen) - at)):
+                    index = at + column
+                    if not chosen[index]:
+                        continue
+                    limit = far if rows[index] < 0 else hits[rows[index]].depth
+                    if limit < nearest[body]:
+                        continue
+                    x = (column + 0.5 - cx) / fx
+                    for axis in range(3):
+                        ray[embree.DIRECTION + axis] = (
+                            to_body[axis, 0] * x + to_body[axis, 1] * y + to_body[axis, 2]
+                        )
+                    rays += 1
+                    if not _cast(scene, ray, words, _past(beyond[index]) if len(beyond) else near, limit):
+                        continue
+                    if rows[index] < 0:
+                        rows[index], count = count, count + 1
+                    hit = hits[rows[index]]
+                    hit.pixel, hit.body = first + index, body
+                    hit.triangle = bodies[body].first_triangle + words[embree.TRIANGLE]
+                    hit.depth, hit.u, hit.v = ray[embree.FAR], ray[embree.U], ray[embree.V]
+                    for axis in range(3):
+                        hit.ray[axis] = eye[axis, 0] * x + eye[axis, 1] * y + eye[axis, 2]
+                        hit.position[axis] = eye[axis, 3] + hit.ray[axis] * hit.depth
 
-        rows = ((triangle >= 0) & ~is_back & (depth <= moved[:, 7])).nonzero()[0]
-        winners = rows.take(_nearest_per_pixel(rays.pixel.take(rows), depth.take(rows)))
-        if ranks is not None:
-            winners = winners.take(ranks.take(rays.pixel.take(winners)).argsort(kind="stable"))
-        return Hits(rays.pixel, _bodies(rays), triangle, depth, u, v).take(winners)
+        total, count = count, found
+        for index in range(found, total):
+            if hits[index].position[2] > floor:
+                hits[count], count = hits[index], count + 1
+    return hits[:count], rays
 
-    def locate(self, hits: Hits) -> tuple[Array, Array]:
-        """World positions, and the directions of the rays, both (3, N)."""
-        rays = self._to_world.reshape(-1, 6).T.dot(self.rig.rays.take(hits.pixel, axis=0).T)
-        return rays[:3] + rays[3:] * hits.depth, rays[3:]
 
-    def directions(self, start: int, stop: int) -> Array:
-        """(3, N) in the world, for a range of pixels."""
-        return self._to_world.reshape(-1, 6)[:, 3:].T.dot(self.rig.rays[start:stop].T)
+@_compiled
+def _cast(scene: int, ray: Array, words: Array, near: float, far: float) -> bool:
+    """Whether the ray meets a front face within these depths. If so, `ray` describes the first."""
+    for _ in range(MAX_RESTARTS + 1):
+        ray[embree.NEAR], ray[embree.FAR] = near, far
+        words[embree.MASK] = words[embree.GEOMETRY] = -1
+        embree.intersect(scene, ray.ctypes.data, 0)
+        if words[embree.GEOMETRY] < 0:
+            break
+        facing = 0.0
+        for axis in range(3):
+            facing += ray[embree.NORMAL + axis] * ray[embree.DIRECTION + axis]
+        if facing <= 0:
+            return True
+        near = _past(ray[embree.FAR])
+    return False
 
-    def _to_bodies(self) -> Array:
-        """What takes `Rig.rays` to 8 columns: a start on the near plane, a direction, and near and far."""
-        rig, rotations, shifts = self.rig, self._to_cameras[..., :3], self._to_cameras[..., 3:]
-        matrices = np.zeros((*rotations.shape[:3], 8), np.float32)
-        matrices[..., :3], matrices[..., 3:6] = rotations * rig.near[:, None, None], rotations
-        matrices[:, :, 2, :3] -= (rotations * shifts).sum(axis=2)
-        matrices[:, :, 2, 6], matrices[:, :, 2, 7] = rig.near, rig.far
-        return matrices.reshape(len(matrices), -1, 8)
 
-    def _cast(self, rays: Rays, moved: Array) -> tuple[Array, Array, Array, Array, Array]:
-        origins, directions = moved[:, :3], moved[:, 3:6]
-        answers = [
-            solid.cast(origins[part], directions[part])
-            for solid, part in zip(self._solids, _parts(rays), strict=True)
-            if part.start < part.stop
-        ]
-        triangle, distance, u, v, normal = (
-            np.concatenate([each[key] for each in answers]) for key in _ANSWERS
+@_compiled
+def _past(depth: float) -> float:
+    """Far away, float32 would round a fixed step to nothing."""
+    return depth + _STEP_PAST * max(1.0, depth / 4)
+
+
+@_compiled
+def _between(source: Array, target: Array, out: Array) -> None:
+    """The top three rows of inverse(target) @ source, for rigid poses."""
+    for row in range(3):
+        for column in range(4):
+            out[row, column] = 0
+            for k in range(3):
+                out[row, column] += target[k, row] * (
+                    source[k, column] - (target[k, 3] if column == 3 else 0)
+                )
+
+
+@_compiled
+def _top(outline: Array, pose: Array) -> float:
+    top = -np.inf
+    for end in range(outline.shape[1]):
+        top = max(
+            top, pose[2, 0] * outline[0, end] + pose[2, 1] * outline[1, end] + pose[2, 2] * outline[2, end]
         )
-        facing = np.einsum("ij,ij->i", normal, directions)
-        passes = (facing > 0) & (triangle >= 0)
-        if self._in_holes is not None:
-            rows = ((triangle >= 0) & ~passes).nonzero()[0]
-            passes[rows] = self._in_holes(
-                Hits(rays.pixel, _bodies(rays), triangle, distance, u, v).take(rows)
-            )
-        return triangle, distance, u, v, passes
+    return top + pose[2, 3]
 
 
-def _bodies(rays: Rays) -> Array:
-    return np.arange(len(rays.bounds) - 1).repeat(rays.bounds[1:] - rays.bounds[:-1])
+@_compiled
+def _bound(outline: Array, to_body: Array, lens: Array, limits: Array) -> float:
+    """The least depth of an outline, once it is cut at the near plane.
+
+    `limits` get an octagon around its image: how far that reaches, in pixels, along the (column, row)
+    directions (1, 0), (0, 1), (1, 1), (1, -1), and then the four opposite ones.
+    """
+    fx, fy, cx, cy, near, _ = lens[2:]
+    limits[:], nearest, edges = -np.inf, np.inf, outline.shape[1] // 2
+    for edge in range(edges):
+        ends = _seen(outline, edge, to_body), _seen(outline, edges + edge, to_body)
+        for end in range(2):
+            (x, y, z), (other_x, other_y, other_z) = ends[end], ends[1 - end]
+            if z < near:
+                if other_z < near:
+                    continue
+                share = (near - z) / (other_z - z)
+                x, y, z = x + (other_x - x) * share, y + (other_y - y) * share, near
+            column, row, nearest = fx * x / z + cx - 0.5, fy * y / z + cy - 0.5, min(nearest, z)
+            for side, reach in enumerate((column, row, column + row, column - row)):
+                limits[side] = max(limits[side], reach + _MARGIN)
+                limits[side + 4] = max(limits[side + 4], _MARGIN - reach)
+    return nearest
 
 
-def _parts(rays: Rays) -> list[slice]:
-    bounds = rays.bounds.tolist()
-    return list(map(slice, bounds, bounds[1:]))
+@_compiled
+def _seen(outline: Array, end: int, to_body: Array) -> tuple[float, float, float]:
+    """One end of an edge, in the camera's frame."""
+    x, y, z = (
+        outline[0, end] - to_body[0, 3],
+        outline[1, end] - to_body[1, 3],
+        outline[2, end] - to_body[2, 3],
+    )
+    return (
+        to_body[0, 0] * x + to_body[1, 0] * y + to_body[2, 0] * z,
+        to_body[0, 1] * x + to_body[1, 1] * y + to_body[2, 1] * z,
+        to_body[0, 2] * x + to_body[1, 2] * y + to_body[2, 2] * z,
+    )
 
 
-def _inverses(poses: Array) -> Array:
-    inverses = poses.copy()
-    rotations = inverses[:, :3, :3] = poses[:, :3, :3].swapaxes(1, 2)
-    inverses[:, :3, 3:] = -(rotations @ poses[:, :3, 3:])
-    return inverses
-
-
-def _nearest_per_pixel(pixel: Array, depth: Array) -> Array:
-    """The row with the least depth for each pixel. Few hits share a pixel, so this beats sorting."""
-    if not len(pixel):
-        return pixel
-    # Positive floats order as their bits do. The row breaks ties.
-    keys = depth.view(np.int32).astype(np.int64) << 32 | np.arange(len(pixel))
-    slots = pixel - pixel.min()
-    least = np.empty(slots.max() + 1, np.int64)
-    open_slots, open_keys = slots, keys
-    while len(open_slots):
-        least[open_slots] = open_keys
-        better = (open_keys < least.take(open_slots)).nonzero()[0]
-        open_slots, open_keys = open_slots.take(better), open_keys.take(better)
-    return (least.take(slots) == keys).nonzero()[0]
+@_compiled
+def _ascending(values: Array) -> Array:
+    """`argsort` for a few values. Numba takes seconds to compile its own."""
+    order = np.empty(len(values), np.intp)
+    for index in range(len(values)):
+        place = index
+        while place and values[order[place - 1]] > values[index]:
+            order[place], place = order[place - 1], place - 1
+        order[place] = index
+    return order

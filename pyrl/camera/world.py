@@ -3,45 +3,21 @@
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from pyrl.camera.rig import Rig, rig_of
-from pyrl.camera.scene import Body, Lens, Lights, Material, Shape, Texture
-from pyrl.camera.shading import (
-    Backdrop,
-    Shader,
-    Surface,
-    blend,
-    is_backdrop,
-    material_column,
-    surface_rows,
-    textures_of,
-)
+from pyrl.camera.scene import Body, Lights, Material, Picture, Shape, Texture, View
+from pyrl.camera.shading import blend, light_rows, material_row, shade, textures_of
 from pyrl.camera.solids import EDGES, solid_of
 from pyrl.camera.textures import sample_alpha, sample_texture
-from pyrl.camera.tracing import Hits, Tracer
+from pyrl.camera.tracing import BODY, MAX_RESTARTS, Rig, trace
 from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
 
-# Pictures are rendered in bands of about this many pixels, whose temporaries stay in the cache.
+# Pictures are rendered in bands of this many pixels, whose hits stay in the cache.
 _BAND_PIXELS = 8192
-
-
-class View(NamedTuple):
-    lens: Lens
-    # From the lens's axes to the world, 4x4.
-    pose: Array
-
-
-class Picture(NamedTuple):
-    """(H, W, 3) bytes, (H, W) metres along the camera's axis, and (H, W, 2) labels. All are 0 for the sky."""
-
-    rgb: Array
-    depth: Array
-    labels: Array
+_FROM_THE_NEAR_PLANE = np.empty(0, np.float32)
 
 
 class World:
@@ -49,61 +25,37 @@ class World:
 
     def __init__(self, bodies: Sequence[Body], lights: Lights) -> None:
         self.poses: Array = np.tile(np.eye(4, dtype=np.float32), (len(bodies), 1, 1))
-        self._solids = [solid_of(body) for body in bodies]
-        self.outlines = np.array([solid.outline for solid in self._solids], np.float32).reshape(
-            -1, 4, 2 * EDGES
+        self.rays_cast = 0
+        self._bodies, self._lights, self._light_rows = bodies, lights, light_rows(lights)
+        # Kept, since Embree's scenes live as long as these do.
+        self._solids = solids = [solid_of(body) for body in bodies]
+        self._outlines = np.array([solid.outline for solid in solids], np.float32).reshape(-1, 3, 2 * EDGES)
+        firsts = np.cumsum([0] + [len(solid.normals) for solid in solids])
+        self._body_rows = np.array(
+            [*zip((solid.scene.handle for solid in solids), firsts, strict=False)], BODY
         )
-        self._bodies, self._lights, self._shader = bodies, lights, Shader(lights)
-        self._backdrops = [(index, body) for index, body in enumerate(bodies) if is_backdrop(body)][:1]
+        self._normals = np.concatenate([np.empty((0, 3, 3), np.float32), *(each.normals for each in solids)])
 
-        # Triangles are numbered through all bodies, so that one look-up serves every hit.
-        self._shapes = [shape for body in bodies for shape in body]
-        counts = np.array([count for solid in self._solids for count in solid.triangle_counts], np.intp)
-        self._body_starts = np.cumsum([0] + [len(solid.normals) for solid in self._solids])
-        # A gather costs by the row, whatever its width. So a triangle's row holds its normals and its
-        # shape, and a shape's row its body's rotation and its surface.
-        normals = np.concatenate([np.empty((0, 3, 3), np.float32), *(s.normals for s in self._solids)])
-        shape_of = np.arange(len(counts), dtype=np.float32).repeat(counts)
-        self._triangle_rows = np.column_stack([normals.reshape(-1, 9), shape_of])
-        self._body_of = np.repeat(np.arange(len(bodies)), [len(body) for body in bodies] or 0)
-        materials = [material_column(shape.material) for shape in self._shapes]
-        self._materials = np.array(materials, np.float32).reshape(-1, 9).T
-        self._shape_rows = np.pad(surface_rows(self._materials).T, ((0, 0), (9, 0))).copy()
-        self._labels = np.array([shape.labels for shape in self._shapes], np.int32).reshape(-1, 2)
-        self._paint = _Paint(self._shapes)
-        for flaw in {flaw for shape in self._shapes for flaw in shape.material.flaws}:
+        shapes = [shape for body in bodies for shape in body]
+        counts = np.array([count for solid in solids for count in solid.triangle_counts], np.intp)
+        self._shape_of = np.arange(len(shapes), dtype=np.int32).repeat(counts)
+        self._materials = np.array([material_row(each.material) for each in shapes], np.float32).reshape(
+            -1, 9
+        )
+        self._labels = np.array([shape.labels for shape in shapes], np.int32).reshape(-1, 2)
+        self._paint = _Paint(shapes)
+        for flaw in {flaw for shape in shapes for flaw in shape.material.flaws}:
             _warn_once(flaw)
 
-    def tracer(self, views: Sequence[View]) -> Tracer:
-        rig = rig_of(tuple(view.lens for view in views))
-        return self._tracer(rig, np.array([view.pose for view in views], np.float32))
-
-    def _tracer(self, rig: Rig, camera_poses: Array) -> Tracer:
-        in_holes = (lambda hits: self._alpha(hits) == 0) if self._paint.has_holes else None
-        return Tracer(self._solids, self.poses, rig, camera_poses, in_holes)
-
     def photograph(self, views: Sequence[View]) -> list[Picture]:
-        tracer = self.tracer(views)
-        rig = tracer.rig
-        traced = np.ones(len(self._solids), bool)
-        traced[[index for index, _ in self._backdrops]] = False
-        spans = tracer.spans(self.outlines, traced)
-        backdrops = [Backdrop(body, self.poses[index]) for index, body in self._backdrops]
+        rig = Rig(views)
         rgb, depth = np.zeros((rig.size, 3), np.uint8), np.zeros(rig.size, np.float32)
         labels = np.zeros((rig.size, 2), np.int32)
-        for camera, start, stop in _bands(rig):
-            hits = tracer.nearest(spans.within(start, stop).expand())
-            for backdrop in backdrops:
-                (lens, pose), band = views[camera], slice(start, stop)
-                eye, rays = pose[:3, 3].astype(np.float32), tracer.directions(start, stop)
-                rgb[band], depth[band] = backdrop.render(lens, eye, rays, self._shader)
-                for channel, label in enumerate(backdrop.labels):
-                    labels[band, channel] = (depth[band] > 0) * np.int32(label)
-                behind = depth.take(hits.pixel)
-                hits = hits.take(((behind == 0) | (hits.depth <= behind)).nonzero()[0])
-            colours, hit_labels = self.shade(tracer, hits, *tracer.locate(hits))
-            depth[hits.pixel] = hits.depth
-            _rows(rgb)[hits.pixel], _rows(labels)[hits.pixel] = _rows(colours), _rows(hit_labels)
+        for first in range(0, rig.size, _BAND_PIXELS):
+            hits = self.nearest(rig, np.ones(min(_BAND_PIXELS, rig.size - first), bool), first)
+            pixel = hits["pixel"].astype(np.intp)
+            depth[pixel] = hits["depth"]
+            _rows(rgb)[pixel], _rows(labels)[pixel] = map(_rows, self.shade(rig, hits))
         return [
             Picture(
                 *(
@@ -111,45 +63,57 @@ class World:
                     for image in (rgb, depth, labels)
                 )
             )
-            for lens, start, stop in zip(rig.lenses, rig.starts, rig.starts[1:], strict=False)
+            for (lens, _), start, stop in zip(views, rig.starts, rig.starts[1:], strict=False)
         ]
 
-    def shade(self, tracer: Tracer, hits: Hits, position: Array, ray: Array) -> tuple[Array, Array]:
-        """The colours (N, 3) and labels (N, 2) of hits, given what `Tracer.locate` says of them."""
-        triangle = self._body_starts.take(hits.body) + hits.triangle
-        of_triangle = _columns(self._triangle_rows, triangle)
-        shape = of_triangle[9].astype(np.intp)
-        self._shape_rows[:, :9] = self.poses[self._body_of, :3, :3].reshape(-1, 9)
-        of_shape = _columns(self._shape_rows, shape)
-        x, y, z = _blend(of_triangle[:9].reshape(3, 3, len(shape)), hits.u, hits.v)
-        normal = of_shape[0:9:3] * x + of_shape[1:9:3] * y + of_shape[2:9:3] * z
-        for rows, material, uv in self._paint.textured(shape, triangle, hits):
-            materials = self._materials[:, shape[rows]]
-            for channels, source in textures_of(material):
-                texture = self._paint.textures[source]
-                materials[channels] = sample_texture(texture, uv)[: channels.stop - channels.start]
-            of_shape[9:, rows] = surface_rows(materials)
-        rgb = self._shader.shade(Surface.of(of_shape[9:]), position, normal, ray)
-        if self._paint.translucent.any() and len(rows := self._paint.translucent[shape].nonzero()[0]):
+    def nearest(self, rig: Rig, chosen: Array, first: int = 0, floor: float = -np.inf) -> Array:
+        """The `HIT`s above `floor` of the `chosen` pixels, a mask that starts at pixel `first`."""
+        scene = self._body_rows, self._outlines, self.poses, rig.lenses, rig.poses
+        beyond, found = _FROM_THE_NEAR_PLANE, []
+        for _ in range(MAX_RESTARTS + 1):
+            if not self._paint.has_holes:
+                hits, rays = trace(*scene, first, chosen, beyond, float(floor))
+                self.rays_cast += rays
+                return hits
+            # Seen from below, a hole under the floor may show something above it.
+            hits, rays = trace(*scene, first, chosen, beyond, -np.inf)
+            self.rays_cast += rays
+            is_hole = self._alpha(hits) == 0
+            found.append(hits[~is_hole & (hits["position"][:, 2] > floor)])
+            if not is_hole.any():
+                break
+            chosen, beyond = np.zeros_like(chosen), np.empty(len(chosen), np.float32)
+            again = hits["pixel"][is_hole] - first
+            chosen[again], beyond[again] = True, hits["depth"][is_hole]
+        return np.concatenate(found)
+
+    def shade(self, rig: Rig, hits: Array) -> tuple[Array, Array]:
+        """The colours (N, 3) and labels (N, 2) of hits."""
+        shape = self._shape_of.take(hits["triangle"])
+        materials = self._materials.take(shape, axis=0)
+        for rows, material, uv in self._paint.textured(shape, hits):
+            for part, source in textures_of(material):
+                values = sample_texture(self._paint.textures[source], uv)
+                materials[rows, part] = values[: part.stop - part.start].T
+        rgb = shade(hits, materials, self._normals, self.poses, self._light_rows)
+        if self._paint.has_glass and len(rows := self._paint.translucent[shape].nonzero()[0]):
             glass = hits.take(rows)
-            rgb[rows] = blend(rgb[rows], self._behind(tracer, glass.pixel), self._alpha(glass))
+            rgb[rows] = blend(rgb[rows], self._behind(rig, glass["pixel"]), self._alpha(glass))
         return rgb, self._labels.take(shape, axis=0)
 
-    def _alpha(self, hits: Hits) -> Array:
-        triangle = self._body_starts.take(hits.body) + hits.triangle
-        return self._paint.alpha(self._triangle_rows[triangle, 9].astype(np.intp), triangle, hits)
+    def _alpha(self, hits: Array) -> Array:
+        return self._paint.alpha(self._shape_of.take(hits["triangle"]), hits)
 
-    def _behind(self, tracer: Tracer, pixel: Array) -> Array:
+    def _behind(self, rig: Rig, pixel: Array) -> Array:
         """The colours of these pixels without the translucent shapes."""
-        (opaque, bodies), rig = self._opaque, tracer.rig
+        (opaque, bodies), first = self._opaque, int(pixel.min())
         opaque.poses = self.poses[bodies]
-        tracer = opaque._tracer(rig, tracer.camera_poses)
-        start, stop = pixel.min() - max(lens.width for lens in rig.lenses), pixel.max() + 1
-        rays = tracer.spans(opaque.outlines, np.ones(len(bodies), bool)).within(start, stop).expand()
-        hits = tracer.nearest(rays.take(np.isin(rays.pixel, pixel).nonzero()[0]))
-        rgb = np.zeros((stop - start, 3), np.uint8)
-        rgb[hits.pixel - start] = opaque.shade(tracer, hits, *tracer.locate(hits))[0]
-        return rgb[pixel - start]
+        chosen = np.zeros(pixel.max() + 1 - first, bool)
+        chosen[pixel - first] = True
+        hits = opaque.nearest(rig, chosen, first)
+        rgb = np.zeros((len(chosen), 3), np.uint8)
+        rgb[hits["pixel"] - first] = opaque.shade(rig, hits)[0]
+        return rgb[pixel - first]
 
     @cached_property
     def _opaque(self) -> tuple["World", list[int]]:
@@ -180,22 +144,24 @@ class _Paint:
             each.alpha is not None and not each.alpha.all() for each in self.textures.values()
         )
         self.translucent = np.array([shape.is_translucent for shape in shapes], bool)
+        self.has_glass = bool(self.translucent.any())
         self._opacity = np.array([shape.material.opacity for shape in shapes], np.float32)
         self._visibility = np.array([shape.visibility for shape in shapes], np.float32)
 
-    def textured(self, shape: Array, triangle: Array, hits: Hits) -> Iterator[tuple[Array, Material, Array]]:
+    def textured(self, shape: Array, hits: Array) -> Iterator[tuple[Array, Material, Array]]:
         """For each textured material that is hit: the rows of its hits, and their coordinates (2, N)."""
         if not self._materials:
             return
         numbers = self._material_of.take(shape)
         for number in np.unique(numbers[numbers >= 0]):
             rows = (numbers == number).nonzero()[0]
-            corners = self._uvs[triangle[rows] - self._left_out[shape[rows]]].transpose(1, 2, 0)
-            yield rows, self._materials[number], _blend(corners, hits.u[rows], hits.v[rows])
+            triangle, u, v = (hits[field][rows] for field in ("triangle", "u", "v"))
+            first, second, third = self._uvs[triangle - self._left_out[shape[rows]]].transpose(1, 2, 0)
+            yield rows, self._materials[number], first * (1 - u - v) + second * u + third * v
 
-    def alpha(self, shape: Array, triangle: Array, hits: Hits) -> Array:
+    def alpha(self, shape: Array, hits: Array) -> Array:
         alpha = self._opacity.take(shape)
-        for rows, material, uv in self.textured(shape, triangle, hits):
+        for rows, material, uv in self.textured(shape, hits):
             if material.colour_texture is not None:
                 alpha[rows] = sample_alpha(self.textures[material.colour_texture], uv)
         return alpha * self._visibility.take(shape)
@@ -206,25 +172,6 @@ def _warn_once(text: str) -> None:
     logger.warning("%s", text)
 
 
-def _columns(table: Array, rows: Array) -> Array:
-    """Rows of a table, as columns. Gathering whole rows first is several times faster."""
-    return np.ascontiguousarray(table.take(rows, axis=0).T)
-
-
-def _blend(corners: Array, u: Array, v: Array) -> Array:
-    """From values (3, C, N) at the corners of triangles, those (C, N) at points within them."""
-    return corners[0] * (1 - u - v) + corners[1] * u + corners[2] * v
-
-
 def _rows(array: Array) -> Array:
     """Each row as one item, which NumPy scatters several times faster."""
     return array.view(f"V{array.shape[1] * array.itemsize}")[:, 0]
-
-
-def _bands(rig: Rig) -> Iterator[tuple[int, int, int]]:
-    """A camera, and a range of whole rows of its pixels."""
-    for camera, lens in enumerate(rig.lenses):
-        start, stop = rig.starts[camera : camera + 2].tolist()
-        step = max(1, _BAND_PIXELS // lens.width) * lens.width
-        for first in range(start, stop, step):
-            yield camera, first, min(first + step, stop)

@@ -4,8 +4,8 @@ import numpy as np
 from trimesh.transformations import random_rotation_matrix, translation_matrix
 
 from pyrl.camera import primitives
-from pyrl.camera.scene import Lens, Lights, Material, Shape, placement
-from pyrl.camera.world import View, World
+from pyrl.camera.scene import Lens, Lights, Material, Shape, View, placement
+from pyrl.camera.world import World
 
 LENS = Lens.from_fov(33, 25, np.pi / 2, 0.01, 10)
 WHITE = Lights(ambient=(1, 1, 1))

@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from trimesh.transformations import rotation_matrix
 
 from pyrl.camera import primitives, world
 from pyrl.camera.scene import Lens, Lights, Texture
+from pyrl.camera.shading import light_rows, shade
 from pyrl.camera.solids import outline_of
 from pyrl.camera.textures import load_texture, sample_texture
+from pyrl.camera.tracing import HIT
 from pyrl.camera.world import World
 from tests.camera.scenes import WHITE, looking_down, plain_picture, random_scene, shape
 
@@ -39,12 +40,12 @@ def test_pictures_equal_those_of_a_plain_renderer(seed, monkeypatch):
 @given(arrays(np.float32, st.tuples(st.integers(1, 40), st.just(3)), elements=st.floats(-4, 4, width=32)))
 def test_an_outline_holds_its_points_even_when_they_are_flat_or_in_line(points):
     directions = primitives.unit(np.random.default_rng(0).normal(size=(300, 3)))
-    reach = (directions @ outline_of(points)[:3]).max(axis=1)
+    reach = (directions @ outline_of(points)).max(axis=1)
     assert (reach >= (directions @ points.T).max(axis=1)).all()
 
 
 def test_a_ball_is_outlined_more_tightly_than_by_its_box():
-    assert np.linalg.norm(outline_of(primitives.sphere().vertices)[:3], axis=0).max() < 1.3
+    assert np.linalg.norm(outline_of(primitives.sphere().vertices), axis=0).max() < 1.3
 
 
 def test_depth_is_along_the_axis_and_the_sky_is_zero():
@@ -57,25 +58,22 @@ def test_depth_is_along_the_axis_and_the_sky_is_zero():
     assert not picture.rgb[~covered].any() and not picture.labels[~covered].any()
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_backdrop_looks_as_it_does_when_it_is_traced(seed, monkeypatch):
-    lights = Lights(
-        (0.1, 0.1, 0.1), [(np.array([1.0, 2, -3]), (1, 1, 1))], [(np.array([0, 1, 1.0]), (1, 0.5, 0))]
-    )
-    body = (shape(primitives.square(), scale=(3, 1, 1), colour=(0.2, 0.5, 0.7), roughness=0.4, specular=1),)
-    pose = rotation_matrix(0.45 * seed, (1, 1, 0))
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("entry", [(0, 3), (2, 3), (slice(3), slice(3))])
+def test_a_body_whose_pose_has_blown_up_hides_nothing(value, entry):
+    ground, cube = shape(primitives.square()), shape(primitives.cube(), scale=(0.1, 0.1, 0.1))
+    scene = World([(ground,), (cube,)], WHITE)
+    scene.poses[1][entry] = value
+    np.testing.assert_array_equal(scene.photograph([looking_down(2)])[0].depth, photograph(ground).depth)
 
-    def picture():
-        scene = World([body], lights)
-        scene.poses[0] = pose
-        return scene.photograph([looking_down(1)])[0]
 
-    direct = picture()
-    monkeypatch.setattr(world, "is_backdrop", lambda body: False)
-    traced = picture()
-    assert direct.depth.any() and (direct.labels == traced.labels).all()
-    np.testing.assert_allclose(direct.depth, traced.depth, atol=1e-4)
-    np.testing.assert_allclose(direct.rgb.astype(int), traced.rgb, atol=1)
+def test_every_byte_is_the_gamma_of_its_light():
+    light = np.linspace(-0.1, 1.1, 20_001, dtype=np.float32)
+    materials = np.zeros((len(light), 9), np.float32)
+    materials[:, 3] = light
+    tables = np.ones((1, 3, 3), np.float32), np.eye(4, dtype=np.float32)[None], light_rows(Lights())
+    rgb = shade(np.zeros(len(light), HIT), materials, *tables)
+    np.testing.assert_array_equal(rgb[:, 0], np.floor(255 * light.astype(float).clip(0, 1) ** (1 / 2.2)))
 
 
 def test_an_empty_world_is_all_sky():

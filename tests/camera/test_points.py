@@ -3,7 +3,6 @@ import pytest
 
 from pyrl.camera import points, primitives
 from pyrl.camera.points import PointSampler
-from pyrl.camera.solids import Solid
 from pyrl.camera.world import World
 from tests.camera.scenes import WHITE, looking_down, random_scene, shape
 
@@ -65,14 +64,13 @@ def test_the_guess_of_how_many_rays_hit_does_not_change_the_sample(guess, monkey
     np.testing.assert_allclose(np.hstack(sample), np.hstack(expected), atol=1e-6)
 
 
-def test_most_pixels_and_all_of_the_ground_get_no_ray(monkeypatch):
+def test_most_pixels_and_all_of_the_ground_get_no_ray():
     world, views = table()
     sampler, rng = PointSampler(40, 1e-4), np.random.default_rng(0)
     sampler.sample(world, views, rng)
-    rays, cast = [], Solid.cast
-    monkeypatch.setattr(Solid, "cast", lambda solid, *ray: rays.append(len(ray[0])) or cast(solid, *ray))
+    world.rays_cast = 0
     sampler.sample(world, views, rng)
-    assert 40 < sum(rays) < 100
+    assert 40 < world.rays_cast < 100
 
 
 def test_with_nothing_above_the_floor_the_cloud_is_empty():

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pyrl.camera.points import PointSampler
 from pyrl.errors import InputError
 from pyrl.sim.maniskill.observing import side_by_side
 from pyrl.sim.maniskill2.headless import HeadlessCamera
 from pyrl.sim.observations import GROUND_HEIGHT, Cloud, Image, sample_cloud
 from pyrl.spaces import Array
+
+if TYPE_CHECKING:
+    from pyrl.camera.points import PointSampler
 
 
 class _Cameras:
@@ -39,7 +41,9 @@ def _segments(sensor: Any) -> bool:
 
 class EmbreeCameras(_Cameras):
     @cached_property
-    def _sampler(self) -> PointSampler:
+    def _sampler(self) -> "PointSampler":
+        from pyrl.camera.points import PointSampler
+
         return PointSampler(self._n_points, GROUND_HEIGHT)
 
     def cloud(self, rng: np.random.Generator) -> Cloud:

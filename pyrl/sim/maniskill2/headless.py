@@ -4,17 +4,19 @@ import weakref
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyrl.camera import primitives
-from pyrl.camera.scene import Body, Colour, Lens, Lights, Shape
-from pyrl.camera.world import Picture, View, World
+from pyrl.camera.scene import Body, Colour, Lens, Lights, Picture, Shape, View
 from pyrl.sim.maniskill2.builders import VisualRecorder
 from pyrl.sim.maniskill2.simulator import sapien
 from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedVisual, cannot_render
 from pyrl.spaces import Array
+
+if TYPE_CHECKING:
+    from pyrl.camera.world import World
 
 # SAPIEN's cameras look along x with z up. These take other conventions' axes to SAPIEN's.
 _FROM_OPENCV = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]], np.float32)
@@ -47,7 +49,7 @@ class HeadlessScene(VisualRecorder):
             return lambda *args, **kwargs: self.refusals.append(_VULKAN_ONLY[name])
         return getattr(self.real, name)
 
-    def world(self) -> World:
+    def world(self) -> "World":
         """What there is to see now."""
         if self.refusals:
             raise cannot_render(self.refusals[0])
@@ -62,7 +64,10 @@ class HeadlessScene(VisualRecorder):
             world.poses[index] = actor.get_pose().to_transformation_matrix()
         return world
 
-    def _build_world(self) -> tuple[World, list[Any]]:
+    def _build_world(self) -> tuple["World", list[Any]]:
+        # It loads numba, which a simulator that renders nothing should not wait for.
+        from pyrl.camera.world import World
+
         bodies: dict[int, Body] = {
             key: tuple(shape for visual in visuals for shape in visual.shapes())
             for key, visuals in self.visuals.items()
