@@ -1,4 +1,4 @@
-"""Everything that pyrl changes inside ManiSkill2 and SAPIEN. Envs made elsewhere behave as before.
+"""What pyrl changes inside ManiSkill2 and SAPIEN. Envs made elsewhere behave as before.
 
 Our envs are instances of a subclass of the task, in which `_Tuned` sits just above `BaseEnv`, so a task's
 own overrides all still run. Without Vulkan they also get an engine that has no renderer and whose scenes
@@ -16,10 +16,10 @@ from numpy.random import default_rng
 
 from pyrl.sim.maniskill2.builders import Forwarding
 from pyrl.sim.maniskill2.headless import HeadlessScene
-from pyrl.sim.maniskill2.simulator import agents, base_controller, controllers, sapien, sapien_env
+from pyrl.sim.maniskill2.lean_step import LeanStep
+from pyrl.sim.maniskill2.simulator import sapien, sapien_env
 from pyrl.sim.maniskill2.visuals import Edits, RecordedMaterial, RecordedTexture
 
-_BaseEnv = sapien_env.BaseEnv
 # By the id of the real scene, which a headless one keeps alive.
 _headless_scenes: "weakref.WeakValueDictionary[int, HeadlessScene]" = weakref.WeakValueDictionary()
 
@@ -48,7 +48,7 @@ def make_without_vulkan(task: type, options: dict[str, Any]) -> Any:
         sapien_env.sapien = sapien
 
 
-class _Tuned(_BaseEnv):  # type: ignore[misc, valid-type]
+class _Tuned(LeanStep):
     def _get_obs_images(self) -> dict[str, Any]:
         """The adapter takes the pictures, and only of the pixels that it needs."""
         return {"agent": self._get_obs_agent(), "extra": self._get_obs_extra(), "image": {}}
@@ -61,47 +61,6 @@ class _Tuned(_BaseEnv):  # type: ignore[misc, valid-type]
             super().initialize_episode()
         finally:
             names["_RANDOM_DEFAULT"] = shared
-
-    def step_action(self, action: Any) -> None:
-        """The same calls into PhysX as the stock loop makes, with less Python between them."""
-        agent = self.agent
-        if isinstance(action, dict) or action is None or not self._has_plain_substeps():
-            super().step_action(action)
-            return
-        agent.set_action(action)
-        self._before_control_step()
-        passive_force, set_force = agent.robot.compute_passive_force, agent.robot.set_qf
-        step, count = self._scene.step, self._sim_steps_per_control
-        for _ in range(count):
-            set_force(passive_force(True, True, False))
-            step()
-
-    def _has_plain_substeps(self) -> bool:
-        """Whether all that happens between sub-steps is that gravity and Coriolis forces are balanced."""
-        controller = self.agent.controller
-        return (
-            _runs(self._after_simulation_step, _BaseEnv._after_simulation_step)
-            and _runs(self.agent.before_simulation_step, agents.BaseAgent.before_simulation_step)
-            and _runs(
-                controller.before_simulation_step, base_controller.DictController.before_simulation_step
-            )
-            and controller.balance_passive_force
-            and all(map(_idles_between_substeps, controller.controllers.values()))
-        )
-
-
-def _runs(method: Any, function: Any) -> bool:
-    return getattr(method, "__func__", None) is function
-
-
-def _idles_between_substeps(controller: Any) -> bool:
-    method = controller.before_simulation_step
-    if _runs(method, controllers.PDJointPosController.before_simulation_step):
-        # It also counts sub-steps, but reads the count only to interpolate.
-        return not controller.config.interpolate
-    return _runs(method, base_controller.BaseController.before_simulation_step) or _runs(
-        method, controllers.PassiveController.before_simulation_step
-    )
 
 
 class _SapienWithoutVulkan(Forwarding):
