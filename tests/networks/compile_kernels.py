@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from pyrl.networks.pointnet import kernels as point_kernels
 from pyrl.networks.pointnet.fused import Layer
-from pyrl.networks.pointnet.pooling import kernels
+from pyrl.networks.pointnet.pooling import triton_kernels
 
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.int64: "*i64", int: "i32", float: "fp32"}
 
@@ -51,8 +51,8 @@ def compile_all(capability, tiling, widths=(6, 64, 128, 512), exact=True):
     pairs = zip(widths, widths[1:], strict=False)
     layers = [Layer(torch.ones(out, size), torch.ones(out), torch.ones(out), 1e-6) for size, out in pairs]
     points, grad = torch.ones(2, 9, widths[0]), torch.ones(2, widths[-1])
-    kernels(exact).find_peaks(points, layers, True)
-    kernels(exact).backpropagate(points, layers, grad.long(), grad, grad, False)
+    triton_kernels(exact).find_peaks(points, layers, True)
+    triton_kernels(exact).backpropagate(points, layers, grad.long(), grad, grad, False)
     return found
 
 

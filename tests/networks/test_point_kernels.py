@@ -9,10 +9,9 @@ import sys
 import pytest
 import torch
 
-from pyrl.networks.pointnet import pooling as point_pooling
 from pyrl.networks.pointnet.fused import Peaks, backpropagate, find_peaks
 from pyrl.networks.pointnet.model import PointLayers, _unpack
-from pyrl.networks.pointnet.pooling import Passes, checked_kernels, kernels, pool_with
+from pyrl.networks.pointnet.pooling import Passes, checked_kernels, pool_with, triton_kernels
 from tests.conftest import REPOSITORY
 
 # Widths from the input on; clouds; points. They cover padding, hidden layers too wide for the kernels, none
@@ -38,7 +37,7 @@ def errors(widths, clouds, count, device="cpu", exact=True):
     # Units that float16 could not hold as they are.
     points = (1e5 * torch.randn(clouds, count, widths[0], device=device)).requires_grad_()
     every = plain(points.double())
-    found, wanted = pool_with(kernels(exact), points, list(map(_unpack, fast))), every.amax(1)
+    found, wanted = pool_with(triton_kernels(exact), points, list(map(_unpack, fast))), every.amax(1)
     weights = 1e-9 * torch.randn_like(wanted)
     if count > 1:
         weights *= every.detach().topk(2, dim=1).values.diff(dim=1)[:, 0] < (-1e-4 if exact else -0.02)
@@ -90,7 +89,7 @@ def test_on_a_gpu_they_have_float32s_precision(shape):
 @pytest.mark.gpu
 def test_on_a_gpu_they_pass_their_check_repeat_exactly_and_let_nan_through():
     widths, device = (6, 64, 128, 512), torch.device("cuda")
-    assert checked_kernels(widths, True, False, device) and checked_kernels(widths, False, False, device)
+    assert all(checked_kernels(triton_kernels, widths, exact, False, device) for exact in (True, False))
     layers = PointLayers(widths, dict(type="LN1d"), dict(type="ReLU"), tuned=True).to(device)
     points = torch.randn(9, 300, 6, device=device)
     first, second = (
@@ -124,10 +123,11 @@ def wrong_gradients(*arguments):
         (Passes(plain_search, lambda *_: 1 / 0), "do not run here (ZeroDivisionError"),
     ],
 )
-def test_the_first_use_check_yields_to_torch_with_a_warning(passes, said, monkeypatch, caplog):
-    monkeypatch.setattr(point_pooling, "kernels", lambda exact: passes)
+def test_the_first_use_check_yields_to_torch_with_a_warning(passes, said, caplog):
     random_state = torch.get_rng_state()
     with torch.no_grad():
-        chosen = checked_kernels.__wrapped__((6, 16, 32), True, True, torch.device("cpu"))
+        chosen = checked_kernels.__wrapped__(
+            lambda exact: passes, (6, 16, 32), True, True, torch.device("cpu")
+        )
     assert (chosen, caplog.text) == (passes, "") if said is None else chosen is None and said in caplog.text
     assert torch.equal(torch.get_rng_state(), random_state)

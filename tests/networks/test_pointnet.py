@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyrl.networks import matmul
-from pyrl.networks.pointnet import fused
-from pyrl.networks.pointnet.model import PointLayers, PointNet
+from pyrl.networks.pointnet import cpu_kernel, fused, pooling
+from pyrl.networks.pointnet.model import PointLayers, PointNet, _unpack
 
 
 def trained_looking(widths, feature_transform=(), dtype=torch.float64, seed=0, **options):
@@ -94,8 +94,10 @@ def test_the_gpu_way_of_listing_winners_gives_the_same(monkeypatch):
     assert_same_as_plain(trained_looking([8, 16, 32]), clouds(4, 50))
 
 
-@pytest.mark.parametrize("onednn", [True, False])
-def test_real_clouds_at_full_size_in_float32(golden, monkeypatch, onednn):
+@pytest.mark.parametrize(("onednn", "kernel"), [(True, False), (False, False), (True, True)])
+def test_real_clouds_at_full_size_in_float32(golden, monkeypatch, onednn, kernel):
+    if not kernel:
+        monkeypatch.setattr(pooling, "checked_kernels", lambda *_: None)
     monkeypatch.setattr(matmul, "_mkl_is_held_back", lambda: onednn)
     with h5py.File(golden / "converted_pointcloud.h5", "r") as file:
         obs = {key: torch.tensor(file[f"traj_1/dict_str_obs/dict_str_{key}"][:6]) for key in ("xyz", "rgb")}
@@ -103,6 +105,46 @@ def test_real_clouds_at_full_size_in_float32(golden, monkeypatch, onednn):
     torch.testing.assert_close(network(obs), plain_twin(network)(obs), rtol=0, atol=1e-5)
     # A near-tie may go to another point in float32, which moves the gradient a little.
     assert_same_as_plain(network, obs, to_points=False, tolerance=2e-3)
+
+
+@settings(max_examples=25)
+@given(
+    widths=st.tuples(*3 * [st.sampled_from([3, 17, 63, 64, 65, 130])]),
+    batch=st.integers(1, 3),
+    points=st.sampled_from([1, 2, 95, 96, 97, 200]),
+    seed=st.integers(0, 1000),
+)
+def test_the_cpu_kernel_finds_each_peak_and_a_point_that_has_it(widths, batch, points, seed):
+    layers = trained_looking(widths, dtype=torch.float32, seed=seed).layers
+    layers[0].norm.weight.data[0] = 0
+    cloud = torch.randn(batch, points, 6).relu()
+    peaks, winners = cpu_kernel.find_peaks(cloud, list(map(_unpack, layers)), True)
+    every, last = copy.deepcopy(layers).double()(cloud.double()).float(), layers[-1].norm
+    torch.testing.assert_close((peaks * last.weight + last.bias).relu(), every.amax(1), rtol=0, atol=1e-3)
+    torch.testing.assert_close(every.gather(1, winners[:, None])[:, 0], every.amax(1), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("widths", [(6, 64, 128, 512), (3, 64, 128, 1024), (6, 32, 64, 128)])
+def test_the_cpu_kernel_passes_its_first_use_check(widths):
+    assert pooling.checked_kernels(pooling.cpu_kernels, widths, True, True, torch.device("cpu"))
+
+
+def test_the_cpu_kernel_is_used_and_threads_change_nothing(monkeypatch):
+    network, obs = trained_looking([32, 64, 128], dtype=torch.float32), clouds(40, 50, torch.float32)
+    monkeypatch.setattr(pooling, "find_peaks", None)
+    outputs = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
+        outputs.append(network(obs))
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_the_cpu_kernel_hides_no_nan(value):
+    network, obs = trained_looking([32, 64, 128], dtype=torch.float32), clouds(2, 200, torch.float32)
+    obs["xyz"][1, 7, 0] = value
+    outputs = network(obs)
+    assert outputs[0].isfinite().all() and outputs[1].isnan().all()
 
 
 def test_repeated_points_blank_clouds_and_zero_gains():

@@ -1,1 +1,1 @@
-"""Point-cloud networks: PointNet with its fused CPU path and its Triton kernels, and others."""
+"""Point-cloud networks: PointNet with its kernels for the CPU and the GPU, and others."""

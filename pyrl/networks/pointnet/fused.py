@@ -1,4 +1,4 @@
-"""The tuned PointNet's two passes in torch operations, which is how they run on a CPU.
+"""The tuned PointNet's two passes in torch operations, for wherever no compiled kernel runs.
 
 The forward pass finds each channel's largest value, and the point that has it. A layer is
 relu(gain * standardize(weight @ x) + bias). It is rearranged so that little is left beside its product:
@@ -28,7 +28,7 @@ from pyrl.networks.matmul import linear, multiplier
 CPU_CHUNK_VALUES = 768 * 1024
 GPU_CHUNK_VALUES = 128 * 1024 * 1024
 # Stands in for a gain of zero. What it changes is far below the rounding of the sum that it enters.
-_SMALLEST_GAIN = 1e-20
+SMALLEST_GAIN = 1e-20
 # (Cloud, channel) pairs in one chunk.
 CPU_CHUNK_PAIRS = 8 * 1024
 GPU_CHUNK_PAIRS = 256 * 1024
@@ -109,7 +109,7 @@ def _fold(layers: Sequence[Layer], dtype: torch.dtype, rows: int, uses: int) -> 
     input_scale = torch.ones_like(layers[0].weight[0])
     for weight, gain, bias, eps in layers:
         matrix = (weight - weight.mean(0)).mul_(input_scale).mul_(_signs(gain)[:, None])
-        input_scale = gain.abs().clamp_(min=_SMALLEST_GAIN) * math.sqrt(len(gain))
+        input_scale = gain.abs().clamp_(min=SMALLEST_GAIN) * math.sqrt(len(gain))
         floor = gain.new_full((1,), eps * len(gain), dtype=dtype)
         folded.append(
             _Folded(multiplier(matrix.to(dtype), rows, uses), floor, (bias / input_scale).to(dtype))

@@ -1,6 +1,7 @@
 """The tuned PointNet as one differentiable operation: per-point layers, then the maximum over points.
 
-On a GPU it runs as Triton kernels, once those have agreed with the plain layers on a small batch.
+It runs as compiled kernels, Triton's on a GPU and numba's on a CPU, once those have agreed with the plain
+layers on a small batch.
 """
 
 import logging
@@ -21,7 +22,9 @@ logger = logging.getLogger(__name__)
 
 # The error, relative to its norm, that the first-use check allows a result: in float32, and below that.
 _TOLERANCES = {True: 1e-3, False: 0.1}
-_TIE = 0.01
+_TIE, _KINK = 0.01, 1e-4
+# Below this many weights in the last layer, the CPU's kernel would not repay the second that numba loads for.
+_MIN_CPU_KERNEL_WEIGHTS = 4096
 
 
 class Passes(NamedTuple):
@@ -39,10 +42,14 @@ def pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
 def _pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
     points = points.to(layers[0].weight.dtype)
     product, passes = product_dtype(points), None
-    if points.is_cuda and points.dtype == torch.float32 and len(points):
-        exact = product == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    suits_cpu = product == torch.float32 and layers[-1].weight.numel() >= _MIN_CPU_KERNEL_WEIGHTS
+    if points.dtype == torch.float32 and points.numel() and (suits_cpu if points.is_cpu else points.is_cuda):
+        exact = points.is_cpu or (
+            product == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+        )
         widths = (points.shape[2], *(len(layer.weight) for layer in layers))
-        passes = checked_kernels(widths, exact, points.requires_grad, points.device)
+        make = cpu_kernels if points.is_cpu else triton_kernels
+        passes = checked_kernels(make, widths, exact, points.requires_grad, points.device)
     # Autocast's float16 has too little range for the folded weights, so only its bfloat16 is followed.
     dtype = torch.bfloat16 if product == torch.bfloat16 else points.dtype
     return pool_with(passes or Passes(partial(find_peaks, dtype=dtype), backpropagate), points, layers)
@@ -54,7 +61,13 @@ def pool_with(passes: Passes, points: Tensor, layers: Sequence[Layer]) -> Tensor
     return _Pool.apply(points, passes, [layer.eps for layer in layers], with_winners, *tensors).relu()
 
 
-def kernels(exact: bool) -> Passes:
+def cpu_kernels(exact: bool) -> Passes:
+    from pyrl.networks.pointnet import cpu_kernel
+
+    return Passes(cpu_kernel.find_peaks, backpropagate)
+
+
+def triton_kernels(exact: bool) -> Passes:
     from pyrl.networks.pointnet import kernels as point_kernels
 
     return Passes(
@@ -64,7 +77,11 @@ def kernels(exact: bool) -> Passes:
 
 @cache
 def checked_kernels(
-    widths: tuple[int, ...], exact: bool, to_points: bool, device: torch.device
+    kernels: Callable[[bool], Passes],
+    widths: tuple[int, ...],
+    exact: bool,
+    to_points: bool,
+    device: torch.device,
 ) -> Passes | None:
     """The kernels for such layers, or None, with a warning, if they fail or differ from the plain layers."""
     try:
@@ -76,7 +93,7 @@ def checked_kernels(
         cause = f"their results differ from the plain layers' by {error:.2g}"
     except Exception as failure:
         cause = f"they do not run here ({type(failure).__name__}: {str(failure).strip()[-300:]})"
-    logger.warning("PointNet runs without its Triton kernels, and so more slowly: %s.", cause)
+    logger.warning("PointNet runs without its compiled kernels, and so more slowly: %s.", cause)
     return None
 
 
@@ -93,11 +110,15 @@ def _largest_error(passes: Passes, widths: Sequence[int], to_points: bool, devic
     for tensor in wanted[not to_points :] + given[not to_points :]:
         tensor.requires_grad_()
     epsilons, weights = [1e-6] * (len(widths) - 1), randn(3, widths[-1])
-    plain = wanted[0]
-    for weight, gain, bias, eps in _layers(wanted[1:], epsilons):
-        plain = functional.layer_norm(functional.linear(plain, weight), gain.shape, gain, bias, eps).relu()
-    # Where two points nearly tie, rounding decides which of them gets the gradient.
-    weights *= plain.detach().topk(2, dim=1).values.diff(dim=1)[:, 0] < -_TIE
+    plain, clear = wanted[0], torch.ones(3, 150, dtype=torch.bool, device="cpu")
+    for index, (weight, gain, bias, eps) in enumerate(_layers(wanted[1:], epsilons), start=1):
+        plain = functional.layer_norm(functional.linear(plain, weight), gain.shape, gain, bias, eps)
+        if index < len(epsilons):
+            clear &= plain.abs().amin(2) > _KINK
+        plain = plain.relu()
+    # Rounding decides the gradient where two points nearly tie, or where the winner is at a ReLU's kink.
+    best, places = plain.detach().topk(2, dim=1)
+    weights *= (best[:, 0] - best[:, 1] > _TIE) & clear.gather(1, places[:, 0])
     plain, fast = plain.amax(1), pool_with(passes, given[0], _layers(given[1:], epsilons))
     (plain * weights).sum().backward()
     (fast * weights.to(fast)).sum().backward()
