@@ -55,7 +55,7 @@ def _cloud_row(rounds: int, steps: int) -> Row:
     return Row(
         "One 1,200-point observation / one bare step",
         ratios(times["cloud"], times["bare"]),
-        at_most=0.6,
+        at_most=0.35,
         detail=f"{milliseconds(times['cloud'])} against {milliseconds(times['bare'])}",
     )
 

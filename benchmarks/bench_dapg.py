@@ -7,7 +7,6 @@ from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from benchmarks.paused import paused_run, pyrl_command
 
 CORES = 2
-REFERENCE_BARE_STEPS = 87
 # Four of the config's minibatches. The cost of a step does not fall with n_steps: see the scaling rows.
 STEPS = 1024
 CHANGES = {
@@ -27,7 +26,6 @@ def run(options: Options) -> Iterable[Row]:
     yield Row(
         "One trained step of ppo_dapg.py, wall time × 2 cores / one bare step",
         [CORES * ratio for ratio in ratios(times["ours"], times["bare"])],
-        at_most=10,
-        detail=f"{milliseconds(times['ours'])} of wall time; a bare step is {milliseconds(times['bare'])}; "
-        f"ManiSkill2-Learn takes {REFERENCE_BARE_STEPS}",
+        at_most=8,
+        detail=f"{milliseconds(times['ours'])} of wall time; a bare step is {milliseconds(times['bare'])}",
     )

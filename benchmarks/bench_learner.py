@@ -25,8 +25,6 @@ SPEC = EnvSpec(
 )
 # Rollout and minibatch sizes. On the CPU the plain PointNet needs gigabytes and minutes for the config's own.
 CPU_SIZES, GPU_SIZES = (32, 32), (2048, 256)
-# ManiSkill2-Learn's update of one sample, in bare steps.
-REFERENCE_BARE_STEPS = 63
 
 
 def run(options: Options) -> Iterable[Row]:
@@ -62,7 +60,7 @@ def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
         yield Row(
             "DAPG+PPO update of one sample / one bare step",
             ratios(times["tuned"], times["bare"]),
-            detail=f"a step is {milliseconds(times['bare'])}; ManiSkill2-Learn takes {REFERENCE_BARE_STEPS}",
+            detail=f"a step is {milliseconds(times['bare'])}",
         )
 
 

@@ -61,7 +61,7 @@ def _rows(device: torch.device, rounds: int) -> Iterable[Row]:
         yield Row(
             "SAC updates a second: ours / Stable-Baselines3, one thread",
             ratios(times["peer"], times["ours"]),
-            at_least=1.3,
+            at_least=1.5,
             detail=f"{milliseconds(times['ours'])} and {milliseconds(times['peer'])}, on {device}",
         )
 

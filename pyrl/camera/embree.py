@@ -29,7 +29,7 @@ ORIGIN, NEAR, DIRECTION, FAR, MASK, NORMAL, U, V, TRIANGLE, GEOMETRY = 0, 3, 4, 
 RAY_WORDS = 32
 
 # For compiled code: intersect(scene, the address of an RTCRayHit, 0). By name, so that numba can cache it.
-intersect = types.ExternalFunction("rtcIntersect1", types.void(types.uintp, types.uintp, types.uintp))
+intersect: Any = types.ExternalFunction("rtcIntersect1", types.void(types.uintp, types.uintp, types.uintp))
 llvmlite.binding.add_symbol("rtcIntersect1", ctypes.cast(_library.rtcIntersect1, c_void_p).value)
 
 

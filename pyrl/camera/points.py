@@ -39,7 +39,8 @@ class PointSampler:
         """`count` points above the floor, in random order; or all, in pixel order, if no more exist."""
         rig = Rig(views)
         tickets = rng.bit_generator.random_raw((rig.size + 3) // 4).view(np.uint16)[: rig.size]
-        hits, low = np.empty(0, HIT), 0
+        hits: Array = np.empty(0, HIT)
+        low = 0
         while low < _TICKETS and len(hits) <= self._count:
             high = min(_TICKETS, low + self._tickets_for(self._count - len(hits), rig.size))
             # Unsigned subtraction wraps the tickets under `low` round to the top.

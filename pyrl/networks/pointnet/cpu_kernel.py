@@ -124,7 +124,7 @@ def _list(rows: Array, width: int, values: Array, offsets: Array, counts: Array)
 def _multiply(blocks: Array, values: Array, offsets: Array, counts: Array, sums: Array) -> None:
     for block in range(len(blocks)):
         for point in range(len(sums)):
-            _sum_columns(blocks, block, values, offsets, sums, point, counts[point])
+            _sum_columns(blocks, block, values, offsets, sums, point, counts[point])  # type: ignore[call-arg]
 
 
 @_compiled
