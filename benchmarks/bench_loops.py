@@ -36,7 +36,7 @@ POINT_CLOUD = {
 def run(options: Options) -> Iterable[Row]:
     # Its documentation advises an env for each core. From state, as many as pyrl has may serve it better.
     yield _against_sb3("Point-cloud PPO", "ppo_dapg", POINT_CLOUD, (2,), 3, options.rounds)
-    yield _against_sb3("State PPO", "ppo_state", STATE, (2, 8, 16), 1.6, options.rounds)
+    yield _against_sb3("State PPO", "ppo_state", STATE, (2, 8, 16), 1.5, options.rounds)
     yield _against_stepping(options.rounds)
 
 

@@ -23,8 +23,7 @@ logger = logging.getLogger(__name__)
 # The error, relative to its norm, that the first-use check allows a result: in float32, and below that.
 _TOLERANCES = {True: 1e-3, False: 0.1}
 _TIE, _KINK = 0.01, 1e-4
-# Below this many weights in the last layer, the CPU's kernel would not repay the second that numba loads for.
-_MIN_CPU_KERNEL_WEIGHTS = 4096
+_MIN_CPU_KERNEL_WEIGHTS, _MAX_CPU_KERNEL_INPUTS = 4096, 128
 
 
 class Passes(NamedTuple):
@@ -42,17 +41,21 @@ def pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
 def _pool_points(points: Tensor, layers: Sequence[Layer]) -> Tensor:
     points = points.to(layers[0].weight.dtype)
     product, passes = product_dtype(points), None
-    suits_cpu = product == torch.float32 and layers[-1].weight.numel() >= _MIN_CPU_KERNEL_WEIGHTS
-    if points.dtype == torch.float32 and points.numel() and (suits_cpu if points.is_cpu else points.is_cuda):
-        exact = points.is_cpu or (
-            product == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-        )
+    if points.dtype == torch.float32 and points.numel():
         widths = (points.shape[2], *(len(layer.weight) for layer in layers))
-        make = cpu_kernels if points.is_cpu else triton_kernels
-        passes = checked_kernels(make, widths, exact, points.requires_grad, points.device)
+        if points.is_cuda:
+            exact = product == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+            passes = checked_kernels(triton_kernels, widths, exact, points.requires_grad, points.device)
+        elif points.is_cpu and product == torch.float32 and _suits_cpu_kernel(widths):
+            passes = checked_kernels(cpu_kernels, widths, True, points.requires_grad, points.device)
     # Autocast's float16 has too little range for the folded weights, so only its bfloat16 is followed.
     dtype = torch.bfloat16 if product == torch.bfloat16 else points.dtype
     return pool_with(passes or Passes(partial(find_peaks, dtype=dtype), backpropagate), points, layers)
+
+
+def _suits_cpu_kernel(widths: Sequence[int]) -> bool:
+    """A tiny network does not repay loading numba, and a wide one's weights outgrow the first cache."""
+    return widths[-2] * widths[-1] >= _MIN_CPU_KERNEL_WEIGHTS and max(widths[:-1]) <= _MAX_CPU_KERNEL_INPUTS
 
 
 def pool_with(passes: Passes, points: Tensor, layers: Sequence[Layer]) -> Tensor:
