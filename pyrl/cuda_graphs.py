@@ -65,7 +65,12 @@ class Graphed:
             return self._function(*arguments)
         inputs: list[Tensor] = []
         key = _signature(arguments, inputs)
-        self._calls[key] += 1
+        try:
+            self._calls[key] += 1
+        except TypeError as error:
+            return self._give_up(
+                f"an argument is neither a tensor nor a constant ({error})", self._function(*arguments)
+            )
         graph, calls = self.graphs.get(key), self._calls[key]
         if graph is not None and calls % _CALLS_BETWEEN_CHECKS:
             return graph.replay(inputs)
@@ -206,7 +211,7 @@ def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, (list, tuple)):
-        return type(value)(_map(function, item) for item in value)
+        return getattr(value, "_make", type(value))(_map(function, item) for item in value)
     if isinstance(value, dict):
         return {name: _map(function, item) for name, item in value.items()}
     if is_dataclass(value) and not isinstance(value, type):

@@ -8,7 +8,7 @@ import ctypes
 import weakref
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import llvmlite.binding
 import numpy as np
@@ -56,6 +56,9 @@ class TriangleScene:
         _call("rtcReleaseGeometry", geometry)
         _call("rtcCommitScene", scene)
         _check()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An Embree scene cannot be copied or pickled.")
 
 
 @cache

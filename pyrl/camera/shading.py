@@ -2,11 +2,11 @@
 
 import math
 
-import numba
 import numpy as np
 
 from pyrl.camera.scene import Lights, Material, TextureSource
 from pyrl.spaces import Array
+from pyrl.utils.jit import compiler
 
 _GAMMA = 2.2
 _TINY = 1e-6
@@ -19,8 +19,7 @@ _LEAST_LIGHT = (np.arange(257) / 255) ** _GAMMA
 _GUESSES = 1024
 _GUESS = (255 * (np.arange(_GUESSES + 1) / _GUESSES) ** (2 / _GAMMA)).astype(np.uint8)
 
-# Numba notices an edit only in a function's own file, so the compiled functions here call no others.
-_compiled = numba.njit(cache=True, error_model="numpy")
+_compiled = compiler()
 
 Vector = tuple[float, float, float]
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from functools import lru_cache
 
-import numba
 import numpy as np
 
 from pyrl.camera import embree
 from pyrl.camera.scene import Lens, View
 from pyrl.spaces import Array
+from pyrl.utils.jit import compiler
 
 HIT = np.dtype(
     [
@@ -33,14 +33,13 @@ HIT = np.dtype(
     ]
 )
 BODY = np.dtype([("scene", np.uintp), ("first_triangle", np.intp)])
-# How many back faces a ray may pass, and then how many holes.
-MAX_RESTARTS = 16
+# How many back faces of a body a ray may pass.
+_MAX_BACK_FACES = 16
 _STEP_PAST = 2e-6
 # In pixels, for rounding.
 _MARGIN = 0.02
 
-# Numba notices an edit only in a function's own file, so the compiled functions here call no others.
-_compiled = numba.njit(cache=True, error_model="numpy")
+_compiled = compiler()
 
 
 class Rig:
@@ -72,8 +71,8 @@ def trace(
 ) -> tuple[Array, int]:
     """The `HIT`s above `floor` of the `chosen` pixels, in no order, and the number of rays that they took.
 
-    `chosen` is a mask that starts at pixel `first`. Unless `beyond` is empty, it has a depth for each of
-    those pixels, and only what lies behind that counts.
+    `chosen` is a mask that starts at pixel `first`. Unless `beyond` is empty, it has a depth for each body
+    and each of those pixels, and only what lies behind that counts.
     """
     hits, rows = np.empty(np.count_nonzero(chosen), HIT), np.full(len(chosen), -1, np.int32)
     ray = np.zeros(embree.RAY_WORDS, np.float32)
@@ -123,7 +122,8 @@ def trace(
                             to_body[axis, 0] * x + to_body[axis, 1] * y + to_body[axis, 2]
                         )
                     rays += 1
-                    if not _cast(scene, ray, words, _past(beyond[index]) if len(beyond) else near, limit):
+                    least = max(near, _past(beyond[body, index])) if len(beyond) else near
+                    if not _cast(scene, ray, words, least, limit):
                         continue
                     if rows[index] < 0:
                         rows[index], count = count, count + 1
@@ -145,7 +145,7 @@ def trace(
 @_compiled
 def _cast(scene: int, ray: Array, words: Array, near: float, far: float) -> bool:
     """Whether the ray meets a front face within these depths. If so, `ray` describes the first."""
-    for _ in range(MAX_RESTARTS + 1):
+    for _ in range(_MAX_BACK_FACES + 1):
         ray[embree.NEAR], ray[embree.FAR] = near, far
         words[embree.MASK] = words[embree.GEOMETRY] = -1
         embree.intersect(scene, ray.ctypes.data, 0)

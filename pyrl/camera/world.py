@@ -10,14 +10,14 @@ from pyrl.camera.scene import Body, Lights, Material, Picture, Shape, Texture, V
 from pyrl.camera.shading import blend, light_rows, material_row, shade, textures_of
 from pyrl.camera.solids import EDGES, solid_of
 from pyrl.camera.textures import sample_alpha, sample_texture
-from pyrl.camera.tracing import BODY, MAX_RESTARTS, Rig, trace
+from pyrl.camera.tracing import BODY, Rig, trace
 from pyrl.spaces import Array
 
 logger = logging.getLogger(__name__)
 
 # Pictures are rendered in bands of this many pixels, whose hits stay in the cache.
 _BAND_PIXELS = 8192
-_FROM_THE_NEAR_PLANE = np.empty(0, np.float32)
+_FROM_THE_NEAR_PLANE = np.empty((0, 0), np.float32)
 
 
 class World:
@@ -68,24 +68,25 @@ class World:
 
     def nearest(self, rig: Rig, chosen: Array, first: int = 0, floor: float = -np.inf) -> Array:
         """The `HIT`s above `floor` of the `chosen` pixels, a mask that starts at pixel `first`."""
-        scene = self._body_rows, self._outlines, self.poses, rig.lenses, rig.poses
-        beyond, found = _FROM_THE_NEAR_PLANE, []
-        for _ in range(MAX_RESTARTS + 1):
-            if not self._paint.has_holes:
-                hits, rays = trace(*scene, first, chosen, beyond, float(floor))
-                self.rays_cast += rays
-                return hits
-            # Seen from below, a hole under the floor may show something above it.
-            hits, rays = trace(*scene, first, chosen, beyond, -np.inf)
-            self.rays_cast += rays
+        if not self._paint.has_holes:
+            return self._trace(rig, chosen, first, _FROM_THE_NEAR_PLANE, floor)
+        # Seen from below, a hole under the floor may show something above it.
+        lowest = floor if (rig.poses[:, 2, 3] > floor).all() else -np.inf
+        beyond, found = np.zeros((len(self._solids), len(chosen)), np.float32), []
+        while True:
+            hits = self._trace(rig, chosen, first, beyond, lowest)
             is_hole = self._alpha(hits) == 0
             found.append(hits[~is_hole & (hits["position"][:, 2] > floor)])
-            if not is_hole.any():
-                break
-            chosen, beyond = np.zeros_like(chosen), np.empty(len(chosen), np.float32)
-            again = hits["pixel"][is_hole] - first
-            chosen[again], beyond[again] = True, hits["depth"][is_hole]
-        return np.concatenate(found)
+            if not len(holes := hits[is_hole]):
+                return np.concatenate(found)
+            chosen, again = np.zeros_like(chosen), holes["pixel"] - first
+            chosen[again], beyond[holes["body"], again] = True, holes["depth"]
+
+    def _trace(self, rig: Rig, chosen: Array, first: int, beyond: Array, floor: float) -> Array:
+        scene = self._body_rows, self._outlines, self.poses, rig.lenses, rig.poses
+        hits, rays = trace(*scene, first, chosen, beyond, float(floor))
+        self.rays_cast += rays
+        return hits
 
     def shade(self, rig: Rig, hits: Array) -> tuple[Array, Array]:
         """The colours (N, 3) and labels (N, 2) of hits."""

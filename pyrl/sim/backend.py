@@ -38,7 +38,7 @@ class Backend(Interface):
     # Of the back ends that own a task, the highest gets it. pyrl's own are below 0.
     priority: ClassVar[int] = 0
     # The memory of a simulator process, for the run's estimate.
-    process_bytes: ClassVar[float] = 300e6
+    process_bytes: ClassVar[float] = 350e6
     # Whether `pyrl demos record` writes states alone, to be converted later, rather than observations.
     records_raw_demos: ClassVar[bool] = False
     # Whether it has `open_scene`, which `pyrl demos augment` needs.

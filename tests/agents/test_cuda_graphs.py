@@ -179,6 +179,13 @@ def test_what_a_graph_cannot_repeat_runs_eagerly_after_one_line(function, cause,
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
+def test_an_argument_that_cannot_be_compared_runs_eagerly_after_one_line(caplog):
+    graphed = Graphed(np.sum, "The loss", torch.device("cpu"))
+    graphed.is_on = True
+    assert [graphed(np.ones(size)) for size in (2, 3)] == [2, 3]
+    assert caplog.text.count("runs without a CUDA graph") == 1 and "ndarray" in caplog.text
+
+
 def test_a_new_closure_at_each_call_is_reported_and_not_kept_alive(caplog):
     graphed, held = Graphed(lambda loss: loss(), "It", torch.device("cpu")), weakref.WeakSet()
     graphed.is_on = True

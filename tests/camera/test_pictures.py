@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from pyrl.camera.solids import outline_of
 from pyrl.camera.textures import load_texture, sample_texture
 from pyrl.camera.tracing import HIT
 from pyrl.camera.world import World
+from pyrl.utils.jit import compiler
 from tests.camera.scenes import WHITE, looking_down, plain_picture, random_scene, shape
 
 CENTRE = (12, 16)
@@ -143,6 +145,26 @@ def test_clear_texels_are_holes_and_other_texels_are_opaque():
     picture = photograph(cut, shape(primitives.square(), scale=(2, 2, 1), colour=(0, 0, 1)))
     assert picture.rgb[12, [10, 22]].tolist() == [[0, 0, 255], [255, 0, 0]]
     np.testing.assert_allclose(picture.depth[12, [10, 22]], [2, 1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("heights", [[0], [1e-6], [0, 0], np.linspace(0.01, 0.1, 20)], ids=len)
+def test_holes_show_a_body_that_lies_just_behind_them(heights):
+    clear = load_texture(np.zeros((1, 1, 4), np.uint8))
+    decals = [shape(primitives.square(), (0, 0, z), colour_texture=lambda: clear) for z in heights]
+    below = shape(primitives.square(), colour=(0, 0, 1))
+    for shapes in ([below, *decals], [*decals, below]):
+        np.testing.assert_array_equal(photograph(*shapes).rgb, photograph(below).rgb)
+
+
+def test_a_world_cannot_take_its_pointers_to_another_process():
+    with pytest.raises(TypeError, match="Embree"):
+        pickle.dumps(World([(shape(primitives.square()),)], WHITE))
+
+
+def test_with_no_folder_for_its_cache_a_function_still_compiles(caplog):
+    # Code that has no file has no place for a cache either.
+    assert compiler()(eval("lambda x: x + 1"))(1) == 2
+    assert "NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_a_resized_lens_keeps_its_view():

@@ -47,6 +47,14 @@ def errors(widths, clouds, count, device="cpu", exact=True):
     return relative(found, wanted), max(map(relative, ours, theirs))
 
 
+def outputs_that_are_nan(device="cpu"):
+    """For each of two clouds, of which the second has one bad point."""
+    layers = PointLayers((6, 16, 32), dict(type="LN1d"), dict(type="ReLU"), tuned=True).to(device)
+    points = torch.randn(2, 20, 6, device=device)
+    points[1, 7, 0] = torch.nan
+    return pool_with(triton_kernels(True), points, list(map(_unpack, layers))).isnan().sum(1).tolist()
+
+
 def in_a_child(*arguments, **variables):
     command, env = [sys.executable, *arguments], os.environ | variables
     done = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True)
@@ -59,11 +67,13 @@ def test_under_the_interpreter_values_and_gradients_are_the_plain_ones():
     # Triton chooses the interpreter as it is imported.
     script = (
         f"import json, {__name__} as t, pyrl.networks.pointnet.kernels as k; k.POINTS_AT_ONCE = 260;"
-        "print(json.dumps([t.errors(*shape) for shape in t.SHAPES] + [t.errors(*t.SHAPES[0], exact=False)]))"
+        "print(json.dumps([t.errors(*shape) for shape in t.SHAPES] "
+        " + [t.errors(*t.SHAPES[0], exact=False), t.outputs_that_are_nan()]))"
     )
-    *exact, rough = in_a_child("-c", script, TRITON_INTERPRET="1")
+    *exact, rough, spoiled = in_a_child("-c", script, TRITON_INTERPRET="1")
     assert all(values < 2e-6 and gradients < 2e-5 for values, gradients in exact), exact
     assert 1e-5 < rough[0] < 2e-3 and rough[1] < 0.05
+    assert spoiled == [0, 32]
 
 
 @pytest.mark.slow
@@ -98,6 +108,7 @@ def test_on_a_gpu_they_pass_their_check_repeat_exactly_and_let_nan_through():
     assert torch.equal(first[0], second[0])
     layers[0].linear.weight.data[3, 2] = torch.nan
     assert layers.pool(points).isnan().all()
+    assert outputs_that_are_nan(device) == [0, 32]
 
 
 def plain_search(points, layers, with_winners):

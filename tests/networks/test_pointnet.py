@@ -147,6 +147,19 @@ def test_the_cpu_kernel_hides_no_nan(value):
     assert outputs[0].isfinite().all() and outputs[1].isnan().all()
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_follows_new_clouds():
+    network = trained_looking([32, 64, 128], dtype=torch.float32)
+    traced, obs = torch.jit.trace(network, (clouds(2, 20, torch.float32),)), clouds(2, 20, torch.float32)
+    torch.testing.assert_close(traced(obs), network(obs), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [3, 9])
+def test_points_of_another_width_never_reach_a_kernel(width):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        trained_looking([32, 64, 128], dtype=torch.float32).layers.pool(torch.randn(2, 20, width))
+
+
 def test_repeated_points_blank_clouds_and_zero_gains():
     network = trained_looking([8, 16, 32])
     for layer in list(network.layers)[:2]:

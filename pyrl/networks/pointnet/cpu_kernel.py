@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from pyrl.networks.pointnet.fused import SMALLEST_GAIN, Layer, Peaks
 from pyrl.spaces import Array
+from pyrl.utils.jit import compiler
 
 # Outputs that are summed at once. They fill half of AVX2's registers, and their weights the first cache.
 _BLOCK = 64
@@ -28,7 +28,7 @@ _TILE = 96
 _CACHE_LINE = 64
 
 # Sums may be reordered, so that they vectorise, but NaN must come through.
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+_compiled = compiler(nogil=True, fastmath={"reassoc", "contract", "nsz"})
 
 
 def find_peaks(points: Tensor, layers: Sequence[Layer], with_winners: bool) -> Peaks:

@@ -285,7 +285,9 @@ def _hidden(
             leading, rest, scale = _split_rows(h)
             pulled = _dot(leading, rest, tl.trans(g), tl.trans(g_rest), EXACT)
             variance = tl.sum(pulled * h, 1)[:, None] * (scale * g_scale)
-            _store(factors, rows, count, scale * tl.rsqrt(tl.maximum(variance, 0.0) + last_eps), 1, 1)
+            _store(
+                factors, rows, count, scale * tl.rsqrt(tl.where(variance < 0, 0.0, variance) + last_eps), 1, 1
+            )
             _store(out, 2 * rows, 2 * count, leading, PAD_OUT, PAD_OUT)
             if EXACT:
                 _store(out, 2 * rows + 1, 2 * count, rest, PAD_OUT, PAD_OUT)
@@ -337,6 +339,7 @@ def _search(
     w, w_rest, w_scale = _weight_block(weight, channels, signs, 0, IN, K)
     best = tl.full([CHANNELS], float("-inf"), tl.float32)
     winner = tl.zeros([CHANNELS], tl.int32)
+    spoiled = tl.zeros([POINTS], tl.float32)
     for first in range(0, count, POINTS):
         points = tl.minimum(first + tl.arange(0, POINTS), count - 1)
         tile = halves + points[None, :] * (2 * PAD_IN) + tl.arange(0, K)[:, None]
@@ -346,13 +349,16 @@ def _search(
                 v, v_rest, v_scale = _weight_block(weight, channels, signs, column, IN, K)
                 more = _dot(v, v_rest, tl.load(tile + column), tl.load(tile + column + PAD_IN), EXACT)
                 y += more * (v_scale / w_scale)
-        y *= tl.load(factors + points)[None, :]
+        factor = tl.load(factors + points)
+        y *= factor[None, :]
+        # A maximum passes over NaN, but a point that has one has it in its factor.
+        spoiled += factor * 0
         top = tl.max(y, 1)
         if WINNERS:
             place = tl.min(tl.where(y == top[:, None], tl.arange(0, POINTS)[None, :], POINTS - 1), 1)
             winner = tl.where(top > best, tl.minimum(first + place, count - 1), winner)
         best = tl.where(top > best, top, best)
-    best = tl.where(best == float("-inf"), float("nan"), best)
+    best = tl.where(best == float("-inf"), float("nan"), best) + tl.sum(spoiled)
     tl.store(standardized + cloud * OUT + channels, best * signs * tl.reshape(w_scale, [CHANNELS]))
     if WINNERS:
         tl.store(winners + cloud * OUT + channels, winner)

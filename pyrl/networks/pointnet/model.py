@@ -41,10 +41,12 @@ class PointLayers(nn.Sequential):
 
     def __init__(self, widths: Sequence[int], norm_cfg: Cfg | None, act_cfg: Cfg | None, tuned: bool) -> None:
         super().__init__(*(PointLayer(*pair, norm_cfg, act_cfg) for pair in pairwise(widths)))
+        self._inputs = widths[0]
         self.tuned = tuned and all(layer.tunable for layer in self)
 
     def pool(self, points: Tensor) -> Tensor:
-        if not self.tuned:
+        # A trace records torch's operations only. Only the plain layers name a wrong width.
+        if not self.tuned or torch.jit.is_tracing() or points.shape[-1] != self._inputs:
             return self(points).max(dim=1).values
         return pool_points(points, [_unpack(layer) for layer in self])
 

@@ -5,6 +5,7 @@ task, robot or controller that overrides it keeps its own.
 """
 
 import math
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -28,10 +29,10 @@ class LeanStep(_BaseEnv):  # type: ignore[misc, valid-type]
             agent.check_grasp = partial(_check_grasp, agent.scene, agent.finger1_link, agent.finger2_link)
         for combined in agent.controllers.values():
             for controller in getattr(combined, "controllers", {}).values():
-                _precompute_scaling(controller)
+                _shorten_scaling(controller)
 
     def get_obs(self) -> Any:
-        if self._obs_mode != "state":
+        if self._obs_mode != "state" or not _runs(super().get_obs, _BaseEnv.get_obs):
             return super().get_obs()
         state = self._get_obs_state_dict()
         parts = list(_leaves(state))
@@ -67,7 +68,9 @@ class LeanStep(_BaseEnv):  # type: ignore[misc, valid-type]
 
 
 def _runs(method: Any, function: Any) -> bool:
-    return getattr(method, "__func__", None) is function
+    """Whether `method` is ManiSkill2's `function`, which a user may have replaced in its class too."""
+    is_stock = getattr(function, "__globals__", {}).get("__name__", "").startswith("mani_skill2.")
+    return is_stock and getattr(method, "__func__", None) is function
 
 
 def _idles_between_substeps(controller: Any) -> bool:
@@ -116,29 +119,23 @@ def _check_grasp(
     return True
 
 
-def _precompute_scaling(controller: Any) -> None:
-    if not getattr(controller, "_normalize_action", False):
-        return
-    method, low, high = (
-        controller._clip_and_scale_action,
-        controller._action_space.low,
-        controller._action_space.high,
-    )
-    centre, half = 0.5 * (high + low), 0.5 * (high - low)
+def _shorten_scaling(controller: Any) -> None:
+    """`np.clip`, `np.hstack` and `np.linalg.norm` cost several times their work on so few numbers."""
+    method = controller._clip_and_scale_action
     if _runs(method, base_controller.BaseController._clip_and_scale_action):
-        controller._clip_and_scale_action = partial(_scale, centre, half)
+        controller._clip_and_scale_action = partial(_scale, weakref.proxy(controller))
     elif _runs(method, controllers.PDEEPoseController._clip_and_scale_action):
-        controller._clip_and_scale_action = partial(_scale_pose, centre[:3], half[:3], controller.config)
+        controller._clip_and_scale_action = partial(_scale_pose, weakref.proxy(controller))
 
 
-def _scale(centre: Array, half: Array, action: Array) -> Array:
-    return centre + half * np.minimum(np.maximum(action, -1), 1)
+def _scale(controller: Any, action: Array, part: slice = slice(None)) -> Array:
+    low, high = controller._action_space.low[part], controller._action_space.high[part]
+    return 0.5 * (high + low) + 0.5 * (high - low) * np.minimum(np.maximum(action[part], -1), 1)
 
 
-def _scale_pose(centre: Array, half: Array, config: Any, action: Array) -> Array:
+def _scale_pose(controller: Any, action: Array) -> Array:
     """The turn is clipped by its length."""
     turn = action[3:]
     length = np.sqrt(turn.dot(turn))
-    return np.concatenate(
-        [_scale(centre, half, action[:3]), (turn / length if length > 1 else turn) * config.rot_bound]
-    )
+    turn = (turn / length if length > 1 else turn) * controller.config.rot_bound
+    return np.concatenate([_scale(controller, action, slice(3)), turn])

@@ -1,5 +1,6 @@
 """The shortcuts beside the methods of ManiSkill2 that they stand in for."""
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -54,3 +55,12 @@ def test_a_robot_keeps_its_own_grasp_check_and_a_state_may_hold_plain_numbers():
     task = make_task(Task, OPTIONS, vulkan=False, check=lambda task: None)
     assert task.agent.check_grasp(task.obj) == "its own"
     assert task.get_obs()[-2:].tolist() == [1, 0.5]
+
+
+def test_a_patched_class_and_changed_bounds_are_honoured(monkeypatch):
+    monkeypatch.setattr(panda.Panda, "check_grasp", lambda *_, **__: "patched")
+    task = make_env({**OPTIONS, "env_name": "PickCube-v0"}).native
+    assert task.agent.check_grasp(task.obj) == "patched"
+    arm = task.agent.controller.controllers["arm"]
+    arm._action_space = gymnasium.spaces.Box(-0.01, 0.01, (6,))
+    assert arm._preprocess_action(np.ones(6))[0] == pytest.approx(0.01)
