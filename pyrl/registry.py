@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mmengine.registry import Registry
-
+from pyrl.config.openmmlab import Registry
 from pyrl.config.schema import check_value, config_parameters, construct, key_path
 from pyrl.errors import InputError, suggest
 

@@ -22,9 +22,9 @@ from typing import Any
 
 import numpy as np
 import yaml
-from mmengine.config import ConfigDict
 
 from pyrl.config.imports import CustomImports
+from pyrl.config.openmmlab import ConfigDict
 from pyrl.config.overrides import MAX_NESTING, apply_override, merge, parse_overrides
 from pyrl.config.schema import construct
 from pyrl.errors import InputError, Problems, suggest

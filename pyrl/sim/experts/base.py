@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
-from mmengine.registry import Registry
 
+from pyrl.config.openmmlab import Registry
 from pyrl.errors import InputError
 from pyrl.registry import EXPERTS, entries
 from pyrl.sim.env import Env
