@@ -52,6 +52,8 @@ class EnvSpec:
     identity: dict[str, Any] = field(default_factory=dict)
     # Where the env can tell: the first column of each named part of `state`, and the one after its last.
     state_names: dict[str, tuple[int, int]] = field(default_factory=dict, compare=False)
+    # Where the env can tell: the entries of the action that command a change or a speed, and not a target.
+    delta_actions: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def action(self) -> ArraySpec:
@@ -66,14 +68,16 @@ class EnvSpec:
     def to_dict(self) -> dict[str, Any]:
         stored = asdict(self)
         names = {name: list(span) for name, span in stored.pop("state_names").items()}
-        return stored | {"state_names": names} if names else stored
+        optional = {"state_names": names, "delta_actions": list(stored.pop("delta_actions"))}
+        return stored | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "EnvSpec":
         obs = {key: ArraySpec(tuple(e["shape"]), e["dtype"]) for key, e in stored["obs"].items()}
         low, high = tuple(stored["action_low"]), tuple(stored["action_high"])
         names = {name: (start, stop) for name, (start, stop) in stored.get("state_names", {}).items()}
-        return cls(**{**stored, "obs": obs, "action_low": low, "action_high": high, "state_names": names})
+        parts = {"obs": obs, "action_low": low, "action_high": high, "state_names": names}
+        return cls(**{**stored, **parts, "delta_actions": tuple(stored.get("delta_actions", ()))})
 
 
 def describe_obs(obs: Obs) -> dict[str, ArraySpec]:
@@ -107,4 +111,5 @@ def task_arguments(options: Mapping[str, Any], with_looks: bool = True) -> dict[
 
 def with_unset_changes(identity: dict[str, Any]) -> dict[str, Any]:
     """For an identity that pyrl took from an env, where no word of wrappers or cameras means none."""
-    return {"camera_cfgs": {}, "extra_wrappers": []} | identity if "env_name" in identity else identity
+    unset = {"camera_cfgs": {}, "extra_wrappers": [], "point_sampling": {}}
+    return unset | identity if "env_name" in identity else identity

@@ -37,6 +37,7 @@ from pyrl.demos.augment import (
 from pyrl.demos.cache import cache_path, is_made, make_once, source_of
 from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert, replay_doubts
 from pyrl.demos.from_minari import awaits_translation, readable
+from pyrl.demos.multitask import prepare_tasks
 from pyrl.demos.parts import settings_hash
 from pyrl.demos.record import cached_raw_file, record_ready, with_defaults
 from pyrl.errors import InputError, Problems
@@ -71,6 +72,16 @@ def prepare_demos(
     of its result the files that it would have had to make.
     """
     fields, recording = sample_spec.fields, section.record
+    if setup is not None and spec is not None and len(setup.settings.tasks) > 1:
+        named = section.buffer_filenames and find_files(section.buffer_filenames, f"{key}.buffer_filenames")
+        one_task = partial(
+            prepare_demos, sample_spec=sample_spec, key=key, num_procs=num_procs, dry_run=dry_run
+        )
+        scanned = [section.scan(readable(path)) for path in named] if named else None
+        paths = prepare_tasks(section, scanned, setup, spec, one_task, dry_run)
+        for path in paths:
+            check_agreement(section.scan(path), spec, fields)
+        return paths
     _check_keys(section, fields, key)
     if section.augment is not None:
         if setup is None:

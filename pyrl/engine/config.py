@@ -196,6 +196,10 @@ def check_for_training(config: RunConfig) -> None:
             "train_cfg.curriculum_cfg restores simulator states, which cannot be done beneath "
             "env_cfg.extra_wrappers. Remove one of the two."
         )
+    if train.curriculum_cfg and config.setup and config.setup.settings.tasks[1:]:
+        problems.add(
+            "train_cfg.curriculum_cfg serves one task, but env_cfg.env_name lists several. Remove it."
+        )
     for section, key in _NOT_BATCHED if config.is_batched and runner != "offline" else ():
         if _optional(config.written, section).get(key) not in (None, []):
             problems.add(

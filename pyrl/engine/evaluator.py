@@ -21,7 +21,7 @@ from pyrl.distributed import Group
 from pyrl.engine.checkpoint import Checkpoint
 from pyrl.engine.plan import split
 from pyrl.engine.restore import changed_settings
-from pyrl.engine.scores import Score, describe, statistics_csv, summarize
+from pyrl.engine.scores import Score, describe, statistics_csv, summarize, summarize_tasks
 from pyrl.engine.timing import torch_threads
 from pyrl.errors import RunError
 from pyrl.policies.base import Policy, State
@@ -111,6 +111,7 @@ class Evaluator:
             with self._job.folder.staged(directory, keep_earlier=is_test) as stage, closing(episodes):
                 scores = self._keep(episodes, stage)
                 summary = {**described, "seed": seed, "env_cfg": env_cfg, **summarize(scores)}
+                summary |= summarize_tasks(scores, self._setup.settings.tasks)
                 write_text(stage / "statistics.csv", statistics_csv(scores))
                 write_text(stage / "summary.json", json.dumps(summary, indent=2))
         else:

@@ -48,7 +48,10 @@ def episode_metrics(episodes: EpisodeStats) -> Row:
     }
 
 
-def evaluation_metrics(summary: Mapping[str, object]) -> Row:
+def evaluation_metrics(summary: Mapping[str, Any], prefix: str = "test") -> Row:
     rates = ("success_rate", "success_at_end_rate", "strict_success_rate")
     keys = (*rates, "mean_reward", "std_reward", "mean_length", "std_length")
-    return {f"test/{key}": value for key in keys if isinstance(value := summary.get(key), (int, float))}
+    row = {f"{prefix}/{key}": value for key in keys if isinstance(value := summary.get(key), (int, float))}
+    for task, own in summary.get("tasks", {}).items():
+        row |= evaluation_metrics(own, f"{prefix}/{task}")
+    return row

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 # As the env itself reports them, which shows a changed default or another choice of "auto" too.
 _REPORTED_BY_THE_ENV = (
     *("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "n_goal_points"),
-    *("camera_backend", "camera_cfgs", "extra_wrappers"),
+    *("camera_backend", "camera_cfgs", "extra_wrappers", "point_sampling"),
 )
 # A head's tensors that set its spread, and the keys that they start from.
 _SPREAD_KEYS = {"log_std": "init_log_std", "noise_std": "noise_std"}

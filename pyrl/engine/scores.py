@@ -44,6 +44,12 @@ def summarize(scores: Sequence[Score]) -> dict[str, Any]:
     return {**summary, "seeds": [score.seed for score in scores]}
 
 
+def summarize_tasks(scores: Sequence[Score], tasks: Sequence[str]) -> dict[str, Any]:
+    """Of a run of several tasks, which seeds take in turn."""
+    played = {task: [s for s in scores if tasks[s.seed % len(tasks)] == task] for task in tasks}
+    return {"tasks": {task: summarize(own) for task, own in played.items() if own}} if tasks[1:] else {}
+
+
 def statistics_csv(scores: Sequence[Score]) -> str:
     """The first three columns are those of ManiSkill2-Learn."""
     rows = [
@@ -58,6 +64,8 @@ def describe(summary: dict[str, Any]) -> str:
         f"{summary['num']} episodes, reward {summary['mean_reward']:.2f} ± {summary['std_reward']:.2f}, "
         f"length {summary['mean_length']:.1f} ± {summary['std_length']:.1f}"
     )
+    key = "mean_reward" if summary["success_rate"] is None else "success_rate"
+    text += "".join(f"; {task} {own[key] or 0:.2f}" for task, own in summary.get("tasks", {}).items())
     if summary["success_rate"] is None:
         return text
     low, high = summary["success_interval"]

@@ -14,6 +14,7 @@ from pyrl.engine.config import RunConfig
 from pyrl.engine.job import Job
 from pyrl.networks.actor_critic import ContinuousCritic
 from pyrl.policies.actor import ActorPolicy
+from pyrl.sim.multitask import TASK_ID
 from pyrl.spaces import STATE, EnvSpec
 
 logger = logging.getLogger(__name__)
@@ -130,10 +131,16 @@ def _env(cfg: Cfg, spec: EnvSpec) -> None:
     renders_sensors = any(env.get("render_mode") == "cameras" for env in envs.values())
     has_limit = spec.horizon is not None or any(env.get("horizon") for env in envs.values())
     rules = [
-        ("n_points" in spec.identity, "n_points obs_frame n_goal_points", "ManiSkill's point clouds"),
+        (
+            "n_points" in spec.identity,
+            "n_points obs_frame n_goal_points point_sampling",
+            "ManiSkill's point clouds",
+        ),
         (str(mode).startswith("rgbd"), "img_size", "ManiSkill's 'rgbd' observations"),
         (mode is not None, "camera_backend render_mode", "ManiSkill's tasks"),
         (mode != "state" or renders_sensors, "camera_cfgs sensor_configs", "observations from cameras"),
+        ("camera_backend" in spec.identity, "vary", "observations from cameras"),
+        (TASK_ID in spec.state_names, "pad_tasks", "a list of tasks"),
         (has_limit, "time_horizon_factor", "a time limit"),
     ]
     for applies, keys, subject in rules:

@@ -2,4 +2,5 @@
 
 import pyrl.sim.gymnasium.backend
 import pyrl.sim.maniskill2.backend
-import pyrl.sim.maniskill3.backend  # noqa: F401
+import pyrl.sim.maniskill3.backend
+import pyrl.sim.multitask  # noqa: F401

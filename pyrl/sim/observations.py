@@ -102,7 +102,7 @@ def sample_cloud(cloud: Cloud, valid: Array, count: int, rng: np.random.Generato
 def pointcloud_observation(
     readings: Readings, cloud: Cloud, settings: EnvSettings, rng: np.random.Generator
 ) -> Obs:
-    """`cloud` is what `sample_cloud` gives: at most `n_points`, none of them ground."""
+    """`cloud` is what `sample_cloud` gives: at most `camera_points`, none of them ground."""
     agent, extra = readings["agent"], _with_hands_stacked(readings["extra"])
     base = pose_to_matrix(agent["base_pose"])
     hand_poses = np.asarray(extra.get("tcp_pose", ())).reshape(-1, 7)
@@ -111,6 +111,9 @@ def pointcloud_observation(
     check_cloud_settings(settings, extra)
     origin = hands[0] if settings.obs_frame == "ee" else base
     to_frame = invert(origin)
+    if settings.point_sampling is not None:
+        hand = hands[0][:3, 3] if hands else None
+        cloud = cloud.take(settings.point_sampling.choose(cloud.xyz, cloud.rgb, hand, settings.n_points, rng))
 
     obs = _points(cloud, _goal_position(extra), to_frame, settings, rng)
     obs["frame_related_states"] = _landmarks(base, hands, extra, to_frame)

@@ -4,10 +4,24 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pyrl.config.schema import Cfg, Count, CountOrAll, Positive, PositiveCount, check_value, construct
+from annotated_types import Interval, MaxLen, MinLen
+
+from pyrl.config.schema import (
+    Cfg,
+    Count,
+    CountOrAll,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Section,
+    check_value,
+    construct,
+)
 from pyrl.errors import InputError
+from pyrl.sim.point_sampling import PointSampling
 from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments
 
 MAX_POINTS = 1_000_000
@@ -16,18 +30,45 @@ BATCHED_BACKENDS = ("gpu", "physx_cuda", "cuda")
 # Without these a seed chooses among all models and links, so a recording that lacks them needs them unset.
 _NARROW_THE_CHOICE = {"model_ids", "fixed_target_link_idx"}
 _PATH_KEYS = ("_root", "_dir", "_path", "_file", "_json")
+# Within pyrl, a list of tasks is one name. No Gymnasium id may hold this character.
+TASK_SEPARATOR = "+"
+MAX_TASKS = 100
+
+_Colours = Annotated[list[tuple[Fraction, Fraction, Fraction]], MinLen(1)]
+
+
+class Variation(Section):
+    """The keys of `vary`."""
+
+    # True for any colour.
+    colours: bool | _Colours = False
+    light: Fraction = 0.0
+    camera_shift: NonNegative = 0.0
+    camera_turn: NonNegative = 0.0
+    distractors: Annotated[int, Interval(ge=0, le=100)] = 0
+    distractor_colours: _Colours | None = None
+    distractor_shapes: Annotated[list[Literal["box", "sphere", "capsule"]], MinLen(1)] = [
+        "box",
+        "sphere",
+        "capsule",
+    ]
+    # The range of half their longest side, in metres.
+    distractor_size: tuple[Positive, Positive] = (0.03, 0.05)
 
 
 @dataclass(frozen=True)
 class EnvSettings:
-    IGNORED_KEYS: ClassVar[Mapping[str, str]] = {"stack_frame": "ManiSkill2-Learn ignores it too"}
-
     env_name: str
     type: Literal["gym"] = "gym"
     obs_frame: Literal["world", "base", "ee"] = "world"
     n_points: PositiveCount = 1200
     n_goal_points: CountOrAll = -1
+    point_sampling: PointSampling | None = None
     relative_poses: bool = False
+    vary: Variation | None = None
+    pad_tasks: bool = False
+    # The policy keeps the history, so no env reads this.
+    stack_frame: Any = None
     img_size: tuple[PositiveCount, PositiveCount] | None = None
     camera_backend: Literal["auto", "vulkan", "embree"] = "auto"
     # "gpu" trains on one batched env for each rank. The other spellings are ManiSkill3's.
@@ -55,6 +96,20 @@ class EnvSettings:
                 raise InputError(
                     f"env_cfg.{key} is {getattr(self, key)}, but the limit is {limit:,}. Lower it."
                 )
+        if self.point_sampling and self.point_sampling.candidates < self.n_points:
+            raise InputError(
+                f"env_cfg.point_sampling.candidates is {self.point_sampling.candidates}, from which "
+                f"n_points={self.n_points} cannot be chosen. Raise it, to about four times n_points."
+            )
+
+    @property
+    def camera_points(self) -> int:
+        """How many points the cameras give, of which `n_points` are kept."""
+        return self.point_sampling.candidates if self.point_sampling else self.n_points
+
+    @property
+    def tasks(self) -> list[str]:
+        return self.env_name.split(TASK_SEPARATOR)
 
     @property
     def is_batched(self) -> bool:
@@ -72,6 +127,8 @@ class EnvSettings:
         """With the task's arguments, and the wrappers and camera settings that are set, in its identity."""
         options = self.simulator_options
         changes = {"extra_wrappers": list(self.wrappers.values()), "camera_cfgs": options.get("camera_cfgs")}
+        if self.point_sampling and "xyz" in spec.obs:
+            changes["point_sampling"] = dict(self.point_sampling)
         chosen = as_json({key: value for key, value in changes.items() if value})
         # Beneath wrappers, the inner env has given its arguments already.
         return replace(
@@ -94,11 +151,12 @@ class EnvSettings:
         unset = (task_arguments(own).keys() & _NARROW_THE_CHOICE) - task_arguments(recorded).keys()
         return {k: v for k, v in own.items() if k not in unset} | changed if changed or unset else None
 
-    def refuse_relative_poses(self) -> None:
-        if self.relative_poses:
-            raise InputError(
-                f"env_cfg.relative_poses is for ManiSkill2 tasks, not {self.env_name}. Set it to False."
-            )
+    def refuse_maniskill2_keys(self) -> None:
+        for key, unset in (("relative_poses", False), ("point_sampling", None), ("vary", None)):
+            if getattr(self, key):
+                raise InputError(
+                    f"env_cfg.{key} is for ManiSkill2 tasks, not {self.env_name}. Set it to {unset}."
+                )
 
     def time_limit(self, task_horizon: int | None) -> int | None:
         limit = self.horizon or (None if self.unwrapped else task_horizon)
@@ -119,10 +177,19 @@ class EnvSettings:
     @classmethod
     def from_cfg(cls, env_cfg: Cfg, key: str = "env_cfg") -> "EnvSettings":
         check_value(env_cfg, dict, key)
-        own = cls.own_keys() | cls.IGNORED_KEYS.keys()
+        own = cls.own_keys()
         ours = {name: value for name, value in env_cfg.items() if name in own}
         theirs = {name: value for name, value in env_cfg.items() if name not in own}
+        if isinstance(ours.get("env_name"), (list, tuple)):
+            ours["env_name"] = _one_name(ours["env_name"], f"{key}.env_name")
         return construct(cls, ours, key, simulator_options=theirs)
+
+
+def _one_name(tasks: Any, where: str) -> str:
+    names = check_value(tasks, Annotated[list[str], MinLen(1), MaxLen(MAX_TASKS)], where)
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{where} lists {repeated[0]} twice. List each task once.")
+    return TASK_SEPARATOR.join(names)
 
 
 def as_json(value: Any) -> Any:

@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike
 
 from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout, is_cached, stamp
 from pyrl.data.formats.hdf5 import open_hdf5
+from pyrl.data.formats.writing import Episode
 from pyrl.errors import InputError
-from pyrl.spaces import Array
+from pyrl.spaces import Array, ArraySpec
 
 _DEPTH_UNITS_PER_METRE = {Layout.MANISKILL2: 1024, Layout.MANISKILL3: 1000}
 # How many times its usual length a read may be, to take in a whole chunk.
@@ -97,6 +98,35 @@ class EpisodeReader:
             return self.rows(f"final_obs/{key}", dtype, 0, 1)[0]
         return self.rows(f"obs/{key}", dtype, step + 1, step + 2)[0]
 
+    def whole(self, obs: Mapping[str, ArraySpec]) -> Episode:
+        """Without the simulator's states. `obs` lacks its last row if the file does."""
+        entry, steps = self.episode, self.episode.length
+
+        def column(name: str, dtype: str) -> Array | None:
+            return self.rows(name, dtype) if name in entry.columns else None
+
+        def flags(name: str, dtype: str) -> Array | None:
+            return None if (values := column(name, dtype)) is None else values.reshape(steps)
+
+        rows = {key: [self.rows(f"obs/{key}", spec.dtype)] for key, spec in obs.items()}
+        for key, parts in rows.items():
+            if self.file.successor == "next_obs":
+                parts.append(self.rows(f"next_obs/{key}", parts[0].dtype, steps - 1, steps))
+            elif self.file.successor is not None:
+                parts.append(self.obs_after(key, parts[0].dtype, steps - 1)[None])
+        success = flags("success", "bool")
+        if entry.success is not None and (success is None or success.any() != entry.success):
+            success = (np.arange(steps) == steps - 1) & entry.success
+        return Episode(
+            obs={key: np.concatenate(parts) for key, parts in rows.items()},
+            actions=self.rows("actions", self.file.action.dtype),
+            rewards=flags("rewards", "float32"),
+            dones=flags("dones", "bool"),
+            success=success,
+            executed_actions=column("executed_actions", self.file.action.dtype),
+            seed=entry.seed,
+        )
+
     def states(self) -> Array | None:
         """Flat simulator states from the first on: all T + 1 of them, or only the first, or None."""
         columns, steps = self.episode.columns, self.episode.length
@@ -143,6 +173,13 @@ class EpisodeReader:
         return InputError(
             f"{self.file.path}: {self.episode.group} has {what}. Remove that episode, or record it again."
         )
+
+
+def read_episodes(file: DemoFile, obs: Mapping[str, ArraySpec] | None = None) -> Iterator[Episode]:
+    """Whole episodes, one at a time, with these entries of the observation; by default, all."""
+    with open_scanned(file) as handle:
+        for entry in file.episodes:
+            yield EpisodeReader(handle, file, entry).whole(file.obs if obs is None else obs)
 
 
 class RowReader:

@@ -27,8 +27,9 @@ class Episode:
 
     obs: Obs
     actions: Array
-    rewards: Array
-    dones: Array
+    # None in a data set that lacks them. One that lacks the last observation has T rows of `obs`.
+    rewards: Array | None
+    dones: Array | None
     success: Array | None = None
     states: Array | None = None
     # What the simulator was given, where noise made that differ from the label in `actions`.
@@ -102,12 +103,13 @@ def write_episode(group: h5py.Group, episode: Episode) -> None:
         # ManiSkill2-Learn keeps a plain vector as the array "obs" itself.
         suffix = "" if episode.obs.keys() == {STATE} else f"/{key}"
         _store(group, f"obs{suffix}", values[:steps])
-        _store(group, f"final_obs{suffix}", values[steps:])
+        if len(values) > steps:
+            _store(group, f"final_obs{suffix}", values[steps:])
     columns = {
         "actions": episode.actions,
         "executed_actions": episode.executed_actions,
-        "rewards": episode.rewards.astype(np.float32)[:, None],
-        "dones": episode.dones.astype(bool)[:, None],
+        "rewards": None if episode.rewards is None else episode.rewards.astype(np.float32)[:, None],
+        "dones": None if episode.dones is None else episode.dones.astype(bool)[:, None],
         "episode_dones": (np.arange(steps) == steps - 1)[:, None],
         "success": None if episode.success is None else episode.success.astype(bool)[:, None],
         "env_states": episode.states,
@@ -123,7 +125,7 @@ def write_episode(group: h5py.Group, episode: Episode) -> None:
 
 def write_raw_episode(group: h5py.Group, episode: Episode) -> None:
     """The layout of the simulator's own recorder with `obs_mode="none"`."""
-    assert episode.states is not None and episode.success is not None
+    assert episode.states is not None and episode.success is not None and episode.dones is not None
     group.create_group("obs")
     group["actions"] = episode.actions
     group["success"] = episode.success.astype(bool)

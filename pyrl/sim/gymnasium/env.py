@@ -41,7 +41,7 @@ class GymnasiumEnv(Env):
 
     @classmethod
     def make(cls, settings: EnvSettings) -> "GymnasiumEnv":
-        settings.refuse_relative_poses()
+        settings.refuse_maniskill2_keys()
         try:
             env, task_horizon = _make_task(settings)
         except _REFUSALS as error:
@@ -168,8 +168,8 @@ def apply_wrappers(env: gym.Env[Any, Any], settings: EnvSettings) -> gym.Env[Any
         if _cloud_axes(before) == 2 and _cloud_axes(env.observation_space) == 3:
             raise InputError(
                 f"{key} ({cfg['type']}) stacks point clouds, whose colours would be read as an image. Remove "
-                "it. To keep earlier points in view, use RememberPoints, or a wrapper that joins the clouds "
-                "into one of shape (points, 3)."
+                "it. For a history, set agent_cfg.obs_steps in ChunkedBC, DiffusionPolicy or ACT. To keep "
+                "earlier points in one cloud, use RememberPoints."
             )
     return env
 

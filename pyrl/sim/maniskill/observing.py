@@ -29,6 +29,20 @@ def identity_of(
     return identity
 
 
+def delta_actions(task: Any) -> tuple[int, ...]:
+    """The entries of the action that command a change or a speed, so that 0 means to stay."""
+    controller = getattr(task.agent, "controller", None)
+    parts = getattr(controller, "controllers", None)
+    if not parts or not hasattr(controller, "action_mapping"):
+        return ()
+    return tuple(
+        index
+        for name, (start, stop) in controller.action_mapping.items()
+        if getattr(parts[name].config, "use_delta", "Vel" in type(parts[name]).__name__)
+        for index in range(start, stop)
+    )
+
+
 def state_names(parts: Mapping[str, Any], obs: Obs) -> dict[str, tuple[int, int]]:
     # A task with a get_obs of its own may lay its state out in another way.
     return name_columns(parts) if np.array_equal(flatten(parts), obs.get(STATE, ())) else {}

@@ -10,7 +10,7 @@ import numpy as np
 from pyrl.errors import InputError
 from pyrl.sim import observations
 from pyrl.sim.env import Env, Step
-from pyrl.sim.maniskill.observing import identity_of, state_names
+from pyrl.sim.maniskill.observing import delta_actions, identity_of, state_names
 from pyrl.sim.maniskill.task_arguments import blaming_input
 from pyrl.sim.maniskill2 import cameras
 from pyrl.sim.maniskill2.backend import SOFT_BODY_TASKS
@@ -48,6 +48,12 @@ class ManiSkill2Env(Env):
         if not self._uses_vulkan:
             plan.refuse_what_embree_cannot_build()
         self.native = _build(settings, plan, self._uses_vulkan)
+        self._variation = None
+        if settings.vary and plan.is_visual:
+            # Imported here, since it needs SciPy, which most simulator processes need not wait for.
+            from pyrl.sim.maniskill2.variation import SceneVariation
+
+            self._variation = SceneVariation(self.native, settings.vary)
         self._start_observing(0)
         self._episode: tuple[int, dict[str, Any]] = (0, {})
         # A second copy of the task that has a Vulkan renderer, and the episode that it was last reset to.
@@ -103,6 +109,7 @@ class ManiSkill2Env(Env):
             action_low=tuple(task.action_space.low.tolist()),
             action_high=tuple(task.action_space.high.tolist()),
             horizon=self.horizon,
+            delta_actions=delta_actions(task),
             identity=identity_of(task, "mani_skill2", self.settings, plan.obs_mode, camera),
         )
 
@@ -111,7 +118,10 @@ class ManiSkill2Env(Env):
         self._start_observing(seed)
         # Without the key a task decides for itself, and some rebuild their scene every time.
         chosen = {**self._episode[1], "reconfigure": True} if exact else dict(self._episode[1])
-        return self._observe(self.native.reset(seed=int(seed), options=chosen)[0])
+        raw, _ = self.native.reset(seed=int(seed), options=chosen)
+        if self._variation is not None:
+            self._variation.apply(seed)
+        return self._observe(raw)
 
     def _step(self, action: Array, observe: bool) -> Step:
         raw, reward, terminated, truncated, info = self.native.step(np.asarray(action))
@@ -122,7 +132,9 @@ class ManiSkill2Env(Env):
 
     def _start_observing(self, seed: int) -> None:
         kind = cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras
-        self._camera = kind(self.native, self.settings.n_points, self._plan.obs_mode.endswith("robot_seg"))
+        self._camera = kind(
+            self.native, self.settings.camera_points, self._plan.obs_mode.endswith("robot_seg")
+        )
         self._rng = np.random.default_rng(seed)
 
     def _observe(self, raw: Any) -> Obs:

@@ -139,6 +139,8 @@ class HeadlessScene(VisualRecorder):
         light.set_color = partial(self._change_light, light, "color", _colour)
         move = partial(self._change_light, light, "vector", np.array)
         setattr(light, "set_position" if is_point else "set_direction", move)
+        if not is_point:
+            light.direction = light.vector
         self._lights.append(light)
         self._worlds.clear()
         return light

@@ -21,7 +21,7 @@ _ROOT_WIDTH = 13
 
 class ManiSkill3Env(Env):
     def __init__(self, settings: EnvSettings) -> None:
-        settings.refuse_relative_poses()
+        settings.refuse_maniskill2_keys()
         self._plan = plan = plan_task(settings)
         super().__init__(settings, plan.horizon)
         if settings.is_batched and visible_gpu():

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyrl.errors import InputError
 from pyrl.sim import batched_observations, observations
 from pyrl.sim.batched_observations import Clouds, Images
-from pyrl.sim.maniskill.observing import identity_of, side_by_side, state_names
+from pyrl.sim.maniskill.observing import delta_actions, identity_of, side_by_side, state_names
 from pyrl.sim.maniskill3.simulator import camera
 from pyrl.sim.maniskill3.task import TaskPlan
 from pyrl.sim.settings import EnvSettings
@@ -71,6 +71,7 @@ class Observer:
             action_low=tuple(task.single_action_space.low.tolist()),
             action_high=tuple(task.single_action_space.high.tolist()),
             horizon=settings.time_limit(plan.horizon),
+            delta_actions=delta_actions(task),
             identity=identity_of(
                 task, "mani_skill", settings, plan.obs_mode, "vulkan" if plan.is_visual else None
             ),

@@ -81,7 +81,8 @@ class WorkerSetup:
         import_user_modules(imports)
         settings = EnvSettings.from_cfg(env_cfg)
         env_cfg = {
-            **_without_ignored_keys(env_cfg),
+            **_for_the_env(env_cfg),
+            "env_name": settings.env_name,
             **find_backend(settings.env_name).resolve(settings, gpus),
         }
         tokens = tuple(gpu.token for gpu in gpus)
@@ -91,10 +92,10 @@ class WorkerSetup:
         """With `eval_cfg.env_cfg` laid over the keys. Choices are made again only if it reopens them."""
         env_cfg = {**self.env_cfg, **changes}
         settings = EnvSettings.from_cfg(env_cfg, "eval_cfg.env_cfg")
-        backend = find_backend(settings.env_name)
+        env_cfg["env_name"], backend = settings.env_name, find_backend(settings.env_name)
         if "camera_backend" in changes or type(backend) is not type(self.backend):
             env_cfg |= backend.resolve(settings, gpus)
-        return replace(self, env_cfg=_without_ignored_keys(env_cfg))
+        return replace(self, env_cfg=_for_the_env(env_cfg))
 
     def on_gpus(self, gpus: tuple[str, ...]) -> "WorkerSetup":
         return replace(self, gpus=gpus)
@@ -125,9 +126,9 @@ class WorkerSetup:
         return fitting
 
 
-def _without_ignored_keys(env_cfg: Cfg) -> dict[str, Any]:
-    """The log has named them, and would again wherever the section is read."""
-    return {key: value for key, value in env_cfg.items() if key not in EnvSettings.IGNORED_KEYS}
+def _for_the_env(env_cfg: Cfg) -> dict[str, Any]:
+    """`stack_frame` is the policy's concern, and must not outdate cached demonstrations."""
+    return {key: value for key, value in env_cfg.items() if key != "stack_frame"}
 
 
 def open_vec_env(
