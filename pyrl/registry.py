@@ -29,8 +29,8 @@ _BUILT_INS = {
     "planner": "pyrl.sim.experts.planned_tasks",
     "wrapper": "pyrl.sim.wrappers.builtin",
 }
-_REFERENCE_ONLY = re.compile("ResNet|Sparse|Transformer|ConvMLP")
-_NOT_PROVIDED = "pyrl does not provide it: use PointNet for point clouds, and IMPALA or NatureCNN for images."
+_REFERENCE_ONLY = re.compile("Sparse")
+_NOT_PROVIDED = "pyrl does not provide it: use PointNet or TransformerEncoder for point clouds."
 
 
 def entries(registry: Registry) -> Mapping[str, Callable[..., Any]]:

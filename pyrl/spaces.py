@@ -26,6 +26,7 @@ _NOT_OF_THE_TASK = {
 }
 # These change what the cameras show, and nothing that happens.
 LOOKS = {"sensor_configs", "enable_segmentation", "shader_dir", "render_config", "enable_shadow", "bg_name"}
+_SMALLEST_IMAGE, _MOST_CHANNELS_LAST = 32, 6
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,24 @@ class EnvSpec:
 def describe_obs(obs: Obs) -> dict[str, ArraySpec]:
     """The shapes and types of one unbatched observation."""
     return {key: ArraySpec(value.shape, value.dtype.name) for key, value in obs.items()}
+
+
+def is_image(key: str, entry: ArraySpec) -> bool:
+    """Whether an observation's entry is a picture, of any layout."""
+    if len(entry.shape) == 3 and (key in ("rgb", "depth", "segs") or entry.dtype == "uint8"):
+        return True
+    return len(entry.shape) in (2, 3) and sorted(entry.shape)[-2] >= _SMALLEST_IMAGE
+
+
+def channel_axis(shape: tuple[int, ...]) -> int | None:
+    """Of an image, counted from the end. Data sets keep the channels last, and ManiSkill's images first."""
+    return None if len(shape) == 2 else -1 if shape[2] < shape[0] and shape[2] <= _MOST_CHANNELS_LAST else -3
+
+
+def vector_keys(obs: Mapping[str, ArraySpec]) -> list[str]:
+    """The entries that are plain numbers. Beside a cloud, a matrix is a frame or has a row for each point."""
+    most_axes = 1 if "xyz" in obs else 2
+    return [key for key, entry in obs.items() if len(entry.shape) <= most_axes and not is_image(key, entry)]
 
 
 def leaves(nested: Any, key: str = "") -> Iterator[tuple[str, Any]]:

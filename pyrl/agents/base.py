@@ -17,6 +17,7 @@ from pyrl.agents.common.batches import batch_length, micro_batches, take
 from pyrl.agents.common.cloning import Cloning, CloningConfig
 from pyrl.agents.common.gradients import GradientStep, Limit, Loss, Metrics
 from pyrl.agents.common.modes import TrainingMode
+from pyrl.agents.common.obs_augmentation import Augmented, ObsAugmentation
 from pyrl.agents.common.optimizers import Optimizer
 from pyrl.agents.common.schedules import CONSTANT, Schedule
 from pyrl.config.schema import Cfg, Positive, PositiveCount, Section, invalid, key_path, no_effect
@@ -25,6 +26,7 @@ from pyrl.data.batch import Rollout, Sampler, SampleSpec, TensorObs
 from pyrl.distributed import Group
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import ContinuousCritic, build_critic
+from pyrl.networks.pretrained import PretrainedEncoder
 from pyrl.networks.running_stats import OBS_CLIP, ObsNormalizer
 from pyrl.networks.weights import load_weights, name_some
 from pyrl.policies.actor import ActorPolicy
@@ -62,6 +64,7 @@ class Algorithm:
         lr_schedule: Schedule | None = None
         obs_norm: bool = False
         freeze_normalizer: bool | None = None
+        obs_aug: ObsAugmentation | None = None
         clone_cfg: CloningConfig | None = None
         precision: Literal["float32", "tf32", "bfloat16"] = "float32"
         compile: bool = False
@@ -106,6 +109,8 @@ class Algorithm:
         self.needs_demos |= self.runner == "offline"
         if not cfg.obs_norm:
             no_effect("freeze_normalizer", "clone_cfg.freeze_normalizer", because="obs_norm is False")
+        if cfg.obs_aug is not None:
+            cfg.obs_aug.report_idle_keys(self.spec)
         if cfg.precision == "tf32" and self.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
 
@@ -141,6 +146,10 @@ class Algorithm:
         """The setting that leaves demonstrations unread, unless `needs_demos` is set."""
         return None
 
+    def frozen_encoders(self) -> list[PretrainedEncoder]:
+        """Those whose features the demonstrations may hold in place of the images."""
+        return []
+
     @property
     def title(self) -> str:
         return type(self).__name__
@@ -175,9 +184,9 @@ class Algorithm:
         self.optimizers[name] = Optimizer(network.to(self.device), cfg, key, name=name, **options)
         return self.optimizers[name]
 
-    def make_target(self, network: Any, shared: nn.Module | None = None) -> Any:
-        """A frozen copy that `polyak_update` moves towards `network`. Its `shared` part is not copied."""
-        target = copy.deepcopy(network.to(self.device), {id(shared): shared})
+    def make_target(self, network: Any, *shared: nn.Module | None) -> Any:
+        """A frozen copy that `polyak_update` moves towards `network`. Its `shared` parts are not copied."""
+        target = copy.deepcopy(network.to(self.device), {id(part): part for part in shared})
         for own, online in zip(_float_tensors(target), _float_tensors(network), strict=True):
             # An infinite action bound would turn into NaN when interpolated.
             if own is not online and own.requires_grad_(False).isfinite().all():
@@ -318,13 +327,18 @@ class Algorithm:
         factor = (self.cfg.lr_schedule or CONSTANT)(progress)
         for optimizer in self.optimizers.values():
             optimizer.scale_lr(factor)
-        metrics = self.update(data, demos, progress)
+        data = self.augmented(data) if self.runner == "off_policy" else data
+        metrics = self.update(data, self.augmented(demos), progress)
         if not isinstance(metrics, Mapping):
             raise InputError(
                 f"{type(self).__name__}.update returns {metrics!r:.80}. Return a dict of metrics."
             )
         self.updates += 1
         return metrics
+
+    def augmented(self, sampler: Any) -> Any:
+        is_plain = sampler is None or self.cfg.obs_aug is None
+        return sampler if is_plain else Augmented(sampler, self.cfg.obs_aug, self.spec)
 
     def check_updates(self) -> None:
         """Wait for the steps that are queued on the GPU, and raise a RunError if one has failed."""
@@ -482,7 +496,7 @@ def make_policy(algorithm: type[Algorithm], cfg: Any, spec: EnvSpec) -> Policy:
     policy = algorithm.build_policy(cfg, spec)
     if not isinstance(policy, Policy):
         raise InputError(f"{algorithm.__name__}.build_policy returns {policy!r:.80}. Return a pyrl.Policy.")
-    if cfg.obs_norm:
+    if cfg.obs_norm and not policy.normalizes_itself:
         policy.normalizer = ObsNormalizer(spec)
         if not policy.normalizer.widths:
             raise invalid("obs_norm", "is True, but this env's observation has no vector. Set it to False.")

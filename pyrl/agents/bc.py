@@ -5,6 +5,7 @@ from pyrl.agents.common.cloning import Imitation, LossType
 from pyrl.agents.common.gradients import Metrics
 from pyrl.config.schema import Cfg, PositiveCount, invalid
 from pyrl.data.batch import Sampler
+from pyrl.networks.pretrained import PretrainedEncoder
 from pyrl.registry import AGENTS
 
 
@@ -27,6 +28,10 @@ class BC(Algorithm):
             )
         optimizer = self.add_optimizer("actor", actor, scheduler_cfg=actor.lr_scheduler_cfg)
         self._imitation = Imitation(self, optimizer, cfg, "bc")
+
+    def frozen_encoders(self) -> list[PretrainedEncoder]:
+        encoder = self.policy.actor.encoder
+        return [encoder] if isinstance(encoder, PretrainedEncoder) and encoder.frozen else []
 
     def update(self, data: None, demos: Sampler, progress: float) -> Metrics:
         return self._imitation.step(demos)

@@ -33,7 +33,13 @@ def simulator_setup(config: Any, overrides: list[str]) -> "WorkerSetup":
     from pyrl.config.load import load_config
     from pyrl.launch.simulators import worker_setup
 
-    return worker_setup(load_config(config, overrides))
+    setup = worker_setup(load_config(config, overrides))
+    if len(tasks := setup.settings.tasks) > 1:
+        raise InputError(
+            f"env_cfg.env_name lists {len(tasks)} tasks, but a file holds one. Choose it, as in "
+            f"--cfg-options env_cfg.env_name={tasks[0]}."
+        )
+    return setup
 
 
 def one_file(name: str, where: str, verb: str) -> Path:

@@ -1,7 +1,7 @@
 """The forms in which algorithms receive data, and how it reaches their device."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrl.errors import InputError
-from pyrl.spaces import Array
+from pyrl.spaces import Array, EnvSpec
 
 TensorObs = dict[str, Tensor]
 
@@ -25,6 +25,10 @@ class SampleSpec:
     obs_steps: int = 1
     # The current action and those after it. An episode's last one is repeated as padding.
     action_steps: int = 1
+    # So many of those actions lie before the current step, padded with the episode's first.
+    past_actions: int = 0
+    # The entries of the observation that are read. None is all.
+    obs_keys: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if not {"obs", "actions"} <= set(self.fields) <= set(TRANSITION_FIELDS):
@@ -35,6 +39,14 @@ class SampleSpec:
         for name in ("obs_steps", "action_steps"):
             if not isinstance(steps := getattr(self, name), int) or steps < 1:
                 raise InputError(f"SampleSpec.{name} is {steps!r}. Give a whole number of at least 1.")
+        if not 0 <= self.past_actions < min(self.obs_steps, self.action_steps):
+            raise InputError(
+                f"SampleSpec.past_actions is {self.past_actions}. Keep it below obs_steps and action_steps."
+            )
+
+    def narrow(self, spec: EnvSpec) -> EnvSpec:
+        """With only the entries that are read."""
+        return replace(spec, obs={k: v for k, v in spec.obs.items() if k in (self.obs_keys or spec.obs)})
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,7 @@ class Batch:
     next_obs: TensorObs | None = None
     # The episode terminated here; a time limit does not count.
     dones: Tensor | None = None
-    # (N, action_steps), False where an action chunk is padded past its episode's end.
+    # (N, action_steps), False where an action chunk is padded outside its episode.
     action_mask: Tensor | None = None
     # (N,), the importance weights of a prioritised replay buffer.
     weights: Tensor | None = None
@@ -120,7 +132,7 @@ class Sampler(Protocol):
         """Exactly `count` samples on the learner's device, even if fewer are stored."""
 
     def statistics(self) -> dict[str, Stats]:
-        """Of "actions", and of each observation entry that is a vector, under its key."""
+        """Of "actions", and of each observation entry that is neither an image nor a cloud, under its key."""
 
 
 def compute_statistics(chunks: Iterable[Mapping[str, Array]], device: torch.device) -> dict[str, Stats]:

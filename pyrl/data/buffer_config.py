@@ -79,11 +79,9 @@ class Augmentation(Section):
 class Sampling(Section):
     """The keys of `sampling_cfg`."""
 
-    REFUSED_KEYS: ClassVar[Mapping[str, str]] = {
-        "horizon": "the algorithm decides whether it learns from single transitions or from sequences"
-    }
-
-    type: Literal["OneStepTransition"] = "OneStepTransition"
+    type: Literal["OneStepTransition", "TStepTransition"] = "OneStepTransition"
+    # The length of a window. The algorithm takes it as that of its action chunks.
+    horizon: PositiveCount | None = None
     with_replacement: bool | None = None
     no_random: bool = False
 

@@ -15,7 +15,7 @@ import numpy as np
 from pyrl.data.formats.contents import DemoFile, EpisodeEntry
 from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError
-from pyrl.spaces import Array, ArraySpec, EnvSpec, Obs
+from pyrl.spaces import Array, ArraySpec, EnvSpec, Obs, vector_keys
 from pyrl.utils.pulse import pulse
 from pyrl.utils.seeds import derive_seed
 
@@ -129,10 +129,12 @@ class Block:
             if next_rows is not None:
                 next_rows = np.column_stack([obs_rows[:, 1:], next_rows])
         if action_steps > 1:
-            last = self.episode_bounds[np.searchsorted(self.episode_bounds, steps, "right")] - 1
-            chunks = steps[:, None] + np.arange(action_steps)
-            fields["actions", ""] = self.columns["actions"].take(np.minimum(chunks, last[:, None]), 0)
-            fields["action_mask", ""] = chunks <= last[:, None]
+            after = np.searchsorted(self.episode_bounds, steps, "right")[:, None]
+            chunks = steps[:, None] + np.arange(action_steps) - self.sample_spec.past_actions
+            within = chunks.clip(self.episode_bounds[after - 1], self.episode_bounds[after] - 1)
+            # Those before step 0 are kept at the end, where negative indices find them.
+            fields["actions", ""] = self.columns["actions"].take(within, 0)
+            fields["action_mask", ""] = chunks == within
         for key, values in self.obs.items():
             fields["obs", key] = values.take(obs_rows, 0)
             if next_rows is not None:
@@ -145,6 +147,7 @@ class DemoSet:
         self, files: Sequence[DemoFile], spec: EnvSpec, sample_spec: "SampleSpec", per_file: int = -1
     ) -> None:
         """`per_file` keeps only the first episodes of each file, or the first steps of a flat one."""
+        spec = sample_spec.narrow(spec)
         self._obs = spec.obs
         self._sample_spec = sample_spec
         self._files = {file.path: file for file in files}
@@ -178,7 +181,7 @@ class DemoSet:
         )
         # The most that a block holds of its neighbours' steps, to complete its sequences.
         history, lookahead = min(sample_spec.obs_steps, longest) - 1, sample_spec.action_steps - 1
-        self.overlap_bytes = history * spec.obs_nbytes + lookahead * spec.action.nbytes
+        self.overlap_bytes = history * spec.obs_nbytes + (history + lookahead) * spec.action.nbytes
 
     @property
     def fingerprint(self) -> str:
@@ -196,7 +199,7 @@ class DemoSet:
         extra_rows = np.cumsum([history + steps, *map(self._extra_obs, segments)]).tolist()
         obs = {key: _mapped((extra_rows[-1], *entry.shape), entry.dtype) for key, entry in self._obs.items()}
         columns = {
-            name: np.empty((steps + lookahead * (name == "actions"), *entry.shape), entry.dtype)
+            name: np.empty((steps + (lookahead + history) * (name == "actions"), *entry.shape), entry.dtype)
             for name, entry in self._columns.items()
         }
         if self._with_next:
@@ -208,6 +211,10 @@ class DemoSet:
             for key, target in obs.items():
                 reader.fill(target[history + row - before :], f"obs/{key}", start - before, stop, read_size)
             reader.fill(columns["actions"][row:], self._actions_name(reader), start, stop + after, read_size)
+            if before and self._sample_spec.past_actions:
+                reader.fill(
+                    columns["actions"][-before:], self._actions_name(reader), start - before, start, read_size
+                )
             for name in self._columns.keys() - {"actions"}:
                 reader.fill(columns[name][row:], name, start, stop, read_size)
             if self._with_next:
@@ -233,7 +240,7 @@ class DemoSet:
 
     def vectors(self, read_size: int) -> Iterator[dict[str, Array]]:
         """The actions and the observation's vector entries of all steps, `read_size` steps at a time."""
-        dtypes = {key: entry.dtype for key, entry in self._obs.items() if len(entry.shape) <= 1}
+        dtypes = {key: self._obs[key].dtype for key in vector_keys(self._obs)}
         places = zip(self._episodes, self.lengths, strict=True)
         for path, in_file in groupby(places, key=lambda place: place[0][0].path):
             with open_scanned(self._files[path]) as handle:

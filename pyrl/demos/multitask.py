@@ -57,8 +57,8 @@ def _check_files(files: Sequence[DemoFile], tasks: Sequence[str], all_tasks: str
     covered = {file.task for file in files}
     if all_tasks not in covered and (missing := [task for task in tasks if task not in covered]):
         raise InputError(
-            f"buffer_filenames has no demonstrations of {' or '.join(missing)}, which env_cfg.env_name lists. "
-            "Name a file for each task."
+            f"buffer_filenames has no demonstrations of {' or '.join(missing)}, which env_cfg.env_name "
+            "lists. Name a file for each task."
         )
 
 

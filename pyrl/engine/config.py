@@ -187,6 +187,10 @@ def check_for_training(config: RunConfig) -> None:
             "replay_cfg.sampling_cfg is not supported with no_random=True or with_replacement=False: "
             f"{agent}, samples at random from the whole buffer. Remove those keys."
         )
+    if runner != "offline" and replay and (replay.sampling.horizon or 1) > 1:
+        problems.add(
+            f"replay_cfg.sampling_cfg.horizon is not supported: {agent}, learns from single steps. Remove it."
+        )
     if runner == "on_policy" and replay and (replay.buffer_filenames or replay.record):
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {DEMO_KEY}.")
     if train.curriculum_cfg and (runner == "offline" or config.demos is None):

@@ -10,7 +10,7 @@ from pyrl.data.batch import SampleSpec
 from pyrl.engine.config import RunConfig
 from pyrl.engine.hooks.base import RunResult
 from pyrl.engine.plan import Plan
-from pyrl.engine.restore import Start, restore_algorithm, restore_policy
+from pyrl.engine.restore import Start, restore_algorithm, restore_policy, stored_architectures
 from pyrl.engine.run_dir import RunDir
 from pyrl.policies.base import Policy
 from pyrl.spaces import EnvSpec
@@ -49,14 +49,16 @@ class Job:
         cfg = self.config.agent.model_copy(
             update={"batch_size": self.plan.ranks[context.group.rank].batch_size}
         )
-        algorithm = build_algorithm(self.config.algorithm, cfg, context)
+        with stored_architectures(self.start.checkpoint):
+            algorithm = build_algorithm(self.config.algorithm, cfg, context)
         restore_algorithm(algorithm, self.start)
         return algorithm
 
     def build_policy(self) -> Policy:
         """The checkpoint's policy alone, as --evaluation needs it."""
         assert self.start.checkpoint is not None
-        policy = build_policy(self.config.algorithm, self.config.agent, self.spec)
+        with stored_architectures(self.start.checkpoint):
+            policy = build_policy(self.config.algorithm, self.config.agent, self.spec)
         return restore_policy(policy, self.start.checkpoint, self.start.source)
 
     def result(self, step: int, evaluation: dict[str, Any] | None = None) -> RunResult:

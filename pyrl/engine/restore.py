@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 from pyrl.agents.base import Algorithm
 from pyrl.agents.build import build_policy, find_algorithm, parse_agent_cfg
 from pyrl.compat.checkpoint import ReferenceCheckpoint, load_reference_algorithm
+from pyrl.compat.config import history_keys
 from pyrl.compat.deferred_policy import policy_for_env
 from pyrl.compat.weights import load_reference_policy
 from pyrl.config.load import ConfigSource, custom_imports, load_config, required_section
@@ -19,6 +20,7 @@ from pyrl.config.schema import Cfg, no_effect
 from pyrl.config.text import differences
 from pyrl.engine.checkpoint import Checkpoint, RunProgress, read_checkpoint
 from pyrl.errors import InputError
+from pyrl.networks.pretrained import architectures_from
 from pyrl.networks.weights import load_weights
 from pyrl.policies.actor import ActorPolicy
 from pyrl.policies.base import Policy
@@ -50,6 +52,10 @@ class Start:
     @property
     def continued(self) -> Checkpoint | None:
         return self.checkpoint if self.continues and isinstance(self.checkpoint, Checkpoint) else None
+
+
+def stored_architectures(checkpoint: object) -> AbstractContextManager[None]:
+    return architectures_from(checkpoint.agent.get("policy") if isinstance(checkpoint, Checkpoint) else None)
 
 
 def restore_algorithm(algorithm: Algorithm, start: Start) -> None:
@@ -103,8 +109,9 @@ def load_policy(checkpoint: str | os.PathLike[str], config: ConfigSource | None 
     algorithm, agent_cfg = _policy_builder(required_section(cfg, "agent_cfg"), stored, path)
 
     def restored(spec: EnvSpec) -> Policy:
-        parsed, _ = parse_agent_cfg(algorithm, agent_cfg, spec)
-        return restore_policy(build_policy(algorithm, parsed, spec), stored, path)
+        parsed, _ = parse_agent_cfg(algorithm, history_keys(cfg, algorithm) | dict(agent_cfg), spec)
+        with stored_architectures(stored):
+            return restore_policy(build_policy(algorithm, parsed, spec), stored, path)
 
     if not isinstance(stored, Checkpoint):
         return policy_for_env(restored, cfg, stored)

@@ -11,6 +11,7 @@ import torch
 
 from pyrl.agents.base import Context
 from pyrl.data.demo_stream import DemoStream
+from pyrl.demos.features import with_features
 from pyrl.demos.prepare import read_start_states
 from pyrl.distributed import Group
 from pyrl.engine.checkpointer import Checkpointer
@@ -177,10 +178,17 @@ class Trainer:
         if job.config.demos is None:
             return None
         seed = derive_seed(self._progress.seed, "demos")
+        paths, spec, wanted = job.data.demos, job.sample_spec.narrow(job.spec), job.sample_spec
+        augmentation = self.algorithm.cfg.obs_aug
+        if (encoders := self.algorithm.frozen_encoders()) and not (
+            augmentation and augmentation.changes_images()
+        ):
+            paths, spec = with_features([job.config.demos.scan(path) for path in paths], spec, encoders)
+            wanted = replace(wanted, obs_keys=None)
         stream = job.config.demos.open_stream(
-            job.data.demos,
-            job.spec,
-            job.sample_spec,
+            paths,
+            spec,
+            wanted,
             rank=group.rank,
             world_size=group.size,
             seed=seed,

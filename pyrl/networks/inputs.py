@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrl.errors import InputError
-from pyrl.spaces import STATE, EnvSpec
+from pyrl.spaces import STATE, EnvSpec, channel_axis
 
 TensorObs = dict[str, Tensor]
 
@@ -53,6 +53,12 @@ def point_features(obs: TensorObs, dtype: torch.dtype = torch.float32) -> Tensor
     if "seg" in obs:
         parts.append(obs["seg"].to(dtype))
     return join(parts)
+
+
+def channels_first(images: Tensor) -> Tensor:
+    """A batch of images of any layout as (B, channels, H, W)."""
+    axis = channel_axis(tuple(images.shape[1:]))
+    return images[:, None] if axis is None else images.movedim(axis, 1)
 
 
 def with_actions(obs: TensorObs, actions: Tensor) -> TensorObs:

@@ -28,6 +28,9 @@ class Policy(nn.Module):
     interleaved episodes.
     """
 
+    # If set, `agent_cfg.obs_norm` adds no normalizer, and the algorithm's `fit_normalizer` sees to it.
+    normalizes_itself = False
+
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__()
         self.spec = spec

@@ -98,7 +98,7 @@ class MultiTaskEnv(Env):
             raise InputError(f"{both}, but the task's id needs a state that is a vector. Flatten it.")
         if shapes(spec, self._pads) != shapes(first, self._pads):
             differences = ", ".join(
-                f"{key} {' and '.join(str(each.obs[key].shape if key in each.obs else None) for each in (first, spec))}"
+                f"{key} {_shape(first, key)} and {_shape(spec, key)}"
                 for key in sorted(first.obs.keys() | spec.obs.keys())
                 if first.obs.get(key) != spec.obs.get(key)
             )
@@ -137,6 +137,10 @@ def with_task_id(obs: Obs, spec: EnvSpec, task: int, steps: tuple[int, ...] = ()
             joined[key][tuple(map(slice, obs[key].shape))] = obs[key]
     joined[STATE][..., spec.state_names[TASK_ID][0] + task] = 1
     return joined
+
+
+def _shape(spec: EnvSpec, key: str) -> object:
+    return spec.obs[key].shape if key in spec.obs else "none"
 
 
 def _single_tasks(settings: EnvSettings) -> list[EnvSettings]:

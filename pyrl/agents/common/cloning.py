@@ -94,7 +94,7 @@ class Cloning:
         if self.steps_done == 0:
             algorithm.fit_normalizer(demos)
         self._optimizer.scale_lr((self.cfg.lr_schedule or CONSTANT)(self.steps_done / self.cfg.steps))
-        metrics = self._imitation.step(demos)
+        metrics = self._imitation.step(algorithm.augmented(demos))
         self.steps_done, self.steps_left = self.steps_done + 1, self.steps_left - 1
         algorithm.is_cloned, algorithm.normalizer_frozen = True, self.cfg.freeze_normalizer
         if not self.steps_left:

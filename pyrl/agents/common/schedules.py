@@ -9,12 +9,16 @@ from pyrl.config.schema import Fraction, NonNegative, Section, invalid
 
 
 class Schedule(Section):
-    """Moves from 1 to `final` between the shares `start` and `end` of the run."""
+    """Moves from 1 to `final` between the shares `start` and `end` of the run.
+
+    Over the first share `warmup` of the run, that is also scaled up from near 0.
+    """
 
     type: Literal["linear", "cosine", "exponential"] = "linear"
     final: NonNegative = 0.0
     start: Fraction = 0.0
     end: Fraction = 1.0
+    warmup: Fraction = 0.0
 
     @model_validator(mode="after")
     def _check(self) -> "Schedule":
@@ -25,6 +29,12 @@ class Schedule(Section):
         return self
 
     def __call__(self, progress: float) -> float:
+        # Not from 0, which would waste a step.
+        return self._after_warmup(progress) * (
+            max(progress / self.warmup, 0.01) if progress < self.warmup else 1
+        )
+
+    def _after_warmup(self, progress: float) -> float:
         done = min(max((progress - self.start) / (self.end - self.start), 0.0), 1.0)
         if self.type == "exponential":
             return self.final**done
