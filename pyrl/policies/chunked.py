@@ -23,9 +23,19 @@ class ChunkModel(nn.Module):
 
 
 class ChunkNetwork(nn.Module):
-    def __init__(self, encoder: ObsEncoder, model: ChunkModel, action_size: int) -> None:
+    def __init__(
+        self, encoder: ObsEncoder, model: ChunkModel, action_size: int, origin_key: str | None
+    ) -> None:
         super().__init__()
         self.encoder, self.model, self.actions = encoder, model, Scaler(action_size)
+        self._origin_key = origin_key
+
+    def origin(self, obs: TensorObs) -> Tensor | float:
+        """What chunks are measured from, as (N, 1, size). `obs` may have a history, whose newest step counts."""
+        if self._origin_key is None:
+            return 0.0
+        entry = obs[self._origin_key]
+        return (entry[:, None] if entry.ndim == 2 else entry[:, -1:])[..., : len(self.actions.scale)].float()
 
     def encode(self, obs: TensorObs, obs_steps: int) -> Tensor:
         """Of a batch of demonstrations, which has an axis for the history unless `obs_steps` is 1."""
@@ -66,6 +76,7 @@ class ChunkedPolicy(Policy):
         )
         is_due = (steps % self._execute == 0)[:, None, None]
         planned = self._plan_if_due(history, steps // self._execute, queue, is_due, deterministic)
+        planned = planned + self.network.origin(obs)
         following = {"history": history, "steps": steps + 1}
         if self._ensemble is None:
             queue = torch.where(is_due, planned, queue)

@@ -8,10 +8,12 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from pyrl.agents.base import Algorithm, Context
+from pyrl.agents.common.batches import spans
 from pyrl.agents.common.gradients import Metrics, Terms
 from pyrl.agents.common.schedules import Schedule
 from pyrl.config.schema import Cfg, Count, NonNegative, Positive, PositiveCount, invalid
-from pyrl.data.batch import Batch, Sampler, SampleSpec
+from pyrl.data.batch import Batch, Sampler, SampleSpec, Stats
+from pyrl.errors import suggest
 from pyrl.networks.obs_encoder import ObsEncoder
 from pyrl.networks.pretrained import PretrainedEncoder
 from pyrl.policies.chunked import ChunkedPolicy, ChunkModel, ChunkNetwork
@@ -21,6 +23,7 @@ Steps = Annotated[int, Field(ge=1, le=1024)]
 
 # The average's decay at step n is at most 1 - (1 + n)^-0.75, so that it soon forgets the first weights.
 _EMA_POWER = 0.75
+_SAMPLED_CHUNKS = 10_000
 
 
 class ChunkedImitation(Algorithm):
@@ -36,6 +39,7 @@ class ChunkedImitation(Algorithm):
         visual_nn_cfg: Cfg | list[Cfg] | None = None
         obs_norm: bool = True
         action_norm: Literal["standard", "minmax"] | None = "standard"
+        actions_relative_to: str | None = None
         min_std: Positive = 0.01
         # None asks the env.
         delta_actions: list[Count] | None = None
@@ -84,7 +88,17 @@ class ChunkedImitation(Algorithm):
                 "delta_actions", f"is {cfg.delta_actions}, but the action's entries are 0 to {size - 1}."
             )
         encoder = ObsEncoder(spec, cfg.visual_nn_cfg, cfg.obs_keys)
-        return ChunkedPolicy(spec, ChunkNetwork(encoder, cls.build_model(cfg, encoder, size), size), cfg)
+        origins = [
+            key for key, entry in encoder.inputs.items() if len(entry.shape) == 1 and entry.shape[0] >= size
+        ]
+        if cfg.actions_relative_to not in (None, *origins):
+            raise invalid(
+                "actions_relative_to",
+                f"is {cfg.actions_relative_to!r}, but must name an observed vector that begins with the {size} "
+                f"positions that the actions aim at. {suggest(cfg.actions_relative_to, origins)}",
+            )
+        model = cls.build_model(cfg, encoder, size)
+        return ChunkedPolicy(spec, ChunkNetwork(encoder, model, size, cfg.actions_relative_to), cfg)
 
     @classmethod
     def demo_request(cls, cfg: Any) -> SampleSpec:
@@ -121,18 +135,21 @@ class ChunkedImitation(Algorithm):
 
     def loss(self, batch: Batch) -> tuple[Tensor, Terms]:
         features = self._trained.encode(batch.obs, self.cfg.obs_steps)
-        loss, terms = self._trained.model.loss(features, self.scaled_chunks(batch))
+        loss, terms = self._trained.model.loss(features, self._trained.actions(self.chunks(batch)))
         return loss, {f"{self.prefix}/{name}": value for name, value in {"loss": loss, **terms}.items()}
 
-    def scaled_chunks(self, batch: Batch) -> Tensor:
+    def chunks(self, batch: Batch) -> Tensor:
         """Outside its episode a chunk stands still: a target is held, and a change or a speed is 0."""
+        origin = self._trained.origin(batch.obs)
         if batch.action_mask is None:
-            return self._trained.actions(batch.actions[:, None])
-        return self._trained.actions(batch.actions * (batch.action_mask[..., None] | self._is_target))
+            return batch.actions[:, None] - origin
+        return batch.actions * (batch.action_mask[..., None] | self._is_target) - origin
 
     def fit_normalizer(self, demos: Sampler) -> None:
         cfg, statistics = self.cfg, demos.statistics()
-        actions = statistics["actions"]
+        actions = (
+            statistics["actions"] if cfg.actions_relative_to is None else self._sampled_statistics(demos)
+        )
         # The range must hold the padding too, which diffusion would otherwise clip.
         actions = actions._replace(
             min=torch.where(self._is_target, actions.min, actions.min.clamp(max=0)),
@@ -143,6 +160,15 @@ class ChunkedImitation(Algorithm):
                 network.encoder.fit(statistics, cfg.min_std)
             if cfg.action_norm is not None:
                 network.actions.fit([actions], cfg.action_norm == "minmax", cfg.min_std)
+
+    def _sampled_statistics(self, demos: Sampler) -> Stats:
+        """Relative actions depend on where a chunk begins, so the data set's statistics do not give theirs."""
+        sizes = [
+            part.stop - part.start for part in spans(min(len(demos), _SAMPLED_CHUNKS), self.cfg.batch_size)
+        ]
+        own = torch.cat([self.chunks(demos.sample(size)) for size in sizes]).flatten(0, 1).cpu()
+        actions = torch.cat(self.group.gather(own)).to(self.device)
+        return Stats(*actions.aminmax(dim=0), actions.mean(0), actions.std(0, correction=0))
 
     def frozen_encoders(self) -> list[PretrainedEncoder]:
         return self._trained.encoder.frozen_encoders()
