@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ Array = NDArray[Any]
 # with "/", and colours ("rgb") are bytes, in point clouds as in images.
 Obs = dict[str, Array]
 STATE = "state"
+# The simulator's state, beside a visual observation. No policy reads it.
+CRITIC_STATE = "critic_only_state"
 
 # The key of an identity that holds the arguments given to the task's constructor.
 TASK_ARGUMENTS = "task_arguments"
@@ -66,6 +68,11 @@ class EnvSpec:
     def obs_nbytes(self) -> int:
         return sum(entry.nbytes for entry in self.obs.values())
 
+    @property
+    def for_policy(self) -> "EnvSpec":
+        """Without what only a critic may read."""
+        return replace(self, obs={key: entry for key, entry in self.obs.items() if key != CRITIC_STATE})
+
     def to_dict(self) -> dict[str, Any]:
         stored = asdict(self)
         names = {name: list(span) for name, span in stored.pop("state_names").items()}
@@ -115,9 +122,13 @@ def leaves(nested: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def name_columns(parts: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     """Where each array of a nested dict lies once all are flattened and joined, in order."""
+    return name_spans({name: int(np.size(value)) for name, value in leaves(parts)})
+
+
+def name_spans(widths: Mapping[str, int]) -> dict[str, tuple[int, int]]:
     spans, start = {}, 0
-    for name, value in leaves(parts):
-        if size := int(np.size(value)):
+    for name, size in widths.items():
+        if size:
             spans[name], start = (start, start + size), start + size
     return spans
 

@@ -74,6 +74,10 @@ class Algorithm:
     console_metrics: ClassVar[Mapping[str, str]] = {}
     # If set, here or in the constructor, a run without demonstrations is refused.
     needs_demos = False
+    # Likewise for a run that starts from no checkpoint.
+    needs_checkpoint = False
+    # Whether `train_cfg.warm_steps` are taken by `explore`, whatever the config says.
+    warms_up_with_policy = False
 
     @classmethod
     def build_policy(cls, cfg: Any, spec: EnvSpec) -> Policy:
@@ -89,8 +93,9 @@ class Algorithm:
 
     def __init__(self, cfg: Any, context: Context) -> None:
         self.cfg, self.context = cfg, context
-        self.spec, self.device, self.group = context.spec, context.device, context.group
-        self.policy: Any = make_policy(type(self), cfg, self.spec).to(self.device)
+        self.device, self.group = context.device, context.group
+        self.policy: Any = make_policy(type(self), cfg, context.spec).to(self.device)
+        self.spec: EnvSpec = self.policy.learning_spec
         self.optimizers: dict[str, Optimizer] = {}
         self.gradient_steps: list[GradientStep] = []
         self.updates = 0
@@ -127,6 +132,13 @@ class Algorithm:
         """Actions to collect with, the policy's next state, and what comes back as `Rollout.extras`."""
         actions, state = self.policy.step(obs, state, False)
         return actions, state, {}
+
+    def translate(self, rollout: Rollout) -> Rollout:
+        """What was collected, as it is to be stored and learned from, such as with other labels."""
+        return rollout
+
+    def build_cloning(self, cfg: CloningConfig) -> Any:
+        return Cloning(self, cfg)
 
     def observe(self, rollout: Rollout, episodes_ended: int) -> None:
         """See fresh off-policy data, once per collection. `episodes_ended` counts this rank's."""
@@ -308,7 +320,7 @@ class Algorithm:
         self._broadcast(lambda: [*everything.parameters(), *everything.buffers()])
         # Only now, since a critic's config may have frozen the encoder that it shares with the actor.
         if self.cfg.clone_cfg is not None:
-            self.cloning = Cloning(self, self.cfg.clone_cfg)
+            self.cloning = self.build_cloning(self.cfg.clone_cfg)
             self.needs_demos |= self.is_pretraining
         trained = {entry for optimizer in self.optimizers.values() for entry in optimizer.named.values()}
         if idle := [n for n, p in self.policy.named_parameters() if p.requires_grad and p not in trained]:
@@ -497,7 +509,7 @@ def make_policy(algorithm: type[Algorithm], cfg: Any, spec: EnvSpec) -> Policy:
     if not isinstance(policy, Policy):
         raise InputError(f"{algorithm.__name__}.build_policy returns {policy!r:.80}. Return a pyrl.Policy.")
     if cfg.obs_norm and not policy.normalizes_itself:
-        policy.normalizer = ObsNormalizer(spec)
+        policy.normalizer = ObsNormalizer(policy.learning_spec)
         if not policy.normalizer.widths:
             raise invalid("obs_norm", "is True, but this env's observation has no vector. Set it to False.")
     # An actor has been tried already, by the code that can name its keys.

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from pyrl.agents import act, bc, chunked_bc, diffusion_policy, gail, ppo, sac  # noqa: F401
+from pyrl.agents import act, bc, chunked_bc, diffusion_policy, gail, ppo, residual, sac  # noqa: F401
 from pyrl.agents.base import Algorithm, Context, make_policy
 from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
 from pyrl.config.schema import Cfg, PositiveCount, Section, check_methods, check_restores, check_value, within
@@ -43,7 +43,8 @@ def parse_agent_cfg(algorithm: type[Algorithm], agent_cfg: Cfg, spec: EnvSpec | 
     """
     keys = {key: value for key, value in agent_cfg.items() if key not in ("type", "demo_replay_cfg")}
     if spec is not None:
-        keys = resolve_placeholders(keys, spec, "agent_cfg")
+        later = getattr(algorithm.Config, "RESOLVED_LATER", ())
+        keys |= resolve_placeholders({k: v for k, v in keys.items() if k not in later}, spec, "agent_cfg")
     else:
         # A placeholder that stands for a whole value, and not within a dict, is a number.
         keys = {k: 1 if isinstance(v, str) and mentions_placeholder(v) else v for k, v in keys.items()}

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyrl.errors import InputError, Problems, suggest
-from pyrl.spaces import STATE, EnvSpec
+from pyrl.spaces import CRITIC_STATE, STATE, EnvSpec
 
 MAX_EXPRESSION_LENGTH = 200
 
 NAMES = frozenset(
-    ["action_shape", "obs_shape", "agent_shape"]
+    ["action_shape", "obs_shape", "agent_shape", "critic_state_shape"]
     + ["pcd_xyz_channel", "pcd_xyz_rgb_channel", "pcd_all_channel", "num_objs"]
     + ["image_size", "num_pixels", "num_images", "image_channels"]
 )
@@ -35,6 +35,7 @@ def placeholder_values(spec: EnvSpec) -> dict[str, Any]:
     """The placeholders that make sense for this observation, with their values."""
     shapes = {key: entry.shape for key, entry in spec.obs.items()}
     values: dict[str, Any] = {"action_shape": spec.num_choices or len(spec.action_low)}
+    values["critic_state_shape"] = math.prod(shapes.pop(CRITIC_STATE, (0,)))
     if STATE in shapes or "agent" in shapes:
         values["agent_shape"] = math.prod(shapes[STATE if STATE in shapes else "agent"])
     if "xyz" in shapes:

@@ -112,7 +112,8 @@ class _OnlineRunner(Runner):
             self._group.sum_(torch.zeros(1))
         iteration.steps += sum(sizes)
         iteration.episodes += episodes
-        return rollout, len(episodes)
+        with self._timer.learning():
+            return self._algorithm.translate(rollout), len(episodes)
 
 
 class OnPolicyRunner(_OnlineRunner):
@@ -159,7 +160,7 @@ class OffPolicyRunner(_OnlineRunner):
         super()._open(cleanup, starts)
         job, group, device = self._job, self._group, self._algorithm.device
         assert job.config.replay is not None
-        self._replay = job.config.replay.build(self._rank.capacity, job.spec, device)
+        self._replay = job.config.replay.build(self._rank.capacity, self._algorithm.spec, device)
         cleanup.callback(self._replay.close)
         self._replay_path = job.folder.replay(group.rank, group.size)
         self._bounds = torch.tensor([job.spec.action_low, job.spec.action_high], device=device)
@@ -172,7 +173,8 @@ class OffPolicyRunner(_OnlineRunner):
             with closing(stream):
                 self._replay.preload(stream)
         warm_steps = self._plan.totals.warm_steps
-        self._random_until = 0 if self._train.use_policy_to_warm_up else warm_steps
+        uses_policy = self._train.use_policy_to_warm_up or self._algorithm.warms_up_with_policy
+        self._random_until = 0 if uses_policy else warm_steps
         self._learn_from = warm_steps if is_restored else job.start.progress.step + warm_steps
         if why_not and group.is_leader:
             is_idle = self._learn_from >= self._plan.totals.total_steps

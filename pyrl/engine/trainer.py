@@ -167,8 +167,11 @@ class Trainer:
                 self._seed_streams("cloning", left)
                 with torch_threads(learner_threads(self._rank.cores)), self._timer.learning():
                     updates = [cloning.step(demos) for _ in range(min(left, _CLONING_STEPS_A_ROUND))]
-                    self.algorithm.check_updates()
-                bar.advance(len(updates), f"action error {mean_metrics(updates).get('clone/abs_err', 0):.4f}")
+                    cloning.check()
+                means = mean_metrics(updates)
+                bar.advance(
+                    len(updates), f"error {means.get('clone/abs_err', means.get('clone/loss', 0)):.4f}"
+                )
                 if cloning.steps_left > 0:
                     self.checkpointer.snapshot(self._progress)
         self._record(Iteration(updates=updates))

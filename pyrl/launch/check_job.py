@@ -69,6 +69,14 @@ def _check_training(job: Job) -> Algorithm:
         algorithm.check_state_is_saved()
         if algorithm.runner != "offline":
             check_acting(algorithm.policy, algorithm.explore, f"{name}.explore", "actions", "state", "extras")
+        if algorithm.needs_checkpoint and job.start.checkpoint is None:
+            problems.add(
+                f"{name} has no base policy. Clone one with agent_cfg.clone_cfg=dict(steps=10000), or name a "
+                "checkpoint of its base_cfg with --resume-from."
+            )
+        replay = job.config.replay
+        if algorithm.spec != job.spec and replay and (replay.buffer_filenames or replay.record):
+            problems.add(f"replay_cfg cannot be filled from files for {name}. Remove those keys.")
         if algorithm.needs_demos and job.config.demos is None:
             problems.add(
                 "This agent learns from demonstrations, but agent_cfg.demo_replay_cfg is missing. Add it."

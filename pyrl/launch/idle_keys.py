@@ -12,7 +12,7 @@ from pyrl.config.schema import Cfg, within
 from pyrl.config.schema import no_effect as idle
 from pyrl.engine.config import RunConfig
 from pyrl.engine.job import Job
-from pyrl.networks.actor_critic import ContinuousCritic
+from pyrl.networks.actor_critic import ContinuousActor, ContinuousCritic
 from pyrl.policies.actor import ActorPolicy
 from pyrl.sim.multitask import TASK_ID
 from pyrl.spaces import STATE, EnvSpec
@@ -90,8 +90,14 @@ def _buffers(config: RunConfig) -> None:
 
 def _algorithm(job: Job, algorithm: Algorithm) -> None:
     config, totals = job.config, job.plan.totals
-    if isinstance(algorithm.policy, ActorPolicy):
-        _inputs(job.spec, algorithm)
+    if not isinstance(algorithm.policy, ActorPolicy):
+        inputs = (
+            f"{key} ({' x '.join(map(str, each.shape or (1,)))})"
+            for key, each in algorithm.policy.inputs.items()
+        )
+        logger.info("The policy reads %s.", ", ".join(inputs))
+    if isinstance(getattr(algorithm.policy, "actor", None), ContinuousActor):
+        _inputs(algorithm.spec, algorithm)
     if config.agent.precision == "tf32" and job.plan.ranks[0].device == "cpu":
         idle("agent_cfg.precision", because="the CPU has no 'tf32'")
     has_statistics = (

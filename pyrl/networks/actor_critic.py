@@ -15,7 +15,7 @@ from pyrl.networks.inputs import TensorObs, blank_obs, join, keys_read, with_act
 from pyrl.networks.mlp import LinearMLP, describe_columns
 from pyrl.networks.visuomotor import EncoderDecoder, Visuomotor
 from pyrl.registry import NETWORKS, build
-from pyrl.spaces import STATE, EnvSpec
+from pyrl.spaces import CRITIC_STATE, STATE, EnvSpec
 from pyrl.utils.logs import build_copies
 
 logger = logging.getLogger(__name__)
@@ -88,9 +88,15 @@ class ContinuousActor(Trunk):
         self.optim_cfg = optim_cfg
         self.lr_scheduler_cfg = lr_scheduler_cfg
 
+    def reads(self, key: str) -> bool:
+        return key != CRITIC_STATE and super().reads(key)
+
+    def encode(self, obs: TensorObs) -> Tensor:
+        return super().encode(_for_policy(obs))
+
     def distribution(self, obs: TensorObs, features: Tensor | None = None) -> Distribution:
         """`features`, if given, is `encode(obs)`."""
-        return self.head(self.outputs(obs, features=features))
+        return self.head(self.outputs(_for_policy(obs), features=features))
 
     def forward(self, obs: TensorObs) -> Tensor:
         """The deterministic action."""
@@ -141,6 +147,7 @@ class ContinuousCritic(nn.Module):
 
 def build_actor(cfg: Cfg, spec: EnvSpec, key: str = "actor_cfg") -> ContinuousActor:
     """Build an actor and try it on a blank observation, so that a misfit shows before any long work."""
+    spec = spec.for_policy
     actor = build(NETWORKS, resolve_placeholders(cfg, spec, key_path(key)), key, spec=spec)
     _require_type(actor, ContinuousActor, key)
     _dry_run(actor, spec, key, actor)
@@ -178,6 +185,10 @@ def build_critic(
             f"must give one value per sample, of shape (B, 1), but gives {width}. End its mlp_spec with 1.",
         )
     return critic
+
+
+def _for_policy(obs: TensorObs) -> TensorObs:
+    return {key: value for key, value in obs.items() if key != CRITIC_STATE}
 
 
 def _require_type(built: object, kind: type, key: str) -> None:

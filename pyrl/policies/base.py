@@ -35,7 +35,9 @@ class Policy(nn.Module):
         super().__init__()
         self.spec = spec
         # The observation entries that the action depends on.
-        self.inputs = dict(spec.obs)
+        self.inputs = dict(spec.for_policy.obs)
+        # What its algorithm observes and does, where part of the policy counts as the env.
+        self.learning_spec = spec
         # Set by `agent_cfg.obs_norm`.
         self.normalizer: ObsNormalizer | None = None
         self._own_state: State = {}

@@ -31,7 +31,7 @@ class ChunkNetwork(nn.Module):
         self._origin_key = origin_key
 
     def origin(self, obs: TensorObs) -> Tensor | float:
-        """What chunks are measured from, as (N, 1, size). `obs` may have a history, whose newest step counts."""
+        """What chunks are measured from, as (N, 1, size). Of a history, the newest step counts."""
         if self._origin_key is None:
             return 0.0
         entry = obs[self._origin_key]

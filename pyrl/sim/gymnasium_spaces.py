@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from pyrl.errors import InputError
-from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs, name_columns
+from pyrl.spaces import CRITIC_STATE, STATE, Array, EnvSpec, Obs, describe_obs, name_columns
 
 # A policy has an output for every combination of several discrete actions.
 MAX_COMBINATIONS = 4096
@@ -21,7 +21,7 @@ _SMALLEST_GREY_SIDE = 32
 # Envs also write "no bound" as the largest float.
 _LARGEST_BOUND = 1e30
 # Networks and losses read these by name.
-_OWN_ENTRIES = ("depth", "seg", "segs", "visual_state")
+_OWN_ENTRIES = ("depth", "seg", "segs", "visual_state", CRITIC_STATE)
 # What the env's own `state` is called once other entries have joined it under that name.
 JOINED_STATE = "env_state"
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

@@ -65,6 +65,7 @@ class EnvSettings:
     n_goal_points: CountOrAll = -1
     point_sampling: PointSampling | None = None
     relative_poses: bool = False
+    critic_state: bool = False
     vary: Variation | None = None
     pad_tasks: bool = False
     # The policy keeps the history, so no env reads this.
@@ -152,7 +153,12 @@ class EnvSettings:
         return {k: v for k, v in own.items() if k not in unset} | changed if changed or unset else None
 
     def refuse_maniskill2_keys(self) -> None:
-        for key, unset in (("relative_poses", False), ("point_sampling", None), ("vary", None)):
+        for key, unset in {
+            "relative_poses": False,
+            "critic_state": False,
+            "point_sampling": None,
+            "vary": None,
+        }.items():
             if getattr(self, key):
                 raise InputError(
                     f"env_cfg.{key} is for ManiSkill2 tasks, not {self.env_name}. Set it to {unset}."

@@ -87,15 +87,15 @@ class ChunkedImitation(Algorithm):
             raise invalid(
                 "delta_actions", f"is {cfg.delta_actions}, but the action's entries are 0 to {size - 1}."
             )
-        encoder = ObsEncoder(spec, cfg.visual_nn_cfg, cfg.obs_keys)
+        encoder = ObsEncoder(spec.for_policy, cfg.visual_nn_cfg, cfg.obs_keys)
         origins = [
             key for key, entry in encoder.inputs.items() if len(entry.shape) == 1 and entry.shape[0] >= size
         ]
         if cfg.actions_relative_to not in (None, *origins):
             raise invalid(
                 "actions_relative_to",
-                f"is {cfg.actions_relative_to!r}, but must name an observed vector that begins with the {size} "
-                f"positions that the actions aim at. {suggest(cfg.actions_relative_to, origins)}",
+                f"is {cfg.actions_relative_to!r}, but must name an observed vector that begins with "
+                f"the {size} positions that the actions aim at. {suggest(cfg.actions_relative_to, origins)}",
             )
         model = cls.build_model(cfg, encoder, size)
         return ChunkedPolicy(spec, ChunkNetwork(encoder, model, size, cfg.actions_relative_to), cfg)
@@ -162,7 +162,7 @@ class ChunkedImitation(Algorithm):
                 network.actions.fit([actions], cfg.action_norm == "minmax", cfg.min_std)
 
     def _sampled_statistics(self, demos: Sampler) -> Stats:
-        """Relative actions depend on where a chunk begins, so the data set's statistics do not give theirs."""
+        """A relative action depends on where its chunk begins, so only samples can tell."""
         sizes = [
             part.stop - part.start for part in spans(min(len(demos), _SAMPLED_CHUNKS), self.cfg.batch_size)
         ]

@@ -101,6 +101,9 @@ class Cloning:
             algorithm.polyak_update(1.0)
         return metrics
 
+    def check(self) -> None:
+        self._algorithm.check_updates()
+
     def state_dict(self) -> dict[str, Any]:
         is_under_way = self.steps_done < self.cfg.steps
         return {

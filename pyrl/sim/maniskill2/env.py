@@ -26,7 +26,7 @@ from pyrl.sim.maniskill2.task import (
 from pyrl.sim.maniskill2.visuals import cannot_render
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan.choice import choose_camera_backend, renderer_options, visible_gpu
-from pyrl.spaces import STATE, Array, EnvSpec, Obs, describe_obs
+from pyrl.spaces import CRITIC_STATE, STATE, Array, EnvSpec, Obs, describe_obs
 
 # Metres past the hole's centre. PegInsertionSide sets no such limit, so a peg behind the box counts there.
 _DEEPEST_PEG_HEAD = 0.075
@@ -39,7 +39,12 @@ class ManiSkill2Env(Env):
             raise cannot_render(f"soft bodies ({settings.env_name})")
         self._plan = plan = plan_task(settings)
         super().__init__(settings, plan.horizon)
-        if settings.relative_poses and not plan.obs_mode.startswith("state"):
+        if settings.critic_state and not plan.is_visual:
+            raise InputError(
+                f"env_cfg.critic_state is for clouds and images, but obs_mode is {plan.obs_mode!r}. "
+                "Set it to False."
+            )
+        if settings.relative_poses and not (plan.obs_mode.startswith("state") or settings.critic_state):
             raise InputError(
                 f"env_cfg.relative_poses needs obs_mode 'state', not {plan.obs_mode!r}. Set it to False; "
                 "obs_frame='ee' puts a point cloud in the hand's frame."
@@ -149,7 +154,17 @@ class ManiSkill2Env(Env):
         else:
             obs = observations.rgbd_observation(raw, self._camera.images(), self.settings)
         self.camera_seconds += time.perf_counter() - started
+        if self.settings.critic_state:
+            obs[CRITIC_STATE] = self._whole_state()
         return obs
+
+    def _whole_state(self) -> Array:
+        """What obs_mode="state" would give."""
+        mode, self.native._obs_mode = self.native._obs_mode, "state"
+        try:
+            return observations.flatten({"state": self.native.get_obs(), **self._relative_poses()})
+        finally:
+            self.native._obs_mode = mode
 
     def _relative_poses(self) -> dict[str, Any]:
         if not self.settings.relative_poses:
