@@ -9,15 +9,32 @@ from pyrl.config.openmmlab import Registry
 from pyrl.config.schema import check_value, config_parameters, construct, key_path
 from pyrl.errors import InputError, suggest
 
+
+class _Registry(Registry):
+    """A user's class takes precedence over pyrl's own of the same name, which may be the newer of the two."""
+
+    def _register_module(self, module: Any, module_name: Any = None, force: bool = False) -> None:
+        names = module_name or module.__name__
+        for name in [names] if isinstance(names, str) else names:
+            holder = self.module_dict.get(name)
+            if holder is None or _is_ours(holder) or not _is_ours(module):
+                replaces_ours = holder is not None and _is_ours(holder) and not _is_ours(module)
+                super()._register_module(module, name, force or replaces_ours)
+
+
+def _is_ours(factory: Any) -> bool:
+    return str(getattr(factory, "__module__", "")).startswith("pyrl.")
+
+
 # An explicit scope keeps mmengine from inspecting the call stack.
-AGENTS = Registry("agent", scope="pyrl")
-NETWORKS = Registry("network", scope="pyrl")
-BUFFERS = Registry("buffer", scope="pyrl")
-BACKENDS = Registry("back end", scope="pyrl")
-HOOKS = Registry("hook", scope="pyrl")
-WRAPPERS = Registry("wrapper", scope="pyrl")
-EXPERTS = Registry("expert", scope="pyrl")
-PLANNERS = Registry("planner", scope="pyrl")
+AGENTS = _Registry("agent", scope="pyrl")
+NETWORKS = _Registry("network", scope="pyrl")
+BUFFERS = _Registry("buffer", scope="pyrl")
+BACKENDS = _Registry("back end", scope="pyrl")
+HOOKS = _Registry("hook", scope="pyrl")
+WRAPPERS = _Registry("wrapper", scope="pyrl")
+EXPERTS = _Registry("expert", scope="pyrl")
+PLANNERS = _Registry("planner", scope="pyrl")
 
 # Imported on first use, so that a simulator process never loads torch for a registry it does not use.
 _BUILT_INS = {

@@ -28,6 +28,7 @@ _AVAILABLE = {
     "mujoco": lambda: importlib.util.find_spec("mujoco") is not None,
     "old_gym": lambda: all(map(importlib.util.find_spec, ("gym", "shimmy"))),
     "maniskill3": lambda: importlib.util.find_spec("mani_skill") is not None,
+    "pretrained": lambda: importlib.util.find_spec("transformers") is not None,
     "triton": lambda: importlib.util.find_spec("triton") is not None,
     "vulkan": lambda: bool(os.environ.get("VK_ICD_FILENAMES")),
 }

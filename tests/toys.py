@@ -91,7 +91,24 @@ class Reach(gym.Env):
         return self.fault
 
 
-gym.register("Reach-v9", Reach, max_episode_steps=12)
+class MirroredReach(Reach):
+    """It looks the same, but each action has the opposite effect."""
+
+    def step(self, action):
+        return super().step(-action)
+
+
+class WiderReach(Reach):
+    def __init__(self, render_mode=None):
+        super().__init__(render_mode)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (6,), np.float32)
+
+    def observe(self):
+        return np.append(super().observe(), np.float32(7))
+
+
+for task in (Reach, MirroredReach, WiderReach):
+    gym.register(f"{task.__name__}-v9", task, max_episode_steps=12)
 
 
 def step_once(env, item):
@@ -105,19 +122,19 @@ def surroundings(env, item):
     return (*map(os.environ.get, variables), "torch" in sys.modules)
 
 
-def write_reach_demos(path, episodes=6, **env_options):
+def write_reach_demos(path, episodes=6, env_name="Reach-v9", **env_options):
     """Scripted demonstrations that head straight for the goal."""
     from pyrl.data.formats.writing import Episode, write_demos
     from pyrl.sim.make import make_env
 
-    env = make_env(dict(env_name="Reach-v9", **env_options))
-    spec = env.spec
+    env = make_env(dict(env_name=env_name, **env_options))
+    spec, sign = env.spec, -1 if env_name.startswith("Mirrored") else 1
 
     def play(seed):
         observations, actions, steps = [env.reset(seed)], [], []
         while not steps or not (steps[-1].terminated or steps[-1].truncated):
             state = observations[-1]["state"]
-            actions.append(np.clip(4 * (state[2:4] - state[:2]), -1, 1))
+            actions.append(np.clip(4 * sign * (state[2:4] - state[:2]), -1, 1))
             steps.append(env.step(actions[-1]))
             observations.append(steps[-1].obs)
         obs = {key: np.stack([each[key] for each in observations]) for key in spec.obs}

@@ -10,4 +10,4 @@ env_cfg = dict(
     ignore_dones=False,
 )
 
-agent_cfg = dict(clone_cfg=dict(steps=10_000, batch_size=256))
+agent_cfg = dict(clone_cfg=dict(steps=15_000, batch_size=256))

@@ -19,7 +19,7 @@ from pyrl.spaces import ArraySpec, EnvSpec, describe_obs, is_image, vector_keys
 
 # In decimetres, positions are about as large as colours.
 _POINTNET = {"type": "PointNet", "mlp_spec": [32, 64, 128], "feature_transform": [], "xyz_scale": 10}
-_RESNET = {"type": "ResNet", "depth": 10, "base_channels": 16, "num_stages": 3, "pooling": "keypoints"}
+_RESNET = {"type": "ResNet", "depth": 10, "base_channels": 16, "pooling": "keypoints"}
 
 
 class Scaler(nn.Module):
@@ -112,7 +112,11 @@ class ObsEncoder(nn.Module):
         own = replace(spec, obs=describe_obs({name: value[0].numpy() for name, value in seen.items()}))
         if cfg is None and "xyz" in view:
             cfg = _POINTNET | {"feat_dim": sum(entry.shape[-1] for entry in own.obs.values())}
-        listed = [cfg or _RESNET] if isinstance(cfg, Mapping | None) else cfg
+        elif cfg is None:
+            # The stem quarters an image, and each further stage halves it. Keypoints need some places left.
+            side = min(next(iter(own.obs.values())).shape[1:])
+            cfg = _RESNET | {"num_stages": 1 + (side >= 32) + (side >= 64)}
+        listed = [cfg] if isinstance(cfg, Mapping) else cfg
         for number, each in enumerate(listed):
             key = "visual_nn_cfg" if len(listed) == 1 else f"visual_nn_cfg.{number}"
             self.encoders.append(encoder := build(NETWORKS, each, key, spec=own))

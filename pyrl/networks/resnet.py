@@ -31,6 +31,12 @@ class PoolFeatures(nn.Module):
         self._pooling = pooling
         self.num_tokens = cameras * rows * columns if pooling == "tokens" else 1
         if pooling == "keypoints":
+            if rows * columns == 1:
+                raise invalid(
+                    "pooling",
+                    "is 'keypoints', but the feature map has a single place, so they would never move. "
+                    "Use larger images, or 'mean'.",
+                )
             self.scores = nn.Linear(channels, _KEYPOINTS)
             places = torch.cartesian_prod(torch.linspace(-1, 1, rows), torch.linspace(-1, 1, columns))
             self.register_buffer("grid", places, persistent=False)

@@ -12,6 +12,7 @@ from torch.multiprocessing import start_processes
 from pyrl.agents import ppo
 from pyrl.distributed import Group
 from pyrl.errors import RunError
+from tests.agents import test_chunked
 from tests.agents.helpers import (
     CLOUD_SPEC,
     FixedSampler,
@@ -77,6 +78,15 @@ def own_data(kind, group, **options):
     return weights(agent)
 
 
+def chunks_of_own_data(kind, group):
+    keys = dict(obs_steps=2, batch_size=len(own_columns(group)), actions_relative_to="state")
+    agent, table = test_chunked.make(kind, group=group, **keys), test_chunked.random_table(test_chunked.STATE)
+    # A stream's statistics are those of all ranks' data.
+    table.statistics = lambda own=table.statistics(): group.gather(own)[0]
+    test_chunked.train(agent, table, 3)
+    return weights(agent)
+
+
 def collectives_in_an_update(group, steps):
     agent = agent_for("PPO", group, num_epoch=1, num_mini_batch=steps, max_kl=9.0, micro_batch_size=2)
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
@@ -105,6 +115,7 @@ def rank_main(rank, size, folder):
     group = Group(rank, size)
     results = comparable(group) | {
         "own_data": [own_data("GAIL", group), own_data("PPO", group, clone_cfg=dict(steps=2))],
+        "chunks": [chunks_of_own_data(kind, group) for kind in test_chunked.SMALL],
         "collectives": [collectives_in_an_update(group, steps) for steps in (1, 4)],
         "faults": [fault_on_the_last_rank(group, in_gradient) for in_gradient in (False, True)],
     }
@@ -140,6 +151,7 @@ def test_that_comparison_crosses_a_kl_stop(alone):
 def test_ranks_with_their_own_data_and_noise_stay_equal(ranks):
     for results in ranks[1:]:
         assert_same(results["own_data"], ranks[0]["own_data"])
+        assert_same(results["chunks"], ranks[0]["chunks"])
 
 
 def test_each_minibatch_costs_one_all_reduce(ranks):

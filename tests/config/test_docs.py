@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from pyrl.agents.common.obs_augmentation import ObsAugmentation
 from pyrl.cli import run
 from pyrl.config import load, overrides, placeholders
 from pyrl.config.imports import CustomImports
@@ -17,7 +18,8 @@ from pyrl.engine.config import LogConfig, ScaleConfig, TrainConfig
 from pyrl.engine.evaluator import EvalConfig
 from pyrl.engine.hooks.curriculum import CurriculumConfig
 from pyrl.registry import AGENTS, NETWORKS, WRAPPERS, entries
-from pyrl.sim.settings import EnvSettings
+from pyrl.sim.point_sampling import PointSampling
+from pyrl.sim.settings import EnvSettings, Variation
 from pyrl.sim.vec.setup import RolloutConfig
 from tests.runs import REPOSITORY
 
@@ -69,11 +71,15 @@ def places():
     for name, settings in TABLES.items():
         yield settings, section("configuration", f"`{name}`")
     headings = {"PPO": ["PPO and DAPG"], "GAIL": ["SAC", "GAIL"]}
+    chunked = {name: ["Keys of all three", name] for name in ("ChunkedBC", "DiffusionPolicy", "ACT")}
+    chunked |= {"ResidualPPO": ["Residual RL"], "ResidualSAC": ["Residual RL"]}
+    headings |= dict.fromkeys(chunked, []) | {"ResidualPPO": headings["PPO"], "ResidualSAC": ["SAC"]}
     for name, agent in own(AGENTS).items():
-        yield (
-            agent.Config,
-            "".join(section("algorithms", h) for h in ["Keys of every agent", *headings.get(name, [name])]),
-        )
+        text = "".join(section("algorithms", h) for h in ["Keys of every agent", *headings.get(name, [name])])
+        yield agent.Config, text + "".join(section("imitation", h) for h in chunked.get(name, []))
+    yield ObsAugmentation, section("algorithms", "Batch augmentation")
+    yield PointSampling, section("observations", "Choosing points")
+    yield Variation, section("observations", "Varying the looks")
     for name, network in own(NETWORKS).items():
         yield network, rows_of(name, "networks")
     for name, wrapper in own(WRAPPERS).items():

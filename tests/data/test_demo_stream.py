@@ -98,7 +98,8 @@ def test_sequences_are_those_of_whole_episodes_in_the_order_of_single_steps(
         [write_ours(tmp_path_factory.mktemp("a") / "a.h5", lengths)],
         min(action_steps, max(lengths)),
     )
-    sequences, count = SampleSpec(fields, obs_steps, action_steps), sum(lengths) + 3
+    past = seed % min(obs_steps, action_steps)
+    sequences, count = SampleSpec(fields, obs_steps, action_steps, past), sum(lengths) + 3
 
     def opened(sample_spec):
         return open_stream(paths, sample_spec, seed, rank, rank + 1, capacity=window)
@@ -118,11 +119,11 @@ def test_sequences_are_those_of_whole_episodes_in_the_order_of_single_steps(
         assert batch.obs["state"][index].tolist() == history(number, step)
         if "next_obs" in fields:
             assert batch.next_obs["state"][index].tolist() == history(number, step + 1)
-        chunk = range(step, step + action_steps)
-        actions = [[1000 * number + min(t, lengths[number] - 1)] for t in chunk]
+        chunk = range(step - past, step - past + action_steps)
+        actions = [[1000 * number + min(max(t, 0), lengths[number] - 1)] for t in chunk]
         assert batch.actions[index].tolist() == (actions if action_steps > 1 else actions[0])
         if action_steps > 1:
-            assert batch.action_mask[index].tolist() == [t < lengths[number] for t in chunk]
+            assert batch.action_mask[index].tolist() == [0 <= t < lengths[number] for t in chunk]
 
 
 def test_the_history_of_a_next_observation_that_the_file_keeps_apart(tmp_path):
@@ -148,7 +149,8 @@ def test_statistics_cover_the_whole_set_and_are_equal_on_every_rank(tmp_path):
     vectors = {name: values.astype(np.float32) for name, values in vectors.items()}
     arrays = {name if name == "actions" else f"obs/{name}": values for name, values in vectors.items()}
     path = write_arrays(
-        tmp_path / "a.h5", arrays | {"obs/cloud": np.ones((60, 2, 2)), "episode_dones": np.arange(60) == 20}
+        tmp_path / "a.h5",
+        arrays | {"obs/depth": np.ones((60, 1, 2, 2)), "episode_dones": np.arange(60) == 20},
     )
     found = []
     for rank, keys in [(0, dict(capacity=10)), (1, dict(capacity=10)), (0, {})]:

@@ -48,8 +48,7 @@ REFUSED = [
     ("SAC", "train_cfg.warm_up_train_q_only", 10, "critic_warmup_epoch"),
     ("PPO", "rollout_cfg.multi_thread", True, "envs_per_proc"),
     ("SAC", "replay_cfg.data_coder_cfg", dict(type="DataCoder"), "HDF5"),
-    ("SAC", "replay_cfg.sampling_cfg.type", "TStepTransition", "'OneStepTransition'"),
-    ("SAC", "replay_cfg.sampling_cfg.horizon", 4, "single transitions"),
+    ("SAC", "replay_cfg.sampling_cfg.horizon", 4, "single steps"),
     ("SAC", "replay_cfg.sampling_cfg", dict(with_replacement=False), "Remove those keys"),
     ("GAIL", "replay_cfg.sampling_cfg", dict(no_random=True), "Remove those keys"),
     ("SAC", "recent_traj_replay_cfg", BUFFER, "GAIL's discriminator"),
@@ -60,10 +59,8 @@ REFUSED = [
     ("PPO", f"{ACTOR}.head_cfg.num_heads", 2, "Set it to 1"),
     ("PPO", f"{ACTOR}.optim_cfg.type", "LBFGS", "must name one in torch.optim"),
     ("PPO", f"{ENCODER}.global_feat", False, "Set it to True"),
-    *(
-        ("PPO", f"{ENCODER}.type", name, "use PointNet")
-        for name in ("ConvMLP", "ResNet18", "SparseResNet10", "TransformerEncoder")
-    ),
+    ("PPO", f"{ENCODER}.type", "SparseResNet10", "use PointNet"),
+    ("PPO", f"{ENCODER}.type", "ResNet18", "Did you mean 'ResNet'"),
     # These state a size or a role that the env or the agent already fixes.
     ("PPO", f"{ENCODER}.feat_dim", 3, "Set it to 6"),
     ("images", f"{ENCODER}.in_channel", 8, "Set it to 4"),

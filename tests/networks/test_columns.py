@@ -100,5 +100,5 @@ def test_stacking_clouds_is_refused_with_the_way_to_remember_points():
     name, count = ("FrameStack", "num_stack")
     if not hasattr(gym.wrappers, name):
         name, count = "FrameStackObservation", "stack_size"
-    with pytest.raises(InputError, match="stacks point clouds.*RememberPoints"):
+    with pytest.raises(InputError, match="stacks point clouds.*obs_steps.*RememberPoints"):
         make_env(dict(env_name="Reach-v9", points=40, extra_wrappers={"type": name, count: 2}))
