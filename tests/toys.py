@@ -11,6 +11,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
+from pyrl.registry import WRAPPERS
+
 
 class Reach(gym.Env):
     """Move a point to a goal. The observation is (position, goal, steps taken / 10).
@@ -109,6 +111,19 @@ class WiderReach(Reach):
 
 for task in (Reach, MirroredReach, WiderReach):
     gym.register(f"{task.__name__}-v9", task, max_episode_steps=12)
+
+
+@WRAPPERS.register_module()
+class HideTheState(gym.ObservationWrapper):
+    """The policy sees only the way to the goal."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        offset = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.observation_space = gym.spaces.Dict(offset=offset, critic_only_state=env.observation_space)
+
+    def observation(self, state):
+        return {"offset": state[2:4] - state[:2], "critic_only_state": state}
 
 
 def step_once(env, item):

@@ -46,6 +46,8 @@ class Context:
     device: torch.device = torch.device("cpu")
     group: Group = field(default_factory=Group)
     has_demos: bool = False
+    # Those that `Algorithm.checkpoints_to_load` has asked for.
+    policies: Mapping[str, Policy] = field(default_factory=dict)
 
 
 class Algorithm:
@@ -91,6 +93,11 @@ class Algorithm:
         """What a sample of the demonstrations is to hold."""
         return SampleSpec()
 
+    @classmethod
+    def checkpoints_to_load(cls, cfg: Any) -> dict[str, str]:
+        """The paths of other policies that it needs, by their keys in `agent_cfg`."""
+        return {}
+
     def __init__(self, cfg: Any, context: Context) -> None:
         self.cfg, self.context = cfg, context
         self.device, self.group = context.device, context.group
@@ -132,6 +139,9 @@ class Algorithm:
         """Actions to collect with, the policy's next state, and what comes back as `Rollout.extras`."""
         actions, state = self.policy.step(obs, state, False)
         return actions, state, {}
+
+    def prepare(self, demos: Sampler) -> None:
+        """Called whenever a run starts or resumes, before anything is collected."""
 
     def translate(self, rollout: Rollout) -> Rollout:
         """What was collected, as it is to be stored and learned from, such as with other labels."""

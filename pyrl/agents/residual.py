@@ -171,10 +171,8 @@ class ResidualSAC(Residual, SAC):
     _stores_applied = True
 
     def __init__(self, cfg: Config, context: Context) -> None:
-        if cfg.demo_ratio:
-            raise invalid(
-                "demo_ratio", "is not supported: the demonstrations train only the base. Remove it."
-            )
+        for key in filter(dict(cfg).get, ("demo_ratio", "action_limit")):
+            raise invalid(key, "is not supported: the demonstrations train only the base. Remove it.")
         super().__init__(cfg, context)
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,16 @@ from pyrl.agents.common.actor_critic import ActorCritic
 from pyrl.agents.common.batches import mix_batches
 from pyrl.agents.common.gradients import Metrics, Terms
 from pyrl.agents.common.schedules import CONSTANT, Schedule
-from pyrl.config.schema import Cfg, Fraction, NonNegative, PositiveCount, invalid, key_path, no_effect
+from pyrl.config.schema import (
+    Cfg,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    invalid,
+    key_path,
+    no_effect,
+)
 from pyrl.data.batch import TRANSITION_FIELDS, Batch, Sampler, SampleSpec
 from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.errors import InputError
@@ -44,6 +53,12 @@ class SAC(ActorCritic):
         demo_ratio: Fraction = 0.0
         demo_schedule: Schedule | None = None
         imitation_coeff: NonNegative = 0.0
+        # The target takes the lowest of so many heads, drawn at random. None is all.
+        target_heads: PositiveCount | None = None
+        actor_q: Literal["min", "mean"] = "min"
+        actor_update_interval: PositiveCount = 1
+        # Actions span this multiple of the largest demonstrated ones.
+        action_limit: Positive | None = None
 
         @property
         def demo_share(self) -> float:
@@ -64,7 +79,9 @@ class SAC(ActorCritic):
         if cfg.automatic_alpha_tuning and cfg.alpha == 0:
             raise invalid("alpha", "is 0, from which it cannot be tuned. Raise it, or turn the tuning off.")
         super().__init__(cfg, context)
-        self.needs_demos |= cfg.demo_share > 0
+        self.needs_demos |= cfg.demo_share > 0 or cfg.action_limit is not None
+        # Random actions would ignore the limits.
+        self.warms_up_with_policy |= cfg.action_limit is not None
         self._target_entropy = (
             -len(self.spec.action_low) if cfg.target_entropy is None else cfg.target_entropy
         )
@@ -72,6 +89,10 @@ class SAC(ActorCritic):
         self.critic = self.build_critic(
             cfg.critic_cfg, takes_actions=True, shared_backbone=cfg.shared_backbone
         )
+        if (cfg.target_heads or 0) > len(self.critic.values):
+            raise invalid(
+                "target_heads", f"is above critic_cfg.num_heads, {len(self.critic.values)}. Lower it."
+            )
         self.target_critic = self.make_target(self.critic, actor.encoder if cfg.shared_backbone else None)
         temperature = Temperature(cfg.alpha).to(self.device)
         self.log_alpha = temperature.log_alpha
@@ -90,6 +111,18 @@ class SAC(ActorCritic):
         )
         self._report_idle_keys(cfg)
 
+    def prepare(self, demos: Sampler) -> None:
+        if self.cfg.action_limit is None:
+            return
+        head, actions = self.policy.actor.head, demos.statistics()["actions"]
+        low, high = torch.tensor([self.spec.action_low, self.spec.action_high], device=self.device)
+        limit = self.cfg.action_limit * torch.maximum(actions.max, -actions.min)
+        # An entry that the demonstrations never use keeps its range.
+        limit = torch.where(head.has_range & (limit > 0), limit, torch.inf)
+        head.narrow(low.maximum(-limit), high.minimum(limit))
+        # The entropy is measured in the env's units, in which a narrower range has less.
+        self._target_entropy += (2 * head.scale / (high - low))[head.has_range].log().sum().item()
+
     def update(self, replay: ReplayBuffer, demos: Sampler, progress: float) -> Metrics:
         cfg = self.cfg
         num_demo = round(
@@ -103,8 +136,9 @@ class SAC(ActorCritic):
         # The target stays in evaluation mode, as does GAIL's discriminator while it gives rewards.
         with self.training(self.optimizers["critic"], self.optimizers["actor"]):
             metrics = self.optimize(self._critic_step, self._critic_loss, batch)
-            with _frozen(self._critic_weights):
-                metrics |= self.optimize(self._actor_step, self._actor_loss, batch, is_demo)
+            if self.updates % cfg.actor_update_interval == 0:
+                with _frozen(self._critic_weights):
+                    metrics |= self.optimize(self._actor_step, self._actor_loss, batch, is_demo)
         if own is not None and own.indices is not None:
             with torch.no_grad(), self.autocast():
                 q, target, _ = self._q_and_target(own)
@@ -126,6 +160,8 @@ class SAC(ActorCritic):
             features = actor.encode(next_obs)
             next_actions, next_log_p = actor.distribution(next_obs, features).rsample_with_log_prob()
             next_q = self.target_critic(next_obs, next_actions, features).to(rewards.dtype)
+            if (cfg.target_heads or math.inf) < next_q.shape[1]:
+                next_q = next_q.index_select(1, torch.rand_like(next_q[0]).argsort()[: cfg.target_heads])
             discount = cfg.gamma if cfg.ignore_dones else cfg.gamma * batch.dones.logical_not()
             alpha = self.log_alpha.exp() if cfg.backup_entropy else 0.0
             target = losses.soft_q_target(rewards, discount, next_q, next_log_p, alpha)
@@ -150,6 +186,7 @@ class SAC(ActorCritic):
         distribution = actor.distribution(obs, features)
         actions, log_p = distribution.rsample_with_log_prob()
         q = self.critic(obs, actions, features.detach()).to(log_p.dtype)
+        q = q.mean(dim=-1, keepdim=True) if self.cfg.actor_q == "mean" else q
         alpha, entropy = self.log_alpha.detach().exp()[0], -log_p.detach().mean()
         loss = losses.soft_actor_loss(q, log_p, alpha)
         terms = {"actor_loss": loss, "entropy": entropy, "alpha": alpha}

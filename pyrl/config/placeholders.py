@@ -20,7 +20,16 @@ NAMES = frozenset(
 )
 _MENTION = re.compile(rf"\b({'|'.join(sorted(NAMES))})\b")
 # These hold names and paths, in which a placeholder's name is only text.
-_TEXT_KEYS = ("type", "buffer_filenames", "pretrained", "keys", "keys_map", "obs_keys", "param_cfg")
+_TEXT_KEYS = (
+    "type",
+    "buffer_filenames",
+    "pretrained",
+    "teacher",
+    "keys",
+    "keys_map",
+    "obs_keys",
+    "param_cfg",
+)
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

@@ -195,6 +195,15 @@ def check_for_training(config: RunConfig) -> None:
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {DEMO_KEY}.")
     if train.curriculum_cfg and (runner == "offline" or config.demos is None):
         problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {DEMO_KEY}.")
+    if (
+        train.curriculum_cfg
+        and train.curriculum_cfg.hand_over_buffer
+        and not getattr(config.agent, "demo_share", 0)
+    ):
+        problems.add(
+            "train_cfg.curriculum_cfg.hand_over_buffer fills the demonstrations' share of each batch, but "
+            f"{agent}, has none. Use SAC with a demo_ratio, or remove the key."
+        )
     if train.curriculum_cfg and config.setup and config.setup.settings.extra_wrappers:
         problems.add(
             "train_cfg.curriculum_cfg restores simulator states, which cannot be done beneath "

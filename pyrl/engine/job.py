@@ -1,6 +1,6 @@
 """Everything that the launcher has decided and checked, as each rank receives it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ from pyrl.data.batch import SampleSpec
 from pyrl.engine.config import RunConfig
 from pyrl.engine.hooks.base import RunResult
 from pyrl.engine.plan import Plan
-from pyrl.engine.restore import Start, restore_algorithm, restore_policy, stored_architectures
+from pyrl.engine.restore import Start, load_policy, restore_algorithm, restore_policy, stored_architectures
 from pyrl.engine.run_dir import RunDir
+from pyrl.errors import InputError
 from pyrl.policies.base import Policy
 from pyrl.spaces import EnvSpec
 
@@ -49,8 +50,14 @@ class Job:
         cfg = self.config.agent.model_copy(
             update={"batch_size": self.plan.ranks[context.group.rank].batch_size}
         )
+        policies = {}
+        for key, path in self.config.algorithm.checkpoints_to_load(cfg).items():
+            try:
+                policies[key] = load_policy(path)
+            except InputError as error:
+                raise InputError(f"agent_cfg.{key}: {error}") from error
         with stored_architectures(self.start.checkpoint):
-            algorithm = build_algorithm(self.config.algorithm, cfg, context)
+            algorithm = build_algorithm(self.config.algorithm, cfg, replace(context, policies=policies))
         restore_algorithm(algorithm, self.start)
         return algorithm
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrl.agents.base import Algorithm
 from pyrl.agents.common.gradients import Metrics
 from pyrl.data.batch import TRANSITION_FIELDS, Rollout, Sampler, SampleSpec, TensorObs
+from pyrl.data.replay_buffer import ReplayBuffer
 from pyrl.engine.checkpoint import DamagedCheckpointError, read_tensors
 from pyrl.engine.collector import Collector, Explore
 from pyrl.engine.job import Job
@@ -135,6 +136,13 @@ class OffPolicyRunner(_OnlineRunner):
     def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
         if not self._has_episodes:
             self._reset(seed)
+        if (
+            self._starts
+            and self._starts.hands_over_buffer
+            and self._starts.is_handed_over
+            and self._handed_over_at is None
+        ):
+            self._hand_over(step)
         algorithm, iteration, totals = self._algorithm, Iteration(), self._plan.totals
         periods = (self._train.n_log or _DEFAULT_N_LOG, totals.n_eval, totals.n_checkpoint)
         now = step
@@ -152,6 +160,8 @@ class OffPolicyRunner(_OnlineRunner):
     def save_buffers(self, step: int) -> None:
         if self._train.save_replay:
             state = {**self._replay.state_dict(), "step": step}
+            if self._frozen is not None:
+                state |= {"frozen": self._frozen.state_dict(), "handed_over_at": self._handed_over_at}
             with atomic_path(self._replay_path) as partial, partial.open("wb") as file:
                 self._job.folder.claim(self._replay_path)
                 torch.save(state, file)
@@ -160,14 +170,18 @@ class OffPolicyRunner(_OnlineRunner):
         super()._open(cleanup, starts)
         job, group, device = self._job, self._group, self._algorithm.device
         assert job.config.replay is not None
-        self._replay = job.config.replay.build(self._rank.capacity, self._algorithm.spec, device)
-        cleanup.callback(self._replay.close)
+        self._cleanup, self._starts = cleanup, starts
+        self._replay = self._new_buffer()
+        # The reverse curriculum's experience, once that has taken the place of the demonstrations.
+        self._frozen: ReplayBuffer | None = None
+        self._handed_over_at: int | None = None
         self._replay_path = job.folder.replay(group.rank, group.size)
         self._bounds = torch.tensor([job.spec.action_low, job.spec.action_high], device=device)
         why_not = next(filter(None, group.gather(self._restore_replay())), None)
         is_restored = job.start.continues and why_not is None
         if not is_restored:
             self._replay.clear()
+            self._frozen = self._handed_over_at = None
         if not is_restored and job.data.replay:
             stream = job.config.replay.open_stream(job.data.replay, job.spec, SampleSpec(TRANSITION_FIELDS))
             with closing(stream):
@@ -176,10 +190,27 @@ class OffPolicyRunner(_OnlineRunner):
         uses_policy = self._train.use_policy_to_warm_up or self._algorithm.warms_up_with_policy
         self._random_until = 0 if uses_policy else warm_steps
         self._learn_from = warm_steps if is_restored else job.start.progress.step + warm_steps
+        if self._frozen is not None and self._handed_over_at is not None:
+            self._demos, self._learn_from = self._frozen, self._handed_over_at + warm_steps
         if why_not and group.is_leader:
             is_idle = self._learn_from >= self._plan.totals.total_steps
             outcome = ", which leaves NO STEP TO LEARN FROM" if is_idle else ""
             logger.warning("%s The buffer refills for %s steps first%s.", why_not, f"{warm_steps:,}", outcome)
+
+    def _new_buffer(self) -> ReplayBuffer:
+        assert self._job.config.replay is not None
+        buffer = self._job.config.replay.build(
+            self._rank.capacity, self._algorithm.spec, self._algorithm.device
+        )
+        return self._cleanup.enter_context(closing(buffer))
+
+    def _hand_over(self, step: int) -> None:
+        """A run that resumed without its buffer has none to hand over, and keeps the demonstrations."""
+        self._handed_over_at = step
+        if all(self._group.gather(len(self._replay))):
+            self._demos = self._frozen = self._replay
+            self._replay, self._learn_from = self._new_buffer(), step + self._plan.totals.warm_steps
+            logger.info("The reverse curriculum is over, and its replay buffer replaces the demonstrations.")
 
     def _restore_replay(self) -> str | None:
         """In a run that continues, load the saved buffer, or say why that cannot be done."""
@@ -191,6 +222,9 @@ class OffPolicyRunner(_OnlineRunner):
         try:
             state = read_tensors(path)
             self._replay.load_state_dict(state)
+            if "frozen" in state:
+                self._frozen, self._handed_over_at = self._new_buffer(), state["handed_over_at"]
+                self._frozen.load_state_dict(state["frozen"])
         except (DamagedCheckpointError, KeyError, TypeError):
             return f"The saved replay buffer {path} is damaged."
         step = job.start.progress.step

@@ -56,6 +56,8 @@ class Trainer:
                 Context(job.spec, device, group, job.config.demos is not None)
             )
         self._demos = demos = self._open_demos(device, cleanup)
+        if demos is not None:
+            self.algorithm.prepare(demos)
         self._timer = Timer(self._rank, group, lambda: 0.0 if demos is None else demos.wait_seconds)
         cleanup.callback(self._timer.close)
         self._open_hooks(hooks, cleanup)
@@ -206,7 +208,11 @@ class Trainer:
         job, config, is_leader = self._job, self._job.config, self._group.is_leader
         hooks: list[Hook] = []
         if config.train.curriculum_cfg is not None:
-            hooks.append(ReverseCurriculum(config.train.curriculum_cfg, read_start_states(job.data.demos)))
+            hooks.append(
+                ReverseCurriculum(
+                    config.train.curriculum_cfg, read_start_states(job.data.demos), self._progress.seed
+                )
+            )
         hooks += [kind(**options) for kind, options in config.hooks if is_leader or kind.every_rank]
         hooks += [hook for hook in given if is_leader or hook.every_rank]
         self._has_user_hooks = any(self._group.gather(bool(config.hooks or given)))

@@ -79,6 +79,16 @@ class ContinuousHead(Head):
         self.register_buffer("has_range", has_range, persistent=False)
         self.all_have_range = bool(has_range.all())
 
+    def narrow(self, low: Tensor, high: Tensor) -> None:
+        """Move the bounds of the entries that have a range."""
+        for buffer, values in (
+            (self.lb, low),
+            (self.ub, high),
+            (self.scale, (high - low) / 2),
+            (self.bias, (high + low) / 2),
+        ):
+            buffer.copy_(torch.where(self.has_range, values, buffer))
+
     def squash(self, outputs: Tensor) -> Tensor:
         squashed = torch.addcmul(self.bias, outputs.tanh(), self.scale)
         return squashed if self.all_have_range else torch.where(self.has_range, squashed, outputs + self.bias)

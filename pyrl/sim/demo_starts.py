@@ -19,7 +19,7 @@ from pyrl.spaces import Array
 SOLVED = -1
 # Half of the starts are at the frontier, a quarter one step later, and so on.
 _CHANCE_AT_FRONTIER = 0.5
-_SPARE_STEPS = 5
+_WEIGHT_AT_THE_START = 1e-6
 
 
 class StartStates(NamedTuple):
@@ -38,8 +38,9 @@ class DemoStart(NamedTuple):
     step: int
     # The demonstration's own seed, since a task may sample its objects' shapes from it.
     seed: int
-    state: Array
-    step_limit: int
+    # None for an ordinary reset from one of the forward curriculum's seeds, whose number is `step`.
+    state: Array | None
+    step_limit: float
     options: dict[str, Any]
     arguments: Mapping[str, Any] | None = None
 
@@ -52,26 +53,53 @@ class DemoStarts:
     demos: Sequence[StartStates]
     time_factor: float
     descriptor: int
+    spare_steps: int = 5
+    # Whether a demonstration is drawn by how much of it is left, with no ordinary reset till the hand-over.
+    weighted: bool = False
+    # Whether an off-policy run's replay buffer then takes the place of the demonstrations.
+    hands_over_buffer: bool = False
+    forward_seeds: Sequence[int] = ()
 
     @cached_property
-    def frontiers(self) -> Array:
-        size = len(self.demos) * np.dtype(np.int64).itemsize
+    def _shared(self) -> Array:
+        size = (len(self.demos) + len(self.forward_seeds)) * np.dtype(np.int64).itemsize
         os.ftruncate(self.descriptor, size)
         return np.frombuffer(mmap.mmap(self.descriptor, size), np.int64)
 
+    @property
+    def frontiers(self) -> Array:
+        return self._shared[: len(self.demos)]
+
+    @property
+    def seed_chances(self) -> Array:
+        return self._shared[len(self.demos) :].view(np.float64)
+
+    @property
+    def is_handed_over(self) -> bool:
+        return bool((self.frontiers == SOLVED).all())
+
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the array would not follow the rank's.
-        return {name: value for name, value in vars(self).items() if name != "frontiers"}
+        return {name: value for name, value in vars(self).items() if name != "_shared"}
 
     def choose(self, seed: int) -> DemoStart | None:
         """Each solved demonstration hands its share of the episodes over to ordinary resets (None)."""
         random = np.random.default_rng(seed)
-        demo = int(random.integers(len(self.demos)))
-        if self.frontiers[demo] == SOLVED:
+        if self.is_handed_over and self.forward_seeds:
+            number = int(random.choice(len(self.forward_seeds), p=self.seed_chances))
+            return DemoStart(-1, number, self.forward_seeds[number], None, math.inf, {})
+        if self.weighted:
+            left = np.maximum(
+                self.frontiers / [len(each.states) for each in self.demos], _WEIGHT_AT_THE_START
+            )
+            demo = int(random.choice(len(left), p=left / left.sum()))
+        else:
+            demo = int(random.integers(len(self.demos)))
+        if self.is_handed_over if self.weighted else self.frontiers[demo] == SOLVED:
             return None
         demo_seed, states, options, arguments = self.demos[demo]
-        step = min(int(self.frontiers[demo] + random.geometric(_CHANCE_AT_FRONTIER)), len(states)) - 1
-        step_limit = math.ceil((len(states) - step) * self.time_factor) + _SPARE_STEPS
+        step = min(int(max(self.frontiers[demo], 0) + random.geometric(_CHANCE_AT_FRONTIER)), len(states)) - 1
+        step_limit = math.ceil((len(states) - step) * self.time_factor) + self.spare_steps
         return DemoStart(demo, step, demo_seed, states[step], step_limit, options, arguments)
 
 

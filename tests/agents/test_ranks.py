@@ -82,7 +82,7 @@ def chunks_of_own_data(kind, group):
     keys = dict(obs_steps=2, batch_size=len(own_columns(group)), actions_relative_to="state")
     agent, table = test_chunked.make(kind, group=group, **keys), test_chunked.random_table(test_chunked.STATE)
     # A stream's statistics are those of all ranks' data.
-    table.statistics = lambda own=table.statistics(): group.gather(own)[0]
+    table.statistics = group.gather(table.statistics())[0].copy
     test_chunked.train(agent, table, 3)
     return weights(agent)
 

@@ -1,12 +1,13 @@
 import copy
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
 from pyrl.agents.gail import GAIL
 from pyrl.agents.sac import SAC
-from pyrl.data.batch import Rollout
+from pyrl.data.batch import Rollout, compute_statistics
 from pyrl.errors import InputError
 from pyrl.spaces import EnvSpec
 from tests.agents.helpers import (
@@ -14,7 +15,9 @@ from tests.agents.helpers import (
     CLOUD_SPEC,
     STATE_SPEC,
     FixedSampler,
+    agent_cfg,
     assert_same,
+    build_agent,
     make_agent,
     random_transitions,
 )
@@ -197,3 +200,41 @@ def test_use_demo_for_policy_update_takes_a_quarter():
     agent, demos = make_agent("GAIL", use_demo_for_policy_update=True), FixedSampler(BATCH)
     agent.run_update(FixedSampler(BATCH), demos)
     assert demos.requests == [2] and "rewards" in agent.demo_request(agent.cfg).fields
+
+
+def with_constant_heads(**options):
+    """Four Q heads whose values are 0, 1, 2 and 3 everywhere."""
+    cfg = agent_cfg("SAC", gamma=1, backup_entropy=False, alpha=0, automatic_alpha_tuning=False, **options)
+    cfg["critic_cfg"]["num_heads"] = 4
+    agent = build_agent(cfg)
+    for critic in (agent.critic, agent.target_critic):
+        for value, head in enumerate(critic.values):
+            head.backbone.mlp[-1].weight.data.zero_()
+            head.backbone.mlp[-1].bias.data.fill_(value)
+    return agent
+
+
+def test_an_ensembles_target_is_the_lower_of_a_random_pair_and_its_actor_follows_the_mean():
+    agent = with_constant_heads(target_heads=2, actor_q="mean")
+    lows = torch.tensor([(agent._q_and_target(BATCH)[1] - BATCH.rewards).mean().round() for _ in range(600)])
+    assert lows.long().bincount().tolist() == pytest.approx([300, 200, 100], abs=35)
+    assert agent._actor_loss(BATCH, torch.zeros(8))[0].item() == -1.5
+    with pytest.raises(InputError, match="target_heads is above critic_cfg.num_heads, 4"):
+        with_constant_heads(target_heads=5)
+
+
+def test_a_delayed_actor_steps_at_every_so_many_updates():
+    agent = make_agent("SAC", actor_update_interval=3)
+    logs = [agent.run_update(FixedSampler(BATCH), None) for _ in range(7)]
+    assert [step for step, log in enumerate(logs) if "sac/actor_loss" in log] == [0, 3, 6]
+
+
+@pytest.mark.parametrize("largest, limits", [((-0.2, 0.0), (0.25, 1.0)), ((0.9, 0.4), (1.0, 0.5))])
+def test_actions_are_limited_to_a_multiple_of_the_demonstrated_ones(largest, limits):
+    agent, demos = make_agent("SAC", action_limit=1.25), FixedSampler(BATCH)
+    demos.statistics = lambda: compute_statistics([{"actions": np.array([largest, (0.1, 0.0)])}], "cpu")
+    agent.prepare(demos)
+    actions, *_ = agent.collect_actions({"state": torch.randn(5000, 3)}, {})
+    assert actions.abs().amax(0).tolist() == pytest.approx(limits, rel=0.02)
+    log = agent.run_update(demos, None)
+    assert log["sac/target_entropy"] == pytest.approx(-2 + np.log(limits).sum())

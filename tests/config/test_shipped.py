@@ -1,10 +1,12 @@
 """Every config under configs/, and the user's five-GPU one, is valid, plans and builds its agent."""
 
 import logging
+from dataclasses import replace
 
 import gymnasium as gym
 import pytest
 
+import pyrl
 from pyrl.agents.base import Context
 from pyrl.agents.build import build_algorithm
 from pyrl.config.load import load_config, shipped_folder
@@ -30,7 +32,8 @@ def built(path, ranks=1):
     check_for_training(config)
     plan = make_plan(config, [RankPlan(cores=2)] * ranks)
     check_sizes_fit(config, plan)
-    context = Context(spec, has_demos=config.demos is not None)
+    teacher = pyrl.Policy(replace(spec, obs={"state": spec.obs["state"]}))
+    context = Context(spec, has_demos=config.demos is not None, policies={"teacher": teacher})
     return config, plan, build_algorithm(config.algorithm, config.agent, context)
 
 

@@ -71,6 +71,64 @@ def test_an_unsolved_curriculum_hands_over_in_time_and_is_not_logged_as_solved()
         assert curriculum.starts.choose(0) is None
 
 
+def rfcl(**keys):
+    demos = [(seed, np.zeros((101, 1), np.float32), {}) for seed in range(3)]
+    return closing(ReverseCurriculum(CurriculumConfig(weighted=True, hand_over_at=0.6, **keys), demos))
+
+
+def test_weighted_demonstrations_are_drawn_by_how_much_is_left_until_the_hand_over():
+    with rfcl() as curriculum:
+        curriculum.starts.frontiers[:] = [75, 25, -1]
+        drawn = [curriculum.starts.choose(seed).demo for seed in range(1000)]
+        assert np.bincount(drawn, minlength=3).tolist() == pytest.approx([750, 250, 0], abs=40)
+        curriculum.starts.frontiers[1] = -1
+        assert curriculum.follow(EpisodeStats(), 0.0)["curriculum/solved_share"] == 2 / 3
+        assert curriculum.starts.choose(0) is None
+
+
+def test_the_forward_curriculum_prefers_the_seeds_that_are_solved_sometimes():
+    results = {0: [1, 1, 1, 1, 0], 1: [1, 0, 0, 0, 0, 0], 2: [0, 1, 0]}
+    episodes = [[1, 0.0, 0.0, -1, number, each] for number, own in results.items() for each in own]
+    with rfcl(forward_seeds=3) as curriculum, rfcl(forward_seeds=3) as resumed:
+        curriculum.follow(EpisodeStats(episodes, ["success"]), 0.9)
+        # The seeds rank third, second and first by score, and the other way round by their wait.
+        by_rank = np.array([4.0, 3, 2]) ** -10 / (np.array([4.0, 3, 2]) ** -10).sum()
+        resumed.load_state_dict(curriculum.state_dict())
+        assert resumed.starts.seed_chances == pytest.approx(0.9 * by_rank + 0.1 * by_rank[::-1])
+        starts = [resumed.starts.choose(seed) for seed in range(200)]
+        assert {(start.seed, start.state) for start in starts if start.step == 2} == {
+            (resumed.starts.forward_seeds[2], None)
+        }
+        assert 160 < sum(start.step == 2 for start in starts) < 195
+
+
+@pytest.mark.slow
+@pytest.mark.maniskill2
+def test_rfcl_hands_its_buffer_over_and_resumes_with_both(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    changes = {
+        "train_cfg": dict(total_steps=160, warm_steps=20, n_steps=20, n_updates=1, n_log=40, n_eval=None),
+        "train_cfg.curriculum_cfg": dict(forward_seeds=2, hand_over_by=0.5),
+        "agent_cfg": dict(batch_size=8, demo_replay_cfg=dict(record=dict(num=1, expert="scripted"))),
+        "env_cfg.horizon": 10,
+        "rollout_cfg": dict(num_procs=1, envs_per_proc=1),
+        "eval_cfg": None,
+        "log_cfg.tensorboard": False,
+    }
+    for total in (160, 200):
+        pyrl.run(
+            "rfcl/state",
+            cfg_options=changes | {"train_cfg.total_steps": total},
+            work_dir="run",
+            auto_resume=True,
+        )
+        saved = torch.load(tmp_path / "run/models/replay_0_of_1.pt")
+        assert (saved["handed_over_at"], saved["frozen"]["added"], saved["added"]) == (80, 80, total - 80)
+    # Each buffer's first collection is its warm-up.
+    assert [row["train/total_updates"] for row in rows("run")] == [1, 3, 4, 6, 8]
+    assert (np.array(checkpoint("run")["hooks"]["ReverseCurriculum"]["seeds"]["outcomes"]) >= 0).any()
+
+
 def test_a_start_is_reset_with_its_demonstrations_seed_and_options():
     env = mock.Mock(spec_set=["spec", "reset", "set_state", "camera_seconds"], camera_seconds=0.0)
     with closing(make_env(dict(env_name="Pendulum-v1"))) as real:

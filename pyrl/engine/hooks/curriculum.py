@@ -1,17 +1,29 @@
-"""The reverse curriculum: begin near each demonstration's end, and move earlier as the policy succeeds."""
+"""The two curricula of RFCL (Tao et al., 2024).
+
+The reverse one begins near each demonstration's end, and moves earlier as the policy succeeds. The forward
+one then prefers the resets that the policy solves sometimes.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
 from itertools import starmap
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from pyrl.config.schema import Fraction, Positive, PositiveCount, Section
+import numpy as np
+from pydantic import Field
+
+from pyrl.config.schema import Count, Fraction, Positive, PositiveCount, Section
 from pyrl.engine.hooks.base import Hook, RunInfo
 from pyrl.engine.metrics import Row
 from pyrl.sim.demo_starts import SOLVED, DemoStarts, StartStates
 from pyrl.sim.vec.episodes import EpisodeStats
+from pyrl.spaces import Array
 from pyrl.utils.processes import memory_file
+from pyrl.utils.seeds import training_seed
+
+_OUTCOMES_KEPT, _MASTERED_AT = 5, 4
+_RANK_POWER, _STALENESS_SHARE = 10, 0.1
 
 
 class CurriculumConfig(Section):
@@ -23,6 +35,37 @@ class CurriculumConfig(Section):
     time_factor: Positive = 2.0
     # The share of the run after which all resets are ordinary, solved or not.
     hand_over_by: Fraction = 0.5
+    spare_steps: Count = 5
+    weighted: bool = False
+    # They are also ordinary once this share of the demonstrations is solved.
+    hand_over_at: Fraction = 1.0
+    hand_over_buffer: bool = False
+    forward_seeds: Annotated[int, Field(ge=0, le=10**6)] = 0
+
+
+class SeedScores:
+    """The forward curriculum's chances, from each seed's latest outcomes and how long it has waited."""
+
+    def __init__(self, count: int) -> None:
+        # Newest last, and -1 where there is none yet.
+        self.outcomes = np.full((count, _OUTCOMES_KEPT), -1)
+        self.waits = np.zeros(count, np.int64)
+
+    def add(self, number: int, succeeded: bool) -> None:
+        self.outcomes[number] = [*self.outcomes[number, 1:], succeeded]
+        self.waits += 1
+        self.waits[number] = 0
+
+    def chances(self) -> Array:
+        successes = (self.outcomes == 1).sum(1)
+        scores = np.select([successes == 0, successes < _MASTERED_AT], [2, 3], 1)
+        return (1 - _STALENESS_SHARE) * _by_rank(scores) + _STALENESS_SHARE * _by_rank(self.waits)
+
+
+def _by_rank(scores: Array) -> Array:
+    at_least_as_high = len(scores) - np.sort(scores).searchsorted(scores)
+    weights = (1.0 + at_least_as_high) ** -_RANK_POWER
+    return weights / weights.sum()
 
 
 class ReverseCurriculum(Hook):
@@ -30,10 +73,20 @@ class ReverseCurriculum(Hook):
 
     every_rank = True
 
-    def __init__(self, settings: CurriculumConfig, demos: Sequence[StartStates]) -> None:
+    def __init__(self, settings: CurriculumConfig, demos: Sequence[StartStates], seed: int = 0) -> None:
         self._settings = settings
         steppable = [demo._replace(states=demo.states[:-1]) for demo in starmap(StartStates, demos)]
-        self.starts = DemoStarts(steppable, settings.time_factor, memory_file("pyrl-frontiers"))
+        self.starts = DemoStarts(
+            steppable,
+            settings.time_factor,
+            memory_file("pyrl-frontiers"),
+            settings.spare_steps,
+            settings.weighted,
+            settings.hand_over_buffer,
+            [training_seed(seed, "forward", number) for number in range(settings.forward_seeds)],
+        )
+        self._seeds = SeedScores(settings.forward_seeds)
+        self.starts.seed_chances[:] = self._seeds.chances()
         self._lengths = [len(demo.states) for demo in steppable]
         self.starts.frontiers[:] = [length - 1 for length in self._lengths]
         # For each demonstration, the outcomes since its frontier last moved.
@@ -49,7 +102,11 @@ class ReverseCurriculum(Hook):
         """Move the frontiers, and return the metrics of the episodes that began in a demonstration."""
         settings, frontiers = self._settings, self.starts.frontiers
         successes = episodes.info["success"] > 0 if "success" in episodes.info else [False] * len(episodes)
-        everyone = zip(episodes.starts.tolist(), map(bool, successes), strict=True)
+        everyone = list(zip(episodes.starts.tolist(), map(bool, successes), strict=True))
+        for (demo, number), succeeded in everyone:
+            if demo < 0 <= number:
+                self._seeds.add(number, succeeded)
+        self.starts.seed_chances[:] = self._seeds.chances()
         started = [(start, succeeded) for start, succeeded in everyone if start[0] >= 0]
         for (demo, step), succeeded in started:
             if step == frontiers[demo]:
@@ -67,20 +124,33 @@ class ReverseCurriculum(Hook):
             # The frontiers are no longer logged, or a failed curriculum would look solved.
             frontiers[:] = SOLVED
             return metrics
+        if (solved_share := fmean(frontiers == SOLVED)) >= settings.hand_over_at:
+            frontiers[:] = SOLVED
         return metrics | {
-            "curriculum/solved_share": fmean(frontiers == SOLVED),
+            "curriculum/solved_share": solved_share,
             "curriculum/frontier": fmean(frontiers.clip(0) / self._lengths),
         }
 
     def state_dict(self) -> dict[str, Any]:
         outcomes = [list(own) for own in self._outcomes]
-        return {"lengths": self._lengths, "frontiers": self.starts.frontiers.tolist(), "outcomes": outcomes}
+        seeds = {name: values.tolist() for name, values in vars(self._seeds).items() if len(values)}
+        return {
+            "lengths": self._lengths,
+            "frontiers": self.starts.frontiers.tolist(),
+            "outcomes": outcomes,
+        } | ({"seeds": seeds} if seeds else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Other demonstrations than those of the checkpoint begin at their ends."""
         if state["lengths"] == self._lengths:
             self.starts.frontiers[:] = state["frontiers"]
             self._outcomes = [list(own) for own in state["outcomes"]]
+        if "seeds" in state and len(state["seeds"]["waits"]) == len(self._seeds.waits):
+            self._seeds.outcomes[:], self._seeds.waits[:] = (
+                state["seeds"]["outcomes"],
+                state["seeds"]["waits"],
+            )
+            self.starts.seed_chances[:] = self._seeds.chances()
 
     def close(self) -> None:
         os.close(self.starts.descriptor)

@@ -139,8 +139,8 @@ class Stepper:
             envs.own.reset(seed, exact=True)
         env.camera_seconds, self._envs[index] = self._envs[index].camera_seconds, env
         if start:
-            env.reset(start.seed, exact=exact, options=dict(start.options) or None)
-            obs = env.set_state(start.state)
+            obs = env.reset(start.seed, exact=exact, options=dict(start.options) or None)
+            obs = obs if start.state is None else env.set_state(start.state)
         else:
             obs = env.reset(seed, exact=exact)
         require_finite(obs)
