@@ -17,6 +17,7 @@ from pyrl.launch.simulators import worker_setup
 from pyrl.sim.env import Env
 from pyrl.sim.vec.setup import WorkerSetup
 from pyrl.sim.vec.worker import started_workers
+from pyrl.sim.vulkan.measured import keep_speeds
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ def run(options: Options) -> Iterable[Row]:
     cores = len(os.sched_getaffinity(0))
     # One core is left to choose actions.
     counts = [1] if options.dry else sorted({SHIPPED_PROCESSES, max(1, cores // 2), max(1, cores - 1)})
+    best: dict[str, float] = {}
     for camera in ("embree", "vulkan"):
         try:
             setup = worker_setup(load_config("ppo_dapg", [f"env_cfg.camera_backend={camera}"]))
@@ -37,10 +39,14 @@ def run(options: Options) -> Iterable[Row]:
             logger.warning("%s is left out: %s", camera, error)
             continue
         for processes in counts:
-            yield _row(setup, camera, processes, cores, options)
+            row, speed = _row(setup, camera, processes, cores, options)
+            best[camera] = max(speed, best.get(camera, 0))
+            yield row
+    if len(best) == 2 and options.device == "cuda":
+        keep_speeds(best)
 
 
-def _row(setup: WorkerSetup, camera: str, processes: int, cores: int, options: Options) -> Row:
+def _row(setup: WorkerSetup, camera: str, processes: int, cores: int, options: Options) -> tuple[Row, float]:
     share = _DRY_STEPS_A_PROCESS if options.dry else STEPS_A_PROCESS
     changes = {
         "env_cfg.camera_backend": camera,
@@ -60,12 +66,13 @@ def _row(setup: WorkerSetup, camera: str, processes: int, cores: int, options: O
         training = stack.enter_context(paused_run(command, share * processes, cores))
         times = interleave({"training": training.seconds_per_step, "alone": alone}, options.rounds)
     rates = {name: f"{1 / statistics.median(seconds):,.0f}" for name, seconds in times.items()}
-    return Row(
+    row = Row(
         f"ppo_dapg with {processes} simulator processes and {camera.title()}: training / simulators alone",
         ratios(times["alone"], times["training"]),
         at_least=0.85,
         detail=f"{rates['training']} and {rates['alone']} steps a second",
     )
+    return row, 1 / statistics.median(times["training"])
 
 
 class FreeRunner:

@@ -56,7 +56,7 @@ class ChunkedPolicy(pyrl.Policy):
 
 
 @AGENTS.register_module()
-class ChunkedBC(pyrl.Algorithm):
+class HistoryBC(pyrl.Algorithm):
     class Config(pyrl.Algorithm.Config):
         obs_steps: int = Field(2, ge=2)
         action_steps: int = Field(4, ge=2)

@@ -6,7 +6,7 @@ custom_imports = dict(imports=["chunked_bc"])
 scale_cfg = dict(sizes="total")
 
 agent_cfg = dict(
-    type="ChunkedBC",
+    type="HistoryBC",
     obs_steps=2,
     action_steps=4,
     batch_size=256,

@@ -128,12 +128,8 @@ class PPO(ActorCritic):
             return super().explore(obs, state)
         obs = self.policy.normalize(obs)
         features = actor.encode(obs)
-        distribution = actor.distribution(obs, features)
-        actions = distribution.sample()
-        extras = {"log_p": distribution.log_prob(actions)}
-        if self.critic.shares_encoder:
-            extras["values"] = self.critic(obs, features=features)[:, 0].to(extras["log_p"].dtype)
-        return actions, state, extras
+        # Log-probabilities and values follow from these later, in large batches, at a fraction of the cost.
+        return actor.distribution(obs, features).sample(), state, {"features": features}
 
     def update(self, rollout: Rollout, demos: Sampler | None, progress: float) -> Metrics:
         cfg = self.cfg
@@ -372,13 +368,13 @@ class RolloutCache:
     """Log-probabilities, values and features of a rollout, each computed at most once for given weights."""
 
     def __init__(self, ppo: PPO, rollout: Rollout, known: dict[str, Tensor]) -> None:
-        """`known` holds the log-probabilities and values that are still true of the current weights."""
+        """`known` holds the log-probabilities, values or features that are still true of the current weights."""
         self._ppo, self._rollout, self._stored = ppo, rollout, next(iter(rollout.obs.values()))
         many = min(_MAX_PASS_SAMPLES, _PASS_BYTES // ppo.spec.obs_nbytes)
         self._pass_size = ppo.cfg.micro_batch_size or max(ppo.cfg.batch_size, many)
         self._features: Tensor | None = None
         self._values = known.get("values", rollout.rewards[:0])
-        self.old_log_p = known["log_p"] if "log_p" in known else self._compute_log_p()
+        self.old_log_p = known["log_p"] if "log_p" in known else self._compute_log_p(known.get("features"))
 
     def weights_changed(self, encoder_too: bool) -> None:
         self._values = self._values[:0]
@@ -417,19 +413,17 @@ class RolloutCache:
         actions = self._rollout.actions.index_select(0, on_device)
         return Minibatch(obs, features, actions, *columns.index_select(1, on_device))
 
-    def _compute_log_p(self) -> Tensor:
+    def _compute_log_p(self, known_features: Tensor | None) -> Tensor:
         actor, critic, actions = self._ppo.policy.actor, self._ppo.critic, self._rollout.actions
-        if not critic.shares_encoder:
-            return self._over(
-                0, len(actions), lambda obs, part: actor.distribution(obs).log_prob(actions[part])
-            )
 
         def with_values(obs: TensorObs, part: slice) -> Tensor:
-            features = actor.encode(obs)
+            features = actor.encode(obs) if known_features is None else known_features[part]
             log_p = actor.distribution(obs, features).log_prob(actions[part])
-            return torch.stack([log_p, critic(obs, features=features)[:, 0].to(log_p.dtype)], dim=1)
+            values = [critic(obs, features=features)[:, 0].to(log_p.dtype)] if critic.shares_encoder else []
+            return torch.stack([log_p, *values], dim=1)
 
-        log_p, self._values = self._over(0, len(actions), with_values).unbind(1)
+        log_p, *values = self._over(0, len(actions), with_values).unbind(1)
+        self._values = values[0] if values else self._values
         return log_p
 
     @torch.no_grad()

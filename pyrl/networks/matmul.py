@@ -65,11 +65,11 @@ def _suits_onednn(weight: Tensor, rows: int) -> bool:
         # A compiler or an exporter picks its own kernels, and must not see a test of the batch size.
         not torch.compiler.is_compiling()
         and weight.is_cpu
+        and _mkl_is_held_back()
         and rows * weight.numel() >= _MIN_MULTIPLICATIONS
         and min(rows, *weight.shape) >= _MIN_SIDE
         and weight.dtype == product_dtype(weight) == torch.float32
         and bool(torch.backends.mkldnn.enabled)
-        and _mkl_is_held_back()
         and _onednn_works()
     )
 

@@ -90,10 +90,13 @@ def _origin_of(path: Path) -> str | None:
     return None
 
 
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "pyrl")  # noqa: PTH111
+
+
 def _receipt(path: Path) -> Path:
     """Not beside the output: a picture or a page is to arrive alone, in whichever folder it is asked for."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
-    return state / "pyrl" / "outputs" / _digest(path.parent.resolve() / path.name)
+    return state_folder() / "outputs" / _digest(path.parent.resolve() / path.name)
 
 
 def _digest(value: Any) -> str:

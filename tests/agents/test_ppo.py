@@ -66,7 +66,7 @@ def test_reusing_what_acting_computed_changes_nothing_and_saves_a_pass():
     for reuse in (True, False):
         agent = make_agent("PPO", CLOUD_SPEC)
         rollout = collect(agent, 24)
-        assert set(rollout.extras) == {"log_p", "values"}
+        assert set(rollout.extras) == {"features"}
         assert (rollout.actions.abs() == 1).any(), "some actions are clipped"
         counts = encoded_samples(agent)
         rollout = rollout if reuse else dataclasses.replace(rollout, extras={})

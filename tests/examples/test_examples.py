@@ -115,7 +115,7 @@ def test_the_chunked_policy_learns_and_resumes_bit_for_bit(tmp_path):
     # A checkpoint runs no code, so a new process must be told where the class is.
     load = f"import pyrl; pyrl.load_policy({str(whole / 'models/model_final.ckpt')!r}"
     refused = subprocess.run([sys.executable, "-c", f"{load})"], capture_output=True, text=True, cwd=tmp_path)
-    assert "is built by ChunkedBC, which is not registered. Import the module" in refused.stderr
+    assert "is built by HistoryBC, which is not registered. Import the module" in refused.stderr
     subprocess.run([sys.executable, "-c", f"{load}, {str(whole / 'config.py')!r})"], check=True, cwd=tmp_path)
 
 

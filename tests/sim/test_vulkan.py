@@ -7,6 +7,7 @@ import pytest
 from pyrl.errors import InputError
 from pyrl.sim.vulkan import choice as vulkan
 from pyrl.sim.vulkan.choice import choose_camera_backend, probe_vulkan, renderer_options
+from pyrl.sim.vulkan.measured import keep_speeds
 
 pytestmark = pytest.mark.maniskill2
 
@@ -49,6 +50,16 @@ def test_auto_takes_vulkan_only_on_working_hardware_and_says_why(machine, set_up
     machine(**set_up)
     chosen, reason = choose_camera_backend("auto", gpu)
     assert chosen == backend and said in reason and backend in reason.lower()
+
+
+@pytest.mark.parametrize("embree, backend", [(2000, "embree"), (500, "vulkan"), ("damaged", "vulkan")])
+def test_auto_follows_what_was_measured_here(machine, monkeypatch, tmp_path, embree, backend):
+    machine(probe=reporting())
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    keep_speeds({"embree": embree, "vulkan": 1000})
+    chosen, reason = choose_camera_backend("auto", "0")
+    assert chosen == backend and ("measured 2,000 steps a second" in reason) == (backend == "embree")
+    assert choose_camera_backend("vulkan", "0")[0] == "vulkan"
 
 
 def test_vulkan_is_not_left_to_choose_a_gpu_itself(machine):

@@ -8,6 +8,7 @@ from typing import Any
 from pyrl.engine.hooks.base import Hook, RunInfo
 from pyrl.engine.metrics import PHASES, Row
 from pyrl.engine.plan import Plan, RankPlan, learner_threads
+from pyrl.sim.vulkan.measured import measured_speeds
 
 logger = logging.getLogger(__name__)
 
@@ -85,9 +86,15 @@ def _remedy(phase: str, rank: RankPlan) -> str:
             f"set rollout_cfg.num_procs='auto'.{cap or ' More GPUs will not help.'}"
         )
     if phase == "camera" and rank.sim_gpus:
+        other = "try env_cfg.camera_backend='embree'; `make gpu-check` measures both"
+        if speeds := measured_speeds():
+            other = f"set env_cfg.camera_backend='embree', which measured {speeds[0] / speeds[1]:.1f} times as fast here"
+            other = (
+                other if speeds[0] > speeds[1] else "use smaller images, since Embree measured slower here"
+            )
         return (
-            "Most of it is rendering: give it GPUs of its own with --sim-gpu-ids, or try "
-            "env_cfg.camera_backend='embree'. More GPUs for the learner will not help."
+            f"Most of it is rendering: give it GPUs of its own with --sim-gpu-ids, or {other}. More GPUs for "
+            "the learner will not help."
         )
     return {
         "physics": "Most of it is physics, on every core that a rank has. More GPUs will not help; "

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pyrl.errors import InputError
+from pyrl.sim.vulkan.measured import measured_speeds, speeds_path
 
 # A software driver compiles its shaders for the first picture, which can take a minute on a busy machine.
 PROBE_SECONDS = 120.0
@@ -51,6 +52,11 @@ def choose_camera_backend(requested: str, gpu: str | None, shares_bus: bool = Fa
         return "embree", "Cameras use Embree, on the CPU, because the simulators are given no GPU."
     if requested == "auto" and shares_bus:
         return "embree", f"Cameras use Embree, on the CPU, because {SHARED_BUS}."
+    if requested == "auto" and (speeds := measured_speeds()) and speeds[0] > speeds[1]:
+        return "embree", (
+            f"Cameras use Embree, on the CPU, because `make gpu-check` measured {speeds[0]:,.0f} steps a second "
+            f"with it here, and {speeds[1]:,.0f} with Vulkan ({speeds_path()})."
+        )
     report = probe_vulkan(gpu)
     if requested == "vulkan" and not report.works:
         raise InputError(
