@@ -368,7 +368,7 @@ class RolloutCache:
     """Log-probabilities, values and features of a rollout, each computed at most once for given weights."""
 
     def __init__(self, ppo: PPO, rollout: Rollout, known: dict[str, Tensor]) -> None:
-        """`known` holds the log-probabilities, values or features that are still true of the current weights."""
+        """`known` holds log-probabilities, values or features that are still true of the current weights."""
         self._ppo, self._rollout, self._stored = ppo, rollout, next(iter(rollout.obs.values()))
         many = min(_MAX_PASS_SAMPLES, _PASS_BYTES // ppo.spec.obs_nbytes)
         self._pass_size = ppo.cfg.micro_batch_size or max(ppo.cfg.batch_size, many)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from pyrl.config.schema import Cfg, invalid, no_effect
-from pyrl.data.batch import Stats
 from pyrl.errors import suggest
 from pyrl.networks.inputs import POINT_KEYS, TensorObs, as_vectors, blank_obs, channels_first, keys_read
 from pyrl.networks.pretrained import PretrainedEncoder
@@ -20,6 +19,9 @@ from pyrl.spaces import ArraySpec, EnvSpec, describe_obs, is_image, vector_keys
 # In decimetres, positions are about as large as colours.
 _POINTNET = {"type": "PointNet", "mlp_spec": [32, 64, 128], "feature_transform": [], "xyz_scale": 10}
 _RESNET = {"type": "ResNet", "depth": 10, "base_channels": 16, "pooling": "keypoints"}
+
+# The minimum, maximum, mean and deviation of each column.
+Stats = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class Scaler(nn.Module):

@@ -88,7 +88,7 @@ def _remedy(phase: str, rank: RankPlan) -> str:
     if phase == "camera" and rank.sim_gpus:
         other = "try env_cfg.camera_backend='embree'; `make gpu-check` measures both"
         if speeds := measured_speeds():
-            other = f"set env_cfg.camera_backend='embree', which measured {speeds[0] / speeds[1]:.1f} times as fast here"
+            other = f"set env_cfg.camera_backend='embree', {speeds[0] / speeds[1]:.1f} times as fast here"
             other = (
                 other if speeds[0] > speeds[1] else "use smaller images, since Embree measured slower here"
             )

@@ -31,7 +31,7 @@ def identity_of(
 
 def delta_actions(task: Any) -> tuple[int, ...]:
     """The entries of the action that command a change or a speed, so that 0 means to stay."""
-    controller = getattr(task.agent, "controller", None)
+    controller: Any = getattr(task.agent, "controller", None)
     parts = getattr(controller, "controllers", None)
     if not parts or not hasattr(controller, "action_mapping"):
         return ()

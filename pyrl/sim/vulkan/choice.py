@@ -54,8 +54,8 @@ def choose_camera_backend(requested: str, gpu: str | None, shares_bus: bool = Fa
         return "embree", f"Cameras use Embree, on the CPU, because {SHARED_BUS}."
     if requested == "auto" and (speeds := measured_speeds()) and speeds[0] > speeds[1]:
         return "embree", (
-            f"Cameras use Embree, on the CPU, because `make gpu-check` measured {speeds[0]:,.0f} steps a second "
-            f"with it here, and {speeds[1]:,.0f} with Vulkan ({speeds_path()})."
+            f"Cameras use Embree, on the CPU, because `make gpu-check` measured {speeds[0]:,.0f} steps a "
+            f"second with it here, and {speeds[1]:,.0f} with Vulkan ({speeds_path()})."
         )
     report = probe_vulkan(gpu)
     if requested == "vulkan" and not report.works:
