@@ -141,5 +141,5 @@ def task_arguments(options: Mapping[str, Any], with_looks: bool = True) -> dict[
 
 def with_unset_changes(identity: dict[str, Any]) -> dict[str, Any]:
     """For an identity that pyrl took from an env, where no word of wrappers or cameras means none."""
-    unset: dict[str, Any] = {"camera_cfgs": {}, "extra_wrappers": [], "point_sampling": {}}
+    unset: dict[str, Any] = {"camera_cfgs": {}, "extra_wrappers": [], "point_sampling": {}, "vary": {}}
     return unset | identity if "env_name" in identity else identity

@@ -26,6 +26,7 @@ from pyrl.data.batch import Rollout, Sampler, SampleSpec, TensorObs
 from pyrl.distributed import Group
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import ContinuousCritic, build_critic
+from pyrl.networks.inputs import for_policy
 from pyrl.networks.pretrained import PretrainedEncoder
 from pyrl.networks.running_stats import OBS_CLIP, ObsNormalizer
 from pyrl.networks.weights import load_weights, name_some
@@ -123,6 +124,8 @@ class Algorithm:
             no_effect("freeze_normalizer", "clone_cfg.freeze_normalizer", because="obs_norm is False")
         if cfg.obs_aug is not None:
             cfg.obs_aug.report_idle_keys(self.spec)
+            if self.runner == "on_policy" and not context.has_demos:
+                no_effect("obs_aug", because="rollouts are left as they are, and there are no demonstrations")
         if cfg.precision == "tf32" and self.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
 
@@ -137,11 +140,14 @@ class Algorithm:
 
     def explore(self, obs: TensorObs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         """Actions to collect with, the policy's next state, and what comes back as `Rollout.extras`."""
-        actions, state = self.policy.step(obs, state, False)
+        actions, state = self.policy.step(for_policy(obs), state, False)
         return actions, state, {}
 
     def prepare(self, demos: Sampler) -> None:
         """Called whenever a run starts or resumes, before anything is collected."""
+
+    def begin_collection(self, progress: float) -> None:
+        """`progress` is the share of the run that will be done after it."""
 
     def translate(self, rollout: Rollout) -> Rollout:
         """What was collected, as it is to be stored and learned from, such as with other labels."""

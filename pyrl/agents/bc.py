@@ -3,6 +3,7 @@
 from pyrl.agents.base import Algorithm, Context
 from pyrl.agents.common.cloning import Imitation, LossType
 from pyrl.agents.common.gradients import Metrics
+from pyrl.agents.common.obs_augmentation import changes_images
 from pyrl.config.schema import Cfg, PositiveCount, invalid
 from pyrl.data.batch import Sampler
 from pyrl.networks.pretrained import PretrainedEncoder
@@ -31,7 +32,8 @@ class BC(Algorithm):
 
     def frozen_encoders(self) -> list[PretrainedEncoder]:
         encoder = self.policy.actor.encoder
-        return [encoder] if isinstance(encoder, PretrainedEncoder) and encoder.frozen else []
+        is_frozen = isinstance(encoder, PretrainedEncoder) and encoder.frozen
+        return [encoder] if is_frozen and not changes_images(self.cfg.obs_aug) else []
 
     def update(self, data: None, demos: Sampler, progress: float) -> Metrics:
         return self._imitation.step(demos)

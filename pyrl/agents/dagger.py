@@ -10,7 +10,7 @@ from pyrl.agents.common.cloning import Imitation, LossType
 from pyrl.agents.common.gradients import Metrics
 from pyrl.config.schema import Cfg, invalid
 from pyrl.data.batch import Rollout, Sampler, TensorObs
-from pyrl.data.formats.agreement import differences
+from pyrl.data.formats.agreement import MUST_AGREE, differences
 from pyrl.policies.base import Policy, State
 from pyrl.registry import AGENTS
 from pyrl.spaces import CRITIC_STATE, STATE, EnvSpec
@@ -61,9 +61,13 @@ class DAgger(Algorithm):
 def _what_the_teacher_reads(teacher: Policy, spec: EnvSpec) -> dict[str, str]:
     """For each of its inputs, the env's entry."""
     theirs, ours = teacher.spec.identity, spec.identity
-    for key in differences(theirs, ours, ("env_name", "control_mode")):
+    # A teacher that reads more than a state shares the student's observation.
+    reads_state = list(teacher.inputs) == [STATE] and CRITIC_STATE in spec.obs
+    for key in differences(theirs, ours, ("env_name", "control_mode") if reads_state else MUST_AGREE):
         raise invalid(
-            "teacher", f"was trained with {key}={theirs[key]!r}, but env_cfg has {ours[key]!r}. Match them."
+            "teacher",
+            f"was trained with {key}={theirs[key]!r}, but env_cfg has {ours[key]!r}. Match them, "
+            "or for a teacher that reads the state, set env_cfg.critic_state=True.",
         )
     if teacher.spec.action != spec.action:
         raise invalid("teacher", f"has actions of shape {teacher.spec.action.shape}. Give one of this env.")
@@ -71,9 +75,7 @@ def _what_the_teacher_reads(teacher: Policy, spec: EnvSpec) -> dict[str, str]:
         raise invalid(
             "teacher", "reads a history, but must label single observations. Train it with obs_steps=1."
         )
-    sources = {
-        key: CRITIC_STATE if key == STATE and CRITIC_STATE in spec.obs else key for key in teacher.inputs
-    }
+    sources = {key: CRITIC_STATE if reads_state else key for key in teacher.inputs}
     for key, source in sources.items():
         if (wanted := teacher.inputs[key]) != spec.obs.get(source):
             offered = spec.obs[source].shape if source in spec.obs else "none"

@@ -14,8 +14,9 @@ from pyrl.agents.common.gradients import Terms
 from pyrl.config.schema import Cfg, PositiveCount, invalid
 from pyrl.networks.matmul import Linear
 from pyrl.networks.obs_encoder import ObsEncoder
-from pyrl.policies.chunked import ChunkModel
+from pyrl.policies.chunked import ChunkedPolicy, ChunkModel
 from pyrl.registry import AGENTS
+from pyrl.spaces import EnvSpec
 
 _GROUPS = 8
 _TIME_WIDTH = 64
@@ -193,6 +194,14 @@ class DiffusionPolicy(ChunkedImitation):
 
     prefix = "diffusion"
     console_metrics = {"diffusion/loss": "loss"}
+
+    @classmethod
+    def build_policy(cls, cfg: Config, spec: EnvSpec) -> ChunkedPolicy:
+        if cfg.action_norm is None and max(map(abs, (0, *spec.action_low, *spec.action_high))) > 1:
+            raise invalid(
+                "action_norm", "is None, but diffusion needs actions within ±1. Set it to 'minmax'."
+            )
+        return super().build_policy(cfg, spec)
 
     @classmethod
     def build_model(cls, cfg: Config, encoder: ObsEncoder, action_size: int) -> ChunkModel:

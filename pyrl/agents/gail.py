@@ -45,6 +45,10 @@ class GAIL(SAC):
         def demo_share(self) -> float:
             return self.demo_ratio or DEMO_RATIO * self.use_demo_for_policy_update
 
+        @property
+        def imitates_demos(self) -> bool:
+            return True
+
     prefix = "gail"
 
     def __init__(self, cfg: Config, context: Context) -> None:
@@ -84,7 +88,7 @@ class GAIL(SAC):
 
     def _train_discriminator(self, demos: Sampler) -> Metrics:
         half = self.cfg.discriminator_batch_size // 2
-        halves = demos.sample(half), self.recent.sample(half)
+        halves = demos.sample(half), self.augmented(self.recent).sample(half)
         total = half * self.group.size
         return self.optimize(self._discriminator_step, self._discriminator_loss, *halves, total=total)
 

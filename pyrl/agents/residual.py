@@ -15,6 +15,7 @@ from pyrl.agents.ppo import PPO
 from pyrl.agents.sac import SAC
 from pyrl.config.schema import Cfg, Fraction, Positive, Section, invalid, no_effect, within
 from pyrl.data.batch import Rollout, Sampler, SampleSpec, TensorObs
+from pyrl.networks.pretrained import PretrainedEncoder
 from pyrl.networks.weights import load_weights
 from pyrl.policies.base import State
 from pyrl.policies.residual import ResidualPolicy
@@ -56,23 +57,35 @@ class Residual(Algorithm):
     def __init__(self, cfg: Any, context: Context) -> None:
         # The images and clouds are the base's.
         super().__init__(cfg.model_copy(update={"obs_aug": None}), context)
-        self._obs_aug = cfg.obs_aug
-        self._chance = torch.full((), float(not cfg.explore_ramp), device=self.device)
+        self._for_base = {"obs_aug": cfg.obs_aug, "precision": cfg.precision}
+        self._chance = torch.ones((), device=self.device)
         self.needs_checkpoint = not (cfg.clone_cfg and cfg.clone_cfg.steps)
 
     def build_cloning(self, cfg: CloningConfig) -> Any:
-        method, base_cfg = _base_of(self.cfg)
-        changes = {"obs_aug": self._obs_aug or base_cfg.obs_aug, "precision": self.cfg.precision}
-        # clone_cfg's own defaults are those of a plain actor.
+        method, own = _base_of(self.cfg)
+        # clone_cfg's own defaults are those of a plain actor, so only what is written counts.
         written = {name: value for name, value in cfg if name in cfg.model_fields_set}
-        changes |= {name: value for name, value in written.items() if name in dict(base_cfg)}
-        rates = {name: value for name, value in written.items() if name in ("lr", "weight_decay")}
+        rates = {name: written[name] for name in ("lr", "weight_decay") if name in written}
+        taken = {
+            name: written[name]
+            for name in ("batch_size", "lr_schedule", "loss_type", "max_grad_norm")
+            if name in written
+        }
+        taken |= {name: self._for_base[name] for name in self._for_base if name not in own.model_fields_set}
         no_effect("clone_cfg.freeze_normalizer", because="the base is frozen whole")
-        changes |= {"optim_cfg": {**base_cfg.optim_cfg, **rates}, "freeze_normalizer": None}
+        keys = {name: value for name, value in own if name in own.model_fields_set}
+        merged = method.Config.parse(keys | taken | {"optim_cfg": {**own.optim_cfg, **rates}}, "clone_cfg")
         with within(_BASE, self.cfg.base_cfg):
-            base = method(base_cfg.model_copy(update=changes), self.context)
+            base = method(merged, self.context)
             base.start()
         return BaseCloning(base, self.policy, cfg)
+
+    def frozen_encoders(self) -> list[PretrainedEncoder]:
+        cloning: Any = self.cloning
+        return cloning.base.frozen_encoders() if self.is_pretraining else []
+
+    def begin_collection(self, progress: float) -> None:
+        self._chance.fill_(min(1.0, progress / self.cfg.explore_ramp) if self.cfg.explore_ramp else 1.0)
 
     def explore(self, obs: TensorObs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         seen, state = self.policy.see(obs, state)
@@ -99,23 +112,19 @@ class Residual(Algorithm):
 
     def run_update(self, data: Any, demos: Sampler | None, progress: float = 0.0) -> Metrics:
         metrics = super().run_update(data, None, progress)
-        chance = min(1.0, progress / self.cfg.explore_ramp) if self.cfg.explore_ramp else 1.0
-        self._chance.fill_(chance)
         self.policy.is_trained.fill_(1)
-        return {**metrics, "residual/chance": chance}
-
-    def extra_state(self) -> dict[str, Any]:
-        return {**super().extra_state(), "residual_chance": self._chance}
-
-    def load_extra_state(self, state: Mapping[str, Any]) -> None:
-        super().load_extra_state(state)
-        self._chance.copy_(state["residual_chance"])
+        return {**metrics, "residual/chance": self._chance.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A checkpoint of the base's own method gives the base, in place of cloning it."""
-        if "residual_chance" in state:
-            return super().load_state_dict(state)
-        load_weights(self.policy.base, state.get("policy", {}), "the policy of agent_cfg.base_cfg")
+        """A checkpoint of the base's own method gives the base, as does another algorithm's model_0."""
+        weights = state.get("policy", {})
+        if "is_trained" in weights:
+            if weights["is_trained"] or state.get("networks", {}).keys() == self.networks.keys():
+                return super().load_state_dict(state)
+            weights = {
+                name.removeprefix("base."): x for name, x in weights.items() if name.startswith("base.")
+            }
+        load_weights(self.policy.base, weights, "the policy of agent_cfg.base_cfg")
         if self.cloning is not None:
             self.cloning.steps_left = 0
 
@@ -132,27 +141,27 @@ class BaseCloning:
     """Pretraining: the base's own method learns from the demonstrations, and hands its policy over."""
 
     def __init__(self, base: ChunkedImitation, policy: ResidualPolicy, cfg: CloningConfig) -> None:
-        self.cfg, self.steps_left, self._base, self._policy = cfg, cfg.steps, base, policy
+        self.cfg, self.steps_left, self.base, self._policy = cfg, cfg.steps, base, policy
 
     def step(self, demos: Sampler) -> Metrics:
-        metrics = self._base.run_update(None, demos, 1 - self.steps_left / self.cfg.steps)
+        metrics = self.base.run_update(None, demos, 1 - self.steps_left / self.cfg.steps)
         self.steps_left -= 1
         if not self.steps_left:
-            self._policy.base.load_state_dict(self._base.policy.state_dict())
+            self._policy.base.load_state_dict(self.base.policy.state_dict())
         return {f"clone/{name.partition('/')[2]}": value for name, value in metrics.items()}
 
     def check(self) -> None:
-        self._base.check_updates()
+        self.base.check_updates()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"base": self._base.state_dict() if self.steps_left else None}
+        return {"base": self.base.state_dict() if self.steps_left else None}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if state is None or state["base"] is None:
             self.steps_left = 0
         else:
-            self._base.load_state_dict(state["base"])
-            self.steps_left = max(1, self.cfg.steps - self._base.updates)
+            self.base.load_state_dict(state["base"])
+            self.steps_left = max(1, self.cfg.steps - self.base.updates)
 
 
 @AGENTS.register_module()

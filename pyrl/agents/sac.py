@@ -65,6 +65,11 @@ class SAC(ActorCritic):
             """Of each batch, before the schedule."""
             return self.demo_ratio
 
+        @property
+        def imitates_demos(self) -> bool:
+            """If not, any other experience may take their place."""
+            return self.imitation_coeff > 0
+
     runner = "off_policy"
     # What its metrics' names start with.
     prefix: ClassVar[str] = "sac"
@@ -119,7 +124,13 @@ class SAC(ActorCritic):
         limit = self.cfg.action_limit * torch.maximum(actions.max, -actions.min)
         # An entry that the demonstrations never use keeps its range.
         limit = torch.where(head.has_range & (limit > 0), limit, torch.inf)
-        head.narrow(low.maximum(-limit), high.minimum(limit))
+        bounds = low.maximum(-limit), high.minimum(limit)
+        if not (self.updates or self.is_cloned):
+            head.narrow(*bounds)
+        elif not all(map(torch.allclose, bounds, (head.lb, head.ub))):
+            logger.warning(
+                "agent_cfg.action_limit has no effect: the checkpoint's policy keeps its own bounds."
+            )
         # The entropy is measured in the env's units, in which a narrower range has less.
         self._target_entropy += (2 * head.scale / (high - low))[head.has_range].log().sum().item()
 

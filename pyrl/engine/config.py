@@ -195,14 +195,13 @@ def check_for_training(config: RunConfig) -> None:
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {DEMO_KEY}.")
     if train.curriculum_cfg and (runner == "offline" or config.demos is None):
         problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {DEMO_KEY}.")
-    if (
-        train.curriculum_cfg
-        and train.curriculum_cfg.hand_over_buffer
-        and not getattr(config.agent, "demo_share", 0)
-    ):
+    only_replays = getattr(config.agent, "demo_share", 0) and not getattr(
+        config.agent, "imitates_demos", True
+    )
+    if train.curriculum_cfg and train.curriculum_cfg.hand_over_buffer and not only_replays:
         problems.add(
-            "train_cfg.curriculum_cfg.hand_over_buffer fills the demonstrations' share of each batch, but "
-            f"{agent}, has none. Use SAC with a demo_ratio, or remove the key."
+            "train_cfg.curriculum_cfg.hand_over_buffer replaces the demonstrations in each batch, which "
+            "suits only SAC with a demo_ratio and no imitation_coeff. Remove the key."
         )
     if train.curriculum_cfg and config.setup and config.setup.settings.extra_wrappers:
         problems.add(

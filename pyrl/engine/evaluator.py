@@ -24,6 +24,7 @@ from pyrl.engine.restore import changed_settings
 from pyrl.engine.scores import Score, describe, statistics_csv, summarize, summarize_tasks
 from pyrl.engine.timing import torch_threads
 from pyrl.errors import RunError
+from pyrl.networks.inputs import for_policy
 from pyrl.policies.base import Policy, State
 from pyrl.sim.vec.eval_worker import EpisodeResult, EvalWorker, VideoConfig
 from pyrl.sim.vec.worker import Worker, WorkerFailure, started_workers, wait_for_any
@@ -195,7 +196,7 @@ class Evaluator:
         )
         generators[self._device.index or 0].manual_seed(derive_seed(episode.seed, episode.steps))
         deterministic = self._cfg.sample_mode in ("eval", "mean")
-        actions, episode.policy_state = self._step(batch, episode.policy_state, deterministic)
+        actions, episode.policy_state = self._step(for_policy(batch), episode.policy_state, deterministic)
         if not (action := actions[0].cpu()).isfinite().all():
             raise RunError(
                 "The policy's action holds NaN or infinity, so its weights are broken. "

@@ -162,6 +162,10 @@ def changed_settings(
 ) -> dict[str, list[Any]]:
     """The keys of the env and the policy that differ from the checkpoint's, each with both values."""
     reported = changed_identity(checkpoint, spec)
+    base_cfg = (cfg.get("agent_cfg") or {}).get("base_cfg")
+    if base_cfg and "base_cfg" not in checkpoint.config["agent_cfg"]:
+        # The checkpoint gives only the policy that a residual corrects.
+        cfg = {**cfg, "agent_cfg": base_cfg}
     settings = partial(_env_and_policy, has_plain_actor=checkpoint.agent.get("has_plain_actor", True))
     now = settings(cfg, evaluating)
     # What the run's own evaluations changed in the env is no news.
@@ -188,7 +192,7 @@ def _env_and_policy(cfg: Cfg, evaluating: bool, has_plain_actor: bool) -> Cfg:
     policy = {"actor_cfg": actor_cfg, "obs_norm": agent_cfg.get("obs_norm", False)}
     if not has_plain_actor:
         # Any key of its own may shape a user's policy.
-        common = {"demo_replay_cfg", *Algorithm.Config.model_fields}
+        common = {"demo_replay_cfg", "optim_cfg", *Algorithm.Config.model_fields}
         policy = {key: value for key, value in agent_cfg.items() if key not in common} | policy
     return {"env_cfg": env_cfg, "agent_cfg": policy}
 

@@ -105,6 +105,7 @@ class _OnlineRunner(Runner):
     def _collect(self, iteration: Iteration, steps_left: int, explore: Explore) -> tuple[Rollout, int]:
         """Returns the rollout, and how many episodes ended in it."""
         sizes = self._plan.next_collection(steps_left)
+        self._algorithm.begin_collection(1 - (steps_left - sum(sizes)) / self._plan.totals.total_steps)
         spare_cores = max(1, self._threads - self._rank.num_procs)
         with torch_threads(spare_cores), self._timer.collecting(self._vec_env):
             rollout, episodes = self._collector.collect(sizes[self._group.rank], explore)

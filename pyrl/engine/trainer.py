@@ -184,10 +184,7 @@ class Trainer:
             return None
         seed = derive_seed(self._progress.seed, "demos")
         paths, spec, wanted = job.data.demos, job.sample_spec.narrow(job.spec), job.sample_spec
-        augmentation = self.algorithm.cfg.obs_aug
-        if (encoders := self.algorithm.frozen_encoders()) and not (
-            augmentation and augmentation.changes_images()
-        ):
+        if encoders := self.algorithm.frozen_encoders():
             paths, spec = with_features([job.config.demos.scan(path) for path in paths], spec, encoders)
             wanted = replace(wanted, obs_keys=None)
         stream = job.config.demos.open_stream(

@@ -11,7 +11,7 @@ from pyrl.config.placeholders import resolve_placeholders
 from pyrl.config.schema import Cfg, PositiveCount, invalid, key_path
 from pyrl.errors import InputError
 from pyrl.networks.distributions import Distribution
-from pyrl.networks.inputs import TensorObs, blank_obs, join, keys_read, with_actions
+from pyrl.networks.inputs import TensorObs, blank_obs, for_policy, join, keys_read, with_actions
 from pyrl.networks.mlp import LinearMLP, describe_columns
 from pyrl.networks.visuomotor import EncoderDecoder, Visuomotor
 from pyrl.registry import NETWORKS, build
@@ -92,11 +92,11 @@ class ContinuousActor(Trunk):
         return key != CRITIC_STATE and super().reads(key)
 
     def encode(self, obs: TensorObs) -> Tensor:
-        return super().encode(_for_policy(obs))
+        return super().encode(for_policy(obs))
 
     def distribution(self, obs: TensorObs, features: Tensor | None = None) -> Distribution:
         """`features`, if given, is `encode(obs)`."""
-        return self.head(self.outputs(_for_policy(obs), features=features))
+        return self.head(self.outputs(for_policy(obs), features=features))
 
     def forward(self, obs: TensorObs) -> Tensor:
         """The deterministic action."""
@@ -185,10 +185,6 @@ def build_critic(
             f"must give one value per sample, of shape (B, 1), but gives {width}. End its mlp_spec with 1.",
         )
     return critic
-
-
-def _for_policy(obs: TensorObs) -> TensorObs:
-    return {key: value for key, value in obs.items() if key != CRITIC_STATE}
 
 
 def _require_type(built: object, kind: type, key: str) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrl.errors import InputError
-from pyrl.spaces import STATE, EnvSpec, channel_axis
+from pyrl.spaces import CRITIC_STATE, STATE, EnvSpec, channel_axis
 
 TensorObs = dict[str, Tensor]
 
@@ -65,6 +65,11 @@ def with_actions(obs: TensorObs, actions: Tensor) -> TensorObs:
     """The observation as a Q function sees it: the action is appended to the state."""
     parts = [as_vectors(obs[STATE]), actions] if STATE in obs else [actions]
     return {**obs, STATE: join(parts)}
+
+
+def for_policy(obs: TensorObs) -> TensorObs:
+    """Without what only a critic may read."""
+    return {key: value for key, value in obs.items() if key != CRITIC_STATE}
 
 
 def keys_read(network: nn.Module, keys: Iterable[str]) -> set[str]:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from pyrl.config.schema import PositiveCount, invalid
 from pyrl.networks.inputs import TensorObs, blank_obs, channels_first, entry
 from pyrl.networks.resnet import PoolFeatures, Pooling
+from pyrl.networks.weights import load_weights
 from pyrl.registry import NETWORKS
 from pyrl.spaces import EnvSpec
 
@@ -115,12 +116,18 @@ def _load(name: str) -> tuple[Any, Tensor]:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for key, stored in (_stored.get() or {}).items():
+    weights = _stored.get() or {}
+    for key, stored in weights.items():
         if str(key).endswith(_ARCHITECTURE):
             described = json.loads(stored.numpy().tobytes())
             if described["name"] == name and described["config"]["model_type"] in _MODELS:
                 config = transformers.AutoConfig.for_model(**described["config"])
-                return transformers.AutoModel.from_config(config), stored.clone()
+                model, prefix = transformers.AutoModel.from_config(config), key.removesuffix(_ARCHITECTURE)
+                # Also for an encoder that the checkpoint will not fill, such as a new critic's.
+                own = {part: weights.get(f"{prefix}backbone.{part}") for part in model.state_dict()}
+                if all(isinstance(value, Tensor) for value in own.values()):
+                    load_weights(model, own, f"the encoder {name}")
+                    return model, stored.clone()
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pyrl.config.schema import check_methods
 from pyrl.errors import InputError
-from pyrl.networks.inputs import TensorObs, blank_obs
+from pyrl.networks.inputs import TensorObs, blank_obs, for_policy
 from pyrl.networks.running_stats import ObsNormalizer
 from pyrl.policies.user_obs import checked_obs
 from pyrl.spaces import Array, EnvSpec
@@ -102,7 +102,13 @@ def check_policy(policy: Policy) -> None:
         raise InputError(
             f"{name}.initial_state gives {wrong[0]!r} a first axis that is not num_envs. Fix it."
         )
-    check_acting(policy, lambda obs, state: policy.step(obs, state, True), f"{name}.step", "actions", "state")
+    check_acting(
+        policy,
+        lambda obs, state: policy.step(for_policy(obs), state, True),
+        f"{name}.step",
+        "actions",
+        "state",
+    )
 
 
 @torch.no_grad()

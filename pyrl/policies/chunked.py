@@ -103,10 +103,9 @@ class ChunkedPolicy(Policy):
 
     def _share(self, votes: Tensor) -> Tensor:
         """Of the newest prediction, where prediction i, counted from the oldest, weighs exp(-m i)."""
-        if self._ensemble == 0:
-            return 1 / (votes + 1)
-        rate = votes.new_full((), self._ensemble)
-        return (rate.exp() - 1) / ((rate * (votes + 1)).exp() - 1)
+        earlier = torch.arange(self._queued, device=votes.device)
+        total = ((-self._ensemble * earlier).exp() * (earlier <= votes)).sum(-1, keepdim=True)
+        return (-self._ensemble * votes).exp() / total
 
 
 def _advanced(queue: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class ResidualPolicy(Policy):
         )
         self.actor = build_actor(actor_cfg, self.learning_spec)
         half_range = ((base.bounds[1] - base.bounds[0]) / 2).nan_to_num(posinf=1.0)
-        self.register_buffer("reach", scale * half_range)
+        self.register_buffer("reach", scale * half_range, persistent=False)
         # Until then it acts exactly as its base, so that the first score is the clone's.
         self.register_buffer("is_trained", torch.zeros(()))
 

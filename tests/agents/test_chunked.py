@@ -222,7 +222,7 @@ def test_envs_at_different_steps_share_one_call():
     assert actions == [[1, 0], [10, 1], [11, 10]]
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.01, 0.7])
+@pytest.mark.parametrize("rate", [0.0, 1e-8, 0.01, 0.7, 100.0])
 def test_temporal_ensembling_weighs_the_oldest_prediction_most(rate):
     agent = make("ACT", bound=99, temporal_ensemble=rate)
     counting(agent)
@@ -258,6 +258,7 @@ def test_relative_actions_follow_the_position_far_outside_the_data():
         ("DiffusionPolicy", dict(action_steps=5), "multiple of 2"),
         ("DiffusionPolicy", dict(unet_widths=[12]), "multiple of 8"),
         ("DiffusionPolicy", dict(sampling_steps=21), "above diffusion_steps"),
+        ("DiffusionPolicy", dict(action_norm=None), "needs actions within"),
         ("ACT", dict(num_heads=3), "multiple of num_heads"),
         ("ACT", dict(obs_keys=["stat"]), "Did you mean 'state'"),
         ("ACT", dict(delta_actions=[1]), "entries are 0 to 0"),

@@ -3,6 +3,7 @@ import torch
 
 from pyrl.agents.common.obs_augmentation import ObsAugmentation
 from pyrl.spaces import EnvSpec, describe_obs
+from tests.agents.helpers import CLOUD_SPEC, FixedSampler, iterate, make_agent, random_transitions
 from tests.agents.test_chunked import OBSERVATIONS, make, random_table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -51,3 +52,10 @@ def test_an_algorithm_learns_from_the_disturbed_batch():
     agent.loss = lambda batch: seen.append(batch.obs["xyz"]) or loss(batch)
     agent.run_update(None, random_table(OBSERVATIONS["cloud"]))
     assert (seen[0] == seen[0][:, :, :1]).all()
+
+
+def test_gails_discriminator_sees_both_sides_disturbed():
+    agent, seen = make_agent("GAIL", CLOUD_SPEC, obs_aug=dict(dropout=1.0)), []
+    agent.discriminator.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["xyz"]))
+    iterate(agent, 0, FixedSampler(random_transitions(CLOUD_SPEC, 8)))
+    assert len(seen) > 2 and all((xyz == xyz[:, :1]).all() for xyz in seen)

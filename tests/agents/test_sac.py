@@ -238,3 +238,7 @@ def test_actions_are_limited_to_a_multiple_of_the_demonstrated_ones(largest, lim
     assert actions.abs().amax(0).tolist() == pytest.approx(limits, rel=0.02)
     log = agent.run_update(demos, None)
     assert log["sac/target_entropy"] == pytest.approx(-2 + np.log(limits).sum())
+
+    agent.cfg = agent.cfg.model_copy(update={"action_limit": 0.1})
+    agent.prepare(demos)
+    assert agent.policy.actor.head.ub.tolist() == pytest.approx(limits)

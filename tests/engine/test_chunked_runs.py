@@ -112,6 +112,11 @@ def test_a_residual_run_scores_its_clone_first_leaves_it_frozen_and_resumes_exac
         pyrl.run(config, work_dir=tmp_path / "halves", seed=0, hooks=[PowerCut()])
     pyrl.run(config, work_dir=tmp_path / "halves", auto_resume=True)
     assert_same_agent(whole, tmp_path / "halves")
+    other = residual(demos, SAC | {"agent_cfg.residual_scale": 0.5, "train_cfg.total_steps": 22})
+    pyrl.run(other, work_dir=tmp_path / "sac", resume_from=whole / "models/model_0.ckpt")
+    policy = pyrl.load_policy(tmp_path / "sac/models/model_final.ckpt")
+    clone.reset()
+    assert policy.reach.tolist() == [0.5, 0.5] and (policy.base.act(obs) == clone.act(obs)).all()
 
 
 def test_residual_sac_takes_its_base_from_a_checkpoint_and_ramps_its_exploration_up(demos, tmp_path):
@@ -121,9 +126,16 @@ def test_residual_sac_takes_its_base_from_a_checkpoint_and_ramps_its_exploration
     pyrl.run(offline(demos, {"env_cfg": None}, **BASE), work_dir=tmp_path / "base")
     source = tmp_path / "base/models/model_final.ckpt"
     pyrl.run(config, work_dir=tmp_path / "run", resume_from=source, cfg_options={"agent_cfg.explore_ramp": 1})
+    log = next((tmp_path / "run").glob("*.log")).read_text()
+    assert "was trained with agent_cfg" not in log
     base = pyrl.load_policy(tmp_path / "run/models/model_final.ckpt").base
     torch.testing.assert_close(base.state_dict(), pyrl.load_policy(source).state_dict(), rtol=0, atol=0)
     assert [row["residual/chance"] for row in rows(tmp_path / "run")] == pytest.approx([31 / 80, 61 / 80])
+
+
+def test_a_loss_that_the_base_lacks_is_refused(demos):
+    with pytest.raises(pyrl.InputError, match="agent_cfg.clone_cfg.loss_type is 'nll'"):
+        pyrl.run(residual(demos, {"agent_cfg.clone_cfg.loss_type": "nll"}), dry_run=True)
 
 
 def test_the_residual_learns_from_what_the_base_saw_and_stays_within_its_bound(demos):

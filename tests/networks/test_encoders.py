@@ -10,7 +10,7 @@ import torch
 
 import pyrl
 from pyrl.data.formats.writing import Episode, write_demos
-from pyrl.networks.pretrained import PretrainedEncoder
+from pyrl.networks.pretrained import PretrainedEncoder, architectures_from
 from pyrl.networks.resnet import PoolFeatures
 from pyrl.registry import NETWORKS, build
 from pyrl.spaces import ArraySpec, EnvSpec
@@ -142,6 +142,9 @@ def test_frozen_features_are_computed_once_and_the_checkpoint_needs_no_model(kin
     before = pyrl.load_policy(tmp_path / "first/models/model_final.ckpt").act(obs)
     shutil.rmtree(tmp_path / "model")
     assert (pyrl.load_policy(tmp_path / "first/models/model_final.ckpt").act(obs) == before).all()
+    with architectures_from(cached):
+        critics = network(IMAGES, **config["agent_cfg"]["visual_nn_cfg"]).backbone.state_dict()
+    assert all(x.equal(cached[f"network.encoder.encoders.0.backbone.{name}"]) for name, x in critics.items())
     longer = {"train_cfg.total_steps": 9}
     assert pyrl.run(config, work_dir=tmp_path / "first", auto_resume=True, cfg_options=longer).step == 9
     with pytest.raises(pyrl.InputError, match="model', whose weights cannot be loaded.*Give a name"):

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyrl.agents.base import Algorithm, Context
 from pyrl.agents.common.batches import spans
 from pyrl.agents.common.gradients import Metrics, Terms
+from pyrl.agents.common.obs_augmentation import changes_images
 from pyrl.agents.common.schedules import Schedule
 from pyrl.config.schema import Cfg, Count, NonNegative, Positive, PositiveCount, invalid
 from pyrl.data.batch import Batch, Sampler, SampleSpec, Stats
@@ -171,7 +172,7 @@ class ChunkedImitation(Algorithm):
         return Stats(*actions.aminmax(dim=0), actions.mean(0), actions.std(0, correction=0))
 
     def frozen_encoders(self) -> list[PretrainedEncoder]:
-        return self._trained.encoder.frozen_encoders()
+        return [] if changes_images(self.cfg.obs_aug) else self._trained.encoder.frozen_encoders()
 
     def start_from_policy(self) -> None:
         self._trained.load_state_dict(copy.deepcopy(self.policy.network.state_dict()))

@@ -21,9 +21,6 @@ class ObsAugmentation(Section):
     jitter: NonNegative = 0.0
     dropout: Fraction = 0.0
 
-    def changes_images(self) -> bool:
-        return bool(self.shift or self.colour or self.grey)
-
     def report_idle_keys(self, spec: EnvSpec) -> None:
         has_images, has_cloud = any(is_image(*entry) for entry in spec.obs.items()), "xyz" in spec.obs
         applies = {"shift": has_images, "jitter": has_cloud, "dropout": has_cloud}
@@ -74,6 +71,10 @@ class ObsAugmentation(Section):
         mixing = (saturation * torch.eye(3, device=device) + (1 - saturation) / 3) * gains
         mixed = colours.reshape(count, -1, 3).float() @ mixing
         return mixed.round_().clamp_(0, 255).to(colours.dtype).view(colours.shape)
+
+
+def changes_images(augmentation: ObsAugmentation | None) -> bool:
+    return bool(augmentation and (augmentation.shift or augmentation.colour or augmentation.grey))
 
 
 def _shifted(images: Tensor, offsets: Tensor, rows_axis: int) -> Tensor:

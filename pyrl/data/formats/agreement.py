@@ -17,7 +17,7 @@ from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments, with_unset_chan
 logger = logging.getLogger(__name__)
 
 MUST_AGREE = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "n_goal_points")
-SHOULD_AGREE = ("camera_backend", "camera_cfgs", "extra_wrappers", "point_sampling", "versions")
+SHOULD_AGREE = ("camera_backend", "camera_cfgs", "extra_wrappers", "point_sampling", "vary", "versions")
 # The shapes show a mismatch of the others.
 _NOT_SHOWN_BY_SHAPES = ("env_name", "control_mode", "obs_frame")
 # Each is a kind, which files may share, and the rest of a sentence that begins with the file's name.

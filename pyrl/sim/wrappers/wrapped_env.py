@@ -107,7 +107,12 @@ class WrappedEnv(GymnasiumEnv):
         return self._inner.render(size)
 
     def _describe(self) -> EnvSpec:
-        return replace(super()._describe(), identity=self._inner.spec.identity)
+        own, inner = super()._describe(), self._inner.spec
+        # A wrapper that rescales about another centre, or reshapes, changes what an action of 0 means.
+        centres = [np.nan_to_num([each.action_low, each.action_high]).sum(0) for each in (own, inner)]
+        deltas = list(inner.delta_actions) if own.action == inner.action else []
+        is_kept = np.allclose(centres[0][deltas], centres[1][deltas])
+        return replace(own, identity=inner.identity, delta_actions=tuple(deltas) if is_kept else ())
 
     def _name_state(self, obs: Obs) -> dict[str, tuple[int, int]]:
         """The task's own names hold for the parts that the wrappers left as they were."""

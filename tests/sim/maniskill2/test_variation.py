@@ -51,6 +51,7 @@ def test_each_key_changes_the_picture_and_not_the_physics(plain, vary, changes_d
 
 def test_the_seed_decides_the_looks_whatever_came_before():
     env = make("rgbd", vary=EVERYTHING, **SMALL)
+    assert env.spec.identity["vary"]["light"] == 0.4
     first, other, again = (env.reset(seed)["rgb"] for seed in (1, 2, 1))
     assert (
         (first == again).all() and (first == env.reset(1, exact=True)["rgb"]).all() and (first != other).any()
@@ -79,6 +80,12 @@ def test_point_sampling_gives_small_objects_their_share():
     assert counts["favouring"] > 3 * counts["uniform"] > 0
     with pytest.raises(InputError, match="candidates is 100, from which n_points=1200"):
         make("pointcloud", point_sampling=dict(candidates=100))
+
+
+def test_wrappers_keep_which_actions_are_changes_unless_they_move_the_zero():
+    shifted = dict(type="RescaleAction", min_action=0.0, max_action=1.0)
+    assert make("state", extra_wrappers=dict(type="ClipAction")).spec.delta_actions == tuple(range(6))
+    assert make("state", extra_wrappers=shifted).spec.delta_actions == ()
 
 
 def test_the_critics_state_is_the_state_observation():
