@@ -68,5 +68,6 @@ def convert_file(
 def report(output: Path, tally: "Tally") -> None:
     from pyrl.config.schema import format_bytes
 
-    size = format_bytes(output.stat().st_size)
+    files = [path for path in output.rglob("*") if path.is_file()] if output.is_dir() else [output]
+    size = format_bytes(sum(path.stat().st_size for path in files))
     print(f"{output}: {tally.kept:,} episodes kept, {tally.dropped:,} dropped; {tally.steps:,} steps, {size}")

@@ -14,6 +14,14 @@ from pyrl.cli.demo_options import (
     report,
     simulator_setup,
 )
+from pyrl.cli.demo_sets import (
+    add_export,
+    add_selection,
+    import_source,
+    one_episode,
+    refuse_selection,
+    selection_of,
+)
 from pyrl.cli.demo_tools import add_tools
 from pyrl.cli.options import add_cfg_options, add_command, add_force, user_path
 from pyrl.errors import InputError
@@ -26,7 +34,9 @@ _CONFIG_HELP = "a config file or a shipped config's name; only its env_cfg is us
 
 
 def add_parser(subparsers: Any) -> None:
-    demos = subparsers.add_parser("demos", help="record, convert, augment, inspect and merge demonstrations")
+    demos = subparsers.add_parser(
+        "demos", help="record, convert, augment, inspect, merge and export demonstrations"
+    )
     commands = demos.add_subparsers(dest="demos_command", metavar="COMMAND", required=True)
 
     parser = add_command(
@@ -48,11 +58,17 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--ready", action="store_true", help="write a training-ready file, not a raw one")
 
     parser = add_command(
-        commands, "convert", _convert, "replay raw demonstrations into a training-ready file"
+        commands,
+        "convert",
+        _convert,
+        "replay raw demonstrations, or import a data set, into a training-ready file",
     )
-    parser.add_argument("source", metavar="SRC.h5")
+    parser.add_argument(
+        "source", metavar="SRC", help="with no --config: LeRobot, RLDS, CALVIN, zarr, D4RL, robomimic"
+    )
     parser.add_argument("output", type=user_path, metavar="OUT.h5")
-    _add_simulator_options(parser)
+    _add_simulator_options(parser, needs_config=False)
+    add_selection(parser)
     parser.add_argument("--num", type=int, default=-1, help="convert only the first episodes")
     parser.add_argument("--keep-failed", action="store_true", help="keep episodes that do not succeed")
 
@@ -70,28 +86,31 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the noise and the new starts (default: 0)")
     parser.add_argument("--num", type=int, default=-1, help="retrace only the first episodes")
 
-    parser = add_command(commands, "inspect", _inspect, "show what a file holds")
+    parser = add_command(commands, "inspect", _inspect, "show what a file or a data set holds")
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--picture", type=user_path, metavar="OUT.png", help="render six steps of an episode")
     parser.add_argument("--video", type=user_path, metavar="OUT.mp4", help="record a video of an episode")
     parser.add_argument("--episode", type=int, default=0, help="which one, counted from 0 (default: 0)")
     parser.add_argument("--config", help="render with this config's simulator, not from stored observations")
+    parser.add_argument("--num", type=int, default=-1, help="read only the first episodes")
     add_cfg_options(parser)
     add_force(parser)
+    add_selection(parser)
 
     parser = add_command(commands, "merge", _merge, "join files of one layout")
     parser.add_argument("output", type=user_path, metavar="OUT.h5")
     parser.add_argument("sources", nargs="+", metavar="SRC", help="files, folders or patterns")
     add_force(parser)
 
+    add_export(commands)
     add_tools(commands)
 
 
-def _add_simulator_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, help=_CONFIG_HELP)
+def _add_simulator_options(parser: argparse.ArgumentParser, needs_config: bool = True) -> None:
+    parser.add_argument("--config", required=needs_config, help=_CONFIG_HELP)
     add_cfg_options(parser)
-    parser.add_argument("--num-procs", type=int, help="simulator processes (default: the usable cores)")
+    parser.add_argument("--num-procs", type=int, help="worker processes (default: the usable cores)")
     add_force(parser)
 
 
@@ -135,12 +154,20 @@ def _record(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
+    from pyrl.data.formats.readers import format_of
     from pyrl.data.formats.scanning import scan
     from pyrl.demos.convert import Conversion
 
+    path = one_file(args.source, "SRC", "Convert")
+    if args.config is None:
+        return import_source(path, args)
+    if layout := format_of(path):
+        raise InputError(
+            f"{path} holds {layout.value} data, which is imported and not replayed. Leave out --config."
+        )
+    refuse_selection(args)
     conversion = Conversion(episode_limit(args.num, "--num"), args.keep_failed)
-    file = scan(one_file(args.source, "SRC", "Convert"))
-    convert_file(file, args.output, simulator_setup(args.config, args.cfg_options), conversion, args)
+    convert_file(scan(path), args.output, simulator_setup(args.config, args.cfg_options), conversion, args)
 
 
 def _augment(args: argparse.Namespace) -> None:
@@ -176,25 +203,34 @@ def _merge(args: argparse.Namespace) -> None:
 def _inspect(args: argparse.Namespace) -> None:
     from pyrl.data.formats.agreement import warn_of
     from pyrl.data.formats.contents import summarize
-    from pyrl.data.formats.scanning import scan
+    from pyrl.data.formats.scanning import scan, select
     from pyrl.demos.from_minari import readable
+    from pyrl.demos.importing import needs_import, open_source, summarize_data_set
 
-    file = scan(readable(one_file(args.file, "FILE", "Inspect")))
-    warn_of([file], lambda _: iter(()))
-    if args.picture or args.video:
-        _render(file, args)
-    summary = summarize(file)
+    path, selection = one_file(args.file, "FILE", "Inspect"), selection_of(args)
+    if needs_import(path, selection) or selection.obs_keys or selection.num > 0:
+        selected = open_source(path, selection)
+        summary = summarize_data_set(selected)
+        if args.picture or args.video:
+            with one_episode(selected, args.episode) as file:
+                _render(file, 0, [path], args)
+    else:
+        file = select(scan(readable(path), selection.keys_map), selection.split, selection.episode_steps)
+        warn_of([file], lambda _: iter(()))
+        if args.picture or args.video:
+            _render(file, args.episode, [file.path, file.sidecar], args)
+        summary = summarize(file)
     print(json.dumps(summary, indent=2) if args.json else _as_text(summary))
 
 
-def _render(file: "DemoFile", args: argparse.Namespace) -> None:
+def _render(file: "DemoFile", index: int, inputs: list[Any], args: argparse.Namespace) -> None:
     from pyrl.config.load import load_config
     from pyrl.demos import preview
     from pyrl.demos.convert import as_recorded
 
-    if not 0 <= args.episode < len(file.episodes):
-        raise InputError(f"--episode is {args.episode}, but {file.path} has 0 to {len(file.episodes) - 1}.")
-    episode = file.episodes[args.episode]
+    if not 0 <= index < len(file.episodes):
+        raise InputError(f"--episode is {index}, but {file.path} has 0 to {len(file.episodes) - 1}.")
+    episode = file.episodes[index]
 
     def frames(steps: Any) -> Any:
         if args.config is None and preview.shows_itself(file):
@@ -208,7 +244,7 @@ def _render(file: "DemoFile", args: argparse.Namespace) -> None:
             yield from preview.simulated_frames(file, episode, states[list(steps)], setup)
 
     env_cfg = args.config and load_config(args.config, args.cfg_options).get("env_cfg")
-    inputs, settings = [file.path, file.sidecar], [args.episode, env_cfg or args.cfg_options]
+    settings = [args.episode, env_cfg or args.cfg_options]
     with ExitStack() as guards:
         for path, suffixes in ((args.picture, (".png", ".jpg")), (args.video, (".mp4",))):
             if path:
@@ -229,6 +265,15 @@ def _as_text(summary: dict[str, Any]) -> str:
 
     lengths, successes = summary["lengths"], summary["successes"]
     sizes = (format_bytes(summary[key]) for key in ("file_bytes", "memory_bytes"))
+    texts = summary["instructions"]
+    optional = {
+        "instructions": texts and f"{len(texts):,}, such as {texts[0]!r:.100}",
+        "rate": summary["fps"] and f"{summary['fps']:g} Hz",
+        "splits": ", ".join(
+            f"{name} (shown)" if name == summary.get("split") else name for name in summary["splits"]
+        ),
+        "other entries": ", ".join(summary.get("other_entries", ())),
+    }
     rows = {
         "file": summary["path"],
         "layout": summary["layout"] + (f" ({summary['origin']})" if summary["origin"] else ""),
@@ -240,6 +285,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         "steps": f"{summary['steps']:,} ({lengths['min']} to {lengths['max']}, mean {lengths['mean']:.1f})",
         "actions": shape(summary["actions"]),
         **({f"obs/{key}": shape(entry) for key, entry in summary["obs"].items()} or {"obs": "none"}),
+        **{name: text for name, text in optional.items() if text},
         "states": "yes" if summary["has_states"] else "no",
         "size": "{} on disk, {} in memory".format(*sizes),
     }

@@ -28,6 +28,7 @@ _TEXT_KEYS = (
     "keys",
     "keys_map",
     "obs_keys",
+    "split",
     "param_cfg",
 )
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -27,8 +27,9 @@ from pyrl.config.schema import (
     within,
 )
 from pyrl.data.demo_set import DemoOrder, DemoSet
-from pyrl.data.formats.contents import DemoFile
-from pyrl.data.formats.scanning import scan
+from pyrl.data.formats.contents import DemoFile, is_cached
+from pyrl.data.formats.data_set import Selection
+from pyrl.data.formats.scanning import scan, select
 from pyrl.errors import InputError, Problems, suggest
 from pyrl.registry import BUFFERS, entries, look_up
 from pyrl.spaces import EnvSpec
@@ -46,6 +47,7 @@ logger = logging.getLogger(__name__)
 STOCK_TYPE = "ReplayMemory"
 # The window when dynamic loading is asked for and no size is given.
 DEFAULT_WINDOW_BYTES = 10**9
+DEFAULT_HELD_OUT = 0.1
 # A read passes through temporary arrays, which must stay small beside the window.
 _READS_PER_WINDOW = 12
 # The rest of a budget in bytes is for those arrays, HDF5's own buffers and the index of episodes.
@@ -108,6 +110,12 @@ class BufferConfig(Section):
     num_samples: CountOrAll = -1
     keys: str | list[str] | None = None
     keys_map: Cfg | None = None
+    split: str | None = None
+    obs_keys: list[str] | None = None
+    episode_steps: PositiveCount | None = None
+    keep_last_step: bool = False
+    # The share of the episodes. None is `DEFAULT_HELD_OUT` in a run with no env, and otherwise 0.
+    held_out: Annotated[float, Interval(ge=0, lt=1)] | None = None
     allow_failed: bool = False
     dynamic_loading: bool | None = None
     cache_size: PositiveCount = 2048
@@ -189,7 +197,20 @@ class BufferConfig(Section):
         )
 
     def scan(self, path: Path) -> DemoFile:
-        return scan(path, self.keys_map)
+        # What pyrl made for its cache has the new names already, and only the chosen episodes.
+        return (
+            scan(path)
+            if is_cached(path)
+            else select(scan(path, self.keys_map), self.split, self.episode_steps)
+        )
+
+    def selection(self, obs_keys: Iterable[str] | None = None) -> Selection:
+        """What is imported of a data set. `obs_keys` are those in use, where that is known."""
+        keys = self.obs_keys if obs_keys is None else obs_keys
+        chosen = None if keys is None else tuple(keys)
+        return Selection(
+            self.split, self.keys_map or {}, chosen, self.num_samples, self.episode_steps, self.keep_last_step
+        )
 
     def window_bytes(self, files: Sequence[Path], spec: EnvSpec, sample_spec: "SampleSpec") -> int:
         """The most memory that one rank's stream of these files holds."""
@@ -209,12 +230,17 @@ class BufferConfig(Section):
         world_size: int = 1,
         seed: int = 0,
         device: "torch.device | str" = "cpu",
+        held_out: bool = False,
     ) -> "DemoStream":
         """Stream files that `prepare_demos` has checked. All ranks must be given the same seed."""
         from pyrl.data.demo_stream import DemoStream
 
         demos = self._demo_set(files, spec, sample_spec)
         window = self._window_steps(demos)
+        if demos.count_held_out(self.held_out):
+            # The two streams share the window.
+            whole, demos = demos.steps, demos.part(self.held_out, held_out)
+            window = max(2, window * demos.steps // whole)
         shuffled = not self.sampling.no_random
         order = DemoOrder(
             demos.lengths,
@@ -226,7 +252,8 @@ class BufferConfig(Section):
             shuffle_steps=shuffled,
         )
         logger.info(
-            "Demonstrations: %s steps in %s episodes; this rank %s %s of them in %s.",
+            "%s: %s steps in %s episodes; this rank %s %s of them in %s.",
+            "Held out" if held_out else "Demonstrations",
             *(f"{demos.steps:,}", f"{len(demos.lengths):,}", "holds" if order.resident else "streams"),
             *(f"{order.steps:,}", format_bytes(min(window, order.steps) * demos.step_bytes)),
         )
@@ -234,6 +261,11 @@ class BufferConfig(Section):
         if window < demos.steps:
             read_size = max(1, min(read_size, window // _READS_PER_WINDOW))
         return DemoStream(demos, order, read_size=read_size, background=not self.synchronized, device=device)
+
+    def holds_out(self, files: Sequence[Path], spec: EnvSpec, sample_spec: "SampleSpec") -> bool:
+        return (
+            bool(self.held_out) and self._demo_set(files, spec, sample_spec).count_held_out(self.held_out) > 0
+        )
 
     def _demo_set(self, files: Sequence[Path], spec: EnvSpec, sample_spec: "SampleSpec") -> DemoSet:
         # With `augment`, num_samples has already chosen the episodes that were retraced.

@@ -1,5 +1,6 @@
 """The episodes that a run learns from: the order in which a rank sees their steps, and how they are read."""
 
+import copy
 import hashlib
 import math
 import mmap
@@ -159,7 +160,8 @@ class DemoSet:
         for file in files:
             for episode, length in _first_steps(file, per_file):
                 # A file that lacks an episode's last observation cannot give its last transition.
-                length = min(length, episode.length - (self._with_next and file.successor is None))
+                is_cut = file.successor is None and not episode.ends_itself
+                length = min(length, episode.length - (self._with_next and is_cut))
                 if length:
                     self._episodes.append((file, episode))
                     self.lengths.append(length)
@@ -188,6 +190,20 @@ class DemoSet:
         """The same for the same episodes, wherever their files have been moved."""
         parts = [(file.path.name, e.group, e.first_row, e.seed) for file, e in self._episodes]
         return hashlib.blake2b(repr((parts, self.lengths)).encode(), digest_size=8).hexdigest()
+
+    def count_held_out(self, share: float | None) -> int:
+        """At least one episode is held out, and at least one is not."""
+        return min(max(1, round(share * len(self.lengths))), len(self.lengths) - 1) if share else 0
+
+    def part(self, share: float | None, held_out: bool) -> "DemoSet":
+        """Runs of any seed hold out the same episodes, so that their losses can be compared."""
+        # Not NumPy's permutation, which a new version of it may change.
+        order = sorted(range(len(self.lengths)), key=lambda n: hashlib.blake2b(str(n).encode()).digest())
+        count, part = self.count_held_out(share), copy.copy(self)
+        kept = sorted(order[:count] if held_out else order[count:])
+        part._episodes, part.lengths = [self._episodes[n] for n in kept], [self.lengths[n] for n in kept]
+        part.steps = sum(part.lengths)
+        return part
 
     def read(self, segments: Sequence[Segment], read_size: int, cancelled: threading.Event) -> Block:
         """Read `read_size` steps at a time. Once `cancelled` is set, the block comes back unfinished."""

@@ -84,6 +84,17 @@ class DemoStream:
             logger.info("The demonstrations or the number of ranks have changed, so a new pass begins.")
             self._seek(0)
 
+    def rewind(self) -> None:
+        """Serve the same samples again."""
+        if self._order.resident and self._block is not None:
+            self._served = self._number = self._offset = 0
+            self._serving = self._order.serving_order(0)
+            if self._uploader:
+                self._uploader.clear()
+        elif self._served:
+            self._drop_window()
+            self._seek(0)
+
     def close(self) -> None:
         self._drop_window()
         self._reader.shutdown()

@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from pyrl.config.schema import format_bytes
-from pyrl.data.formats.agreement import MUST_AGREE, SHOULD_AGREE, differences, known_identity, warn_of
+from pyrl.data.formats.agreement import (
+    MUST_AGREE,
+    SHOULD_AGREE,
+    differences,
+    known_identity,
+    warn_of,
+    widest_bounds,
+)
 from pyrl.data.formats.contents import DemoFile, Layout
 from pyrl.data.formats.reading import open_scanned
 from pyrl.data.formats.scanning import scan
@@ -55,7 +62,7 @@ def merge(
             text = json.dumps(_joined_sidecar(files, order), indent=2)
             writing.enter_context(atomic_path(companion)).write_text(text, encoding="utf-8")
         joined = writing.enter_context(create_hdf5(output))
-        write_header(joined, first.spec, origin)
+        write_header(joined, first.spec and widest_bounds(first.spec, files), origin, first.fps)
         by_path = {file.path: file for file in files}
         for path, numbered in groupby(enumerate(episodes), key=lambda item: item[1][0].path):
             with open_scanned(by_path[path]) as source:

@@ -79,8 +79,6 @@ class Parts:
         self._folder = folder
         self._output = output
         self._bytes = 0
-        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
-            leftover.unlink()
         self._parts_at_start = len(list(folder.glob("[0-9]*")))
         if self._parts_at_start:
             logger.info("Carrying on with %s: %d episodes are done.", output, self._parts_at_start)
@@ -156,14 +154,43 @@ class Parts:
         needed = each * (remaining - max(0, ahead)) * _SPARE_ROOM
         free = shutil.disk_usage(self._folder).free
         if needed > free:
-            raise RunError(
-                f"{self._output} will take about {whole}, but its disk has only {format_bytes(free)} free. "
-                "Free some space and run the command again to carry on, or write to another disk."
-            )
+            raise _no_room(self._output, self._bytes + each * remaining, free)
+
+
+class Room:
+    """Estimates the size of an output from its first episodes, and stops the work if the disk is too small."""
+
+    def __init__(self, output: Path, folder: Path, total: int, done_before: int) -> None:
+        self._output, self._folder, self._total, self._done_before = output, folder, total, done_before
+        self._done = self._bytes = 0
+
+    def after(self, size: int, copies: int = 1) -> bool:
+        """Count an episode. Returns whether there is room for so many copies of those to come."""
+        self._done, self._bytes = self._done + 1, self._bytes + size
+        if self._done < _EPISODES_FOR_AN_ESTIMATE:
+            return True
+        each = self._bytes / self._done
+        needed = each * (self._total - max(self._done, self._done_before)) * _SPARE_ROOM
+        if needed > (free := shutil.disk_usage(self._folder).free):
+            raise _no_room(self._output, each * self._total, free)
+        return copies * each * (self._total - self._done) * _SPARE_ROOM <= free
+
+
+def _no_room(output: Path, size: float, free: int) -> RunError:
+    return RunError(
+        f"{output} will take about {format_bytes(size)}, but its disk has only {format_bytes(free)} free. "
+        "Free some space and run the command again to carry on, or write to another disk."
+    )
 
 
 @contextmanager
 def parts_for(output: Path, fingerprint: str) -> Iterator[Parts]:
+    with parts_folder(output, fingerprint) as folder:
+        yield Parts(folder, output)
+
+
+@contextmanager
+def parts_folder(output: Path, fingerprint: str) -> Iterator[Path]:
     """The parts stay after an interruption, for a later attempt with the same `fingerprint`."""
     root = output.with_name(f".{output.name}.parts")
     folder = root / fingerprint
@@ -178,8 +205,10 @@ def parts_for(output: Path, fingerprint: str) -> Iterator[Parts]:
             f"Another process is writing {output}. Wait for it, or choose another name."
         ) from None
     with lock:
+        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+            leftover.unlink()
         try:
-            yield Parts(folder, output)
+            yield folder
         except InputError:
             # A mistyped second attempt must not cost an interrupted one its parts.
             others = any(path.is_dir() and path != folder for path in root.iterdir())

@@ -19,8 +19,10 @@ from pyrl.data.formats.agreement import (
     mismatches,
     warn_of,
     warn_of_repeats,
+    widest_bounds,
+    with_bounds,
 )
-from pyrl.data.formats.contents import DemoFile
+from pyrl.data.formats.contents import DemoFile, is_cached
 from pyrl.data.formats.layouts import column_name
 from pyrl.data.formats.reading import EpisodeReader, open_scanned, require_unchanged
 from pyrl.data.formats.scanning import scan
@@ -37,10 +39,11 @@ from pyrl.demos.augment import (
 from pyrl.demos.cache import cache_path, is_made, make_once, source_of
 from pyrl.demos.convert import Conversion, check_convertible, conversion_hash, convert, replay_doubts
 from pyrl.demos.from_minari import awaits_translation, readable
+from pyrl.demos.importing import cached_import, import_data_set, needs_import, open_source, processes_for
 from pyrl.demos.multitask import prepare_tasks
 from pyrl.demos.parts import settings_hash
 from pyrl.demos.record import cached_raw_file, record_ready, with_defaults
-from pyrl.errors import InputError, Problems
+from pyrl.errors import InputError, Problems, suggest
 from pyrl.sim.demo_starts import StartStates
 from pyrl.sim.experts.base import find_expert
 from pyrl.sim.vec.setup import WorkerSetup
@@ -53,7 +56,6 @@ logger = logging.getLogger(__name__)
 
 # A set with more observations than this is checked only as it is streamed.
 _READ_IN_ADVANCE_BYTES = 32 * 10**6
-_MAX_GUESSED_CHOICES = 100_000
 
 
 def prepare_demos(
@@ -77,7 +79,9 @@ def prepare_demos(
         one_task = partial(
             prepare_demos, sample_spec=sample_spec, key=key, num_procs=num_procs, dry_run=dry_run
         )
-        scanned = [section.scan(readable(path)) for path in named] if named else None
+        wanted = sample_spec.narrow(spec)
+        ready = [_ready(path, section, wanted, fields, num_procs, False) for path in named or ()]
+        scanned = [section.scan(path) for path in ready if path] or None
         paths = prepare_tasks(section, scanned, setup, spec, one_task, dry_run)
         for path in paths:
             check_agreement(section.scan(path), spec, fields)
@@ -91,11 +95,13 @@ def prepare_demos(
         require_retracing(setup.env_cfg["env_name"])
     if section.buffer_filenames is not None:
         named = find_files(section.buffer_filenames, f"{key}.buffer_filenames")
-        paths = _from_files(named, section, setup, spec, fields, key, num_procs, dry_run)
+        paths = _from_files(named, section, setup, spec, sample_spec, key, num_procs, dry_run)
     elif recording is not None and setup is not None and spec is not None:
         if recording.expert == "planner" or section.augment is not None:
             raw = cached_raw_file(setup, recording, num_procs, dry_run)
-            paths = _from_files([raw] if raw else [], section, setup, spec, fields, key, num_procs, dry_run)
+            paths = _from_files(
+                [raw] if raw else [], section, setup, spec, sample_spec, key, num_procs, dry_run
+            )
         else:
             paths = _from_expert(recording, setup, spec, fields, num_procs, dry_run)
     else:
@@ -112,6 +118,39 @@ def prepare_demos(
 def spec_from_demos(files: Sequence[Path], keys_map: Mapping[str, str] | None = None) -> EnvSpec:
     """The spec of an environment that is not at hand, from the observations and actions of its files."""
     return _spec_of([scan(readable(path), keys_map) for path in files])
+
+
+def spec_without_env(section: BufferConfig, key: str, agent_keys: Sequence[str] | None) -> EnvSpec:
+    """What a run with no env checks its networks against, before anything long is done.
+
+    The action bounds of a set that is not yet imported are -1 and 1, until `widest_bounds` has seen its import.
+    """
+    paths = find_files(section.buffer_filenames or [], f"{key}.buffer_filenames")
+    selection, specs, files = section.selection(section.obs_keys or agent_keys), [], []
+    for path in paths:
+        if not needs_import(path, selection):
+            files.append(section.scan(readable(path)))
+            continue
+        selected = open_source(path, selection, quietly=True)
+        if not selected.obs:
+            raise InputError(f"{path} has no observations. Name the entries that are, in {key}.obs_keys.")
+        cached = cached_import(selected)
+        # The number of discrete choices shapes the network, and only the data can tell it.
+        if not selected.action.shape and not is_made(cached):
+            make_once(cached, partial(import_data_set, selected, num_procs=1))
+        if is_made(cached):
+            files.append(scan(cached))
+        else:
+            specs.append(selected.spec())
+    spec = _spec_of(files) if files else specs[0]
+    for name in section.obs_keys or ():
+        if name not in spec.obs:
+            raise InputError(
+                f"{key}.obs_keys names {name!r}, which {paths[0]} lacks. {suggest(name, spec.obs)}"
+            )
+    return replace(
+        spec, obs={k: entry for k, entry in spec.obs.items() if k in (section.obs_keys or spec.obs)}
+    )
 
 
 def read_start_states(files: Sequence[Path]) -> list[StartStates]:
@@ -166,25 +205,26 @@ def _from_files(
     section: BufferConfig,
     setup: WorkerSetup | None,
     spec: EnvSpec | None,
-    fields: tuple[str, ...],
+    sample_spec: "SampleSpec",
     key: str,
     num_procs: int,
     dry_run: bool,
 ) -> list[Path]:
-    problems = Problems()
+    problems, fields = Problems(), sample_spec.fields
     files = []
     for path in paths:
         with problems.gather():
-            if dry_run and awaits_translation(path):
-                logger.info("Training would translate the Minari data set in %s.", path.parent)
-            else:
-                files.append(section.scan(readable(path)))
+            if ready_path := _ready(
+                path, section, spec and sample_spec.narrow(spec), fields, num_procs, dry_run
+            ):
+                files.append(section.scan(ready_path))
     problems.raise_if_any()
     if not files:
         return []
     if not section.allow_failed:
         check_success(files, f"Name other files, or set {key}.allow_failed=True to learn from failures.")
-    spec = spec or _spec_of(files)
+    spec = widest_bounds(spec, files) if spec and not setup else spec or _spec_of(files)
+    wanted = sample_spec.narrow(spec)
     _mention_idle_renames(section, files, key)
     if setup is not None and section.augment is not None:
         return _retraced(files, section, setup, spec, fields, num_procs, dry_run)
@@ -196,9 +236,9 @@ def _from_files(
             if file.path in raw_paths:
                 check_convertible(file, spec.identity)
             else:
-                check_agreement(file, spec, fields)
-                if steps * spec.obs_nbytes <= _READ_IN_ADVANCE_BYTES:
-                    _read_observations(file, spec)
+                check_agreement(file, wanted, fields)
+                if steps * wanted.obs_nbytes <= _READ_IN_ADVANCE_BYTES:
+                    _read_observations(file, wanted)
     problems.raise_if_any()
     warn_of(
         [file for file in files if file.path not in raw_paths],
@@ -222,6 +262,32 @@ def _from_files(
     require_unchanged({file.path: file.stamp for file in files})
     # A shell's pattern may name both a raw file and its conversion.
     return list({ready[f.path].resolve(): ready[f.path] for f in files if f.path in ready}.values())
+
+
+def _ready(
+    path: Path,
+    section: BufferConfig,
+    spec: EnvSpec | None,
+    fields: tuple[str, ...],
+    num_procs: int,
+    dry_run: bool,
+) -> Path | None:
+    """The file itself, or its import or translation. None if a dry run would have had to make that."""
+    if dry_run and awaits_translation(path):
+        logger.info("Training would translate the Minari data set in %s.", path.parent)
+        return None
+    if not needs_import(path, selection := section.selection(spec and spec.obs)):
+        return readable(path)
+    selected = open_source(path, selection)
+    if spec is not None and (reasons := mismatches(selected.describe(), spec, fields)):
+        raise InputError(f"{path} does not fit this run: {reasons[0]}. Change the config, or its keys_map.")
+    cached = cached_import(selected)
+    if dry_run and not is_made(cached):
+        logger.info("Training would import %s into %s.", path, cached)
+        return None
+    return make_once(
+        cached, lambda output: import_data_set(selected, output, processes_for(selected, num_procs))
+    )
 
 
 def _retraced(
@@ -272,7 +338,8 @@ def _doubts(file: DemoFile, setup: WorkerSetup | None, spec: EnvSpec, fields: tu
             f"is used whole: {failed} of its {len(file.episodes)} episodes failed, and are learned from too.",
         )
     if "next_obs" in fields and file.successor is None:
-        yield "next_obs", "has no next_obs, so the last step of each episode is left out."
+        but = ", unless it is an ending" if any(episode.ends_itself for episode in file.episodes) else ""
+        yield "next_obs", f"has no next_obs, so the last step of each episode is left out{but}."
     env_cfg, neutral = setup.env_cfg if setup else {}, {"reward_scale": 1, "use_cost": False}
     changed = [f"{key}={env_cfg[key]}" for key in neutral if env_cfg.get(key, neutral[key]) != neutral[key]]
     if changed and "rewards" in fields:
@@ -303,7 +370,7 @@ def _read_observations(file: DemoFile, spec: EnvSpec) -> None:
 def _spec_of(files: Sequence[DemoFile]) -> EnvSpec:
     first = files[0]
     if first.spec is not None:
-        return first.spec
+        return widest_bounds(first.spec, files)
     check_learnable(first, ())
     if not first.obs:
         if first.task is None:
@@ -326,17 +393,7 @@ def _spec_of(files: Sequence[DemoFile]) -> EnvSpec:
             f"{first.path} has actions of shape {first.action.shape}, where pyrl needs a vector."
         )
     largest = np.max([_largest_action(file) for file in files if file.action == first.action], axis=0)
-    spec = EnvSpec(dict(first.obs), identity=dict(first.identity))
-    if not first.action.shape:
-        if largest >= _MAX_GUESSED_CHOICES:
-            raise InputError(
-                f"{first.path} has discrete actions as large as {largest:g}, and without an env pyrl takes "
-                f"at most {_MAX_GUESSED_CHOICES:,} choices. Count them from 0, or give the config an env_cfg."
-            )
-        return replace(spec, num_choices=int(largest) + 1)
-    # ManiSkill and robomimic scale actions to [-1, 1]; anything else gets bounds that hold its data.
-    high = np.maximum(largest, 1.0)
-    return replace(spec, action_low=tuple((-high).tolist()), action_high=tuple(high.tolist()))
+    return with_bounds(EnvSpec(dict(first.obs), identity=dict(first.identity)), largest, first.path)
 
 
 def _largest_action(file: DemoFile) -> Array:
@@ -347,6 +404,7 @@ def _largest_action(file: DemoFile) -> Array:
 
 def _mention_idle_renames(section: BufferConfig, files: Sequence[DemoFile], key: str) -> None:
     paths = {path for file in files for path in file.episodes[0].columns.values()}
-    for old in section.keys_map or ():
+    # An import has spoken of those that it could not use.
+    for old in () if any(is_cached(file.path) for file in files) else section.keys_map or ():
         if all(column_name(path, {old: ""}) == column_name(path, {}) for path in paths):
             logger.info("%s.keys_map.%s has no effect: no episode has an entry of that name.", key, old)

@@ -22,7 +22,7 @@ from pyrl.config.schema import (
     invalid,
     key_path,
 )
-from pyrl.data.buffer_config import BufferConfig, StockBufferConfig
+from pyrl.data.buffer_config import DEFAULT_HELD_OUT, BufferConfig, StockBufferConfig
 from pyrl.engine.evaluator import EvalConfig
 from pyrl.engine.hooks.base import HookConfig, parse_hooks
 from pyrl.engine.hooks.curriculum import CurriculumConfig
@@ -156,6 +156,8 @@ def parse_config(
     if len(demos) > 1:
         problems.add(f"{' and '.join(demos)} both give demonstrations. Keep only {DEMO_KEY}.")
     parse("demos", StockBufferConfig.parse, demo_key, demos.get(demo_key))
+    if cfg.get("env_cfg") is None and "demos" in parts and parts["demos"].held_out is None:
+        parts["demos"] = parts["demos"].model_copy(update={"held_out": DEFAULT_HELD_OUT})
     parse("rollout", RolloutConfig.parse, "rollout_cfg", cfg.get("rollout_cfg"))
     if demo_key != "replay_cfg":
         # A rollout is stored by pyrl itself, so a user's class would never be built.
@@ -193,6 +195,9 @@ def check_for_training(config: RunConfig) -> None:
         )
     if runner == "on_policy" and replay and (replay.buffer_filenames or replay.record):
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {DEMO_KEY}.")
+    for key, section in {config.demo_key: config.demos, "replay_cfg": replay}.items():
+        if runner != "offline" and section and section.held_out:
+            problems.add(f"{key}.held_out is for offline agents, but the agent is {agent}. Remove it.")
     if train.curriculum_cfg and (runner == "offline" or config.demos is None):
         problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {DEMO_KEY}.")
     only_replays = getattr(config.agent, "demo_share", 0) and not getattr(

@@ -91,17 +91,18 @@ def _setups(cfg: Cfg, session: Session) -> tuple[tuple[WorkerSetup, WorkerSetup]
 def _spec_from_demos(cfg: Cfg) -> EnvSpec:
     from pyrl.compat.config import demo_sections
     from pyrl.data.buffer_config import StockBufferConfig
-    from pyrl.data.formats.search import find_files
-    from pyrl.demos.prepare import spec_from_demos
+    from pyrl.demos.prepare import spec_without_env
 
+    agent_cfg = cfg.get("agent_cfg")
+    agent_keys = agent_cfg.get("obs_keys") if isinstance(agent_cfg, dict) else None
+    # Anything but a list of names is left to the algorithm, whose key it is.
+    is_list = isinstance(agent_keys, (list, tuple)) and all(isinstance(name, str) for name in agent_keys)
     for key, section in demo_sections(cfg, is_offline=True).items():
         # The run's own parse of the section logs what there is to say of it.
         with muted():
             demos = StockBufferConfig.parse(section, key)
             if demos.buffer_filenames and cfg.get("eval_cfg") is None:
-                return spec_from_demos(
-                    find_files(demos.buffer_filenames, f"{key}.buffer_filenames"), demos.keys_map
-                )
+                return spec_without_env(demos, key, agent_keys if is_list and agent_keys else None)
     raise _env_is_missing()
 
 

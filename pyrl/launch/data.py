@@ -1,6 +1,7 @@
 """Readies the files that a job reads, and estimates the memory that it will take."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -8,6 +9,7 @@ import psutil
 from pyrl.config.schema import format_bytes
 from pyrl.data.batch import TRANSITION_FIELDS, SampleSpec
 from pyrl.data.buffer_config import BufferConfig
+from pyrl.data.formats.agreement import widest_bounds
 from pyrl.data.formats.contents import stamp
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.engine.job import DataFiles, Job
@@ -44,6 +46,14 @@ def prepare_data(job: Job, local_ranks: int, dry_run: bool) -> DataFiles:
         data.replay.extend(prepare(replay, SampleSpec(TRANSITION_FIELDS), "replay_cfg"))
     _estimate_memory(job, data.demos, local_ranks)
     return data
+
+
+def with_data(job: Job, data: DataFiles) -> Job:
+    """With no env, the action bounds come from the data, some of which may only now have been imported."""
+    demos, spec = job.config.demos, job.spec
+    if job.config.setup is None and demos is not None:
+        spec = widest_bounds(spec, [demos.scan(path) for path in data.demos])
+    return replace(job, spec=spec, data=data)
 
 
 def _estimate_memory(job: Job, demos: list[Path], local_ranks: int) -> None:

@@ -38,7 +38,7 @@ def report_idle_keys(job: Job, algorithm: Algorithm | None) -> None:
 
 def _schedule(config: RunConfig) -> None:
     runner, train = config.runner, config.train
-    if (train.n_eval or 0) > 0 and config.evaluation is None:
+    if (train.n_eval or 0) > 0 and config.evaluation is None and not (config.demos and config.demos.held_out):
         logger.warning("train_cfg.n_eval is set, but there is no eval_cfg, so nothing is evaluated.")
     if runner != "off_policy":
         because = "only an off-policy agent fills a replay buffer"
@@ -78,6 +78,8 @@ def _buffers(config: RunConfig) -> None:
     if replay and not (replay.buffer_filenames or replay.record):
         idle(*(f"replay_cfg.{key}" for key in replay.file_keys), because="this buffer reads no files")
     for key, section in {"replay_cfg": replay, config.demo_key: config.demos}.items():
+        if config.setup is not None:
+            idle(f"{key}.obs_keys", because="the entries that env_cfg observes are read")
         if section and section.buffer_filenames is not None:
             idle(f"{key}.record", because="buffer_filenames names the demonstrations")
         elif section and section.record:

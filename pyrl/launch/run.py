@@ -18,7 +18,7 @@ def run(source: ConfigSource, options: RunOptions) -> RunResult:
         # These need torch, which has loaded while the check built its envs.
         from pyrl.engine.job import Job
         from pyrl.launch.check_job import check_job, has_ended
-        from pyrl.launch.data import prepare_data
+        from pyrl.launch.data import prepare_data, with_data
         from pyrl.launch.ranks import run_ranks
         from pyrl.launch.work_dir import WorkDir
 
@@ -40,4 +40,4 @@ def run(source: ConfigSource, options: RunOptions) -> RunResult:
 
         folder, log_path = session.agree(lambda: work_dir.open(job), leader_only=True)
         session.log.write_to(log_path)
-        return run_ranks(replace(job, folder=folder, data=data), session)
+        return run_ranks(with_data(replace(job, folder=folder), data), session)

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from pyrl.data.formats.contents import DemoFile, Layout
 from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.errors import InputError, Problems
-from pyrl.spaces import TASK_ARGUMENTS, EnvSpec, task_arguments, with_unset_changes
+from pyrl.spaces import TASK_ARGUMENTS, Array, EnvSpec, task_arguments, with_unset_changes
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ MUST_AGREE = ("env_name", "control_mode", "obs_mode", "obs_frame", "n_points", "
 SHOULD_AGREE = ("camera_backend", "camera_cfgs", "extra_wrappers", "point_sampling", "vary", "versions")
 # The shapes show a mismatch of the others.
 _NOT_SHOWN_BY_SHAPES = ("env_name", "control_mode", "obs_frame")
+_MAX_GUESSED_CHOICES = 100_000
 # Each is a kind, which files may share, and the rest of a sentence that begins with the file's name.
 Doubts = Iterator[tuple[str, str]]
 _SAME_AS: dict[str, dict[Any, Any]] = {"obs_frame": {"world": "base"}, "n_goal_points": {-1: 0}}
@@ -39,6 +41,32 @@ def differences(found: Mapping[str, Any], wanted: Mapping[str, Any], keys: Itera
 def known_identity(file: DemoFile) -> dict[str, Any]:
     """Another tool's file says nothing of wrappers, whether or not it had any."""
     return with_unset_changes(file.identity) if file.layout is Layout.PYRL else file.identity
+
+
+def widest_bounds(spec: EnvSpec, files: Sequence[DemoFile]) -> EnvSpec:
+    """An imported file's action bounds hold its own actions, and perhaps not those of the others."""
+    specs = [file.spec for file in files if file.spec and file.spec.action == spec.action]
+    if "env_name" in spec.identity or not specs:
+        return spec
+    if spec.num_choices is not None:
+        return replace(spec, num_choices=max(each.num_choices or 0 for each in (spec, *specs)))
+    low = np.min([each.action_low for each in (spec, *specs)], axis=0)
+    high = np.max([each.action_high for each in (spec, *specs)], axis=0)
+    return replace(spec, action_low=tuple(low.tolist()), action_high=tuple(high.tolist()))
+
+
+def with_bounds(spec: EnvSpec, largest: Array, path: Path) -> EnvSpec:
+    """For an env that is not at hand, from the largest absolute value in each column of its actions."""
+    if not largest.shape:
+        if largest >= _MAX_GUESSED_CHOICES:
+            raise InputError(
+                f"{path} has discrete actions as large as {largest:g}, and without an env pyrl takes "
+                f"at most {_MAX_GUESSED_CHOICES:,} choices. Count them from 0, or give the config an env_cfg."
+            )
+        return replace(spec, num_choices=int(largest) + 1)
+    # ManiSkill and robomimic scale actions to [-1, 1]; anything else gets bounds that hold its data.
+    high = np.maximum(largest, 1.0)
+    return replace(spec, action_low=tuple((-high).tolist()), action_high=tuple(high.tolist()))
 
 
 def mismatches(file: DemoFile, spec: EnvSpec, fields: Iterable[str]) -> list[str]:
@@ -83,8 +111,8 @@ def check_learnable(file: DemoFile, fields: Iterable[str]) -> None:
         )
     if file.layout is Layout.D4RL and file.obs and "next_obs" in set(fields) - file.fields:
         raise InputError(
-            f"{file.path} is a D4RL table without next_observations, which this agent needs. Add them, as "
-            "d4rl.qlearning_dataset does."
+            f"{file.path} is a D4RL table with neither next_observations nor timeouts, so its episodes cannot "
+            "be told apart. Give the task's step limit beside buffer_filenames, as in episode_steps=1000."
         )
 
 

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,10 @@ class Layout(enum.Enum):
     ROBOMIMIC = "robomimic"
     MINARI = "Minari"
     D4RL = "D4RL"
+    LEROBOT = "LeRobot"
+    RLDS = "RLDS"
+    CALVIN = "CALVIN"
+    ZARR = "zarr"
 
     @property
     def is_raw(self) -> bool:
@@ -49,6 +53,10 @@ class EpisodeEntry:
     last_flags: Mapping[str, bool] = field(default_factory=dict)
     # Of the actions, to know the episode again in another file.
     checksum: int = 0
+    # Each text under the step from which it holds.
+    instructions: Mapping[int, str] = field(default_factory=dict)
+    # The last step is an ending, so it needs no next observation. Only noted where that one is lacking.
+    ends_itself: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,10 @@ class DemoFile:
     unlisted: int = 0
     # The `stamp` of the file that was scanned, for which alone this description holds.
     stamp: tuple[int, ...] = ()
+    # Steps a second.
+    fps: float | None = None
+    # The groups in each.
+    splits: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -108,6 +120,7 @@ def summarize(file: DemoFile) -> dict[str, Any]:
     successes = outcomes.count(True) if any(outcome is not None for outcome in outcomes) else None
     identity = dict(file.identity)
     identity.pop("env_name", None)
+    texts = dict.fromkeys(text for episode in file.episodes for text in episode.instructions.values() if text)
     if not identity.get(TASK_ARGUMENTS):
         identity.pop(TASK_ARGUMENTS, None)
     return {
@@ -125,6 +138,9 @@ def summarize(file: DemoFile) -> dict[str, Any]:
         "obs": {key: asdict(entry) for key, entry in file.obs.items()},
         "actions": asdict(file.action),
         "fields": sorted(file.fields),
+        "instructions": list(texts),
+        "fps": file.fps,
+        "splits": list(file.splits),
         "has_states": any(name.startswith("env_") for name in file.episodes[0].columns),
         "file_bytes": file.path.stat().st_size,
         "memory_bytes": sum(lengths) * sum(entry.nbytes for entry in (*file.obs.values(), file.action)),

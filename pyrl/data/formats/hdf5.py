@@ -1,6 +1,7 @@
 """Opens HDF5 files that anyone may have made, and vets what they declare before any of it is read."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import h5py
 import numpy as np
 
 from pyrl.config.schema import format_bytes
+from pyrl.data.formats.contents import Layout
 from pyrl.errors import InputError
 
 MAX_ROWS = 10**8
@@ -24,12 +26,12 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository."
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
-# What marks a data set's folder, for each format that is not read.
-_OTHER_FORMATS = {
-    "LeRobot": ("meta/info.json",),
-    "RLDS": ("dataset_info.json", "*/dataset_info.json", "*/*/dataset_info.json"),
-    "CALVIN": ("ep_start_end_ids.npy", "*/ep_start_end_ids.npy"),
-    "zarr": (".zgroup", "*/.zgroup", "zarr.json"),
+# What marks the folder of a data set that is not HDF5.
+DATA_SET_MARKS = {
+    Layout.LEROBOT: ("meta/info.json", "meta/episodes.jsonl", "meta/tasks.parquet"),
+    Layout.RLDS: ("dataset_info.json",),
+    Layout.CALVIN: tuple(f"{split}ep_start_end_ids.npy" for split in ("", "training/", "validation/")),
+    Layout.ZARR: (".zgroup", "zarr.json", "meta/episode_ends"),
 }
 
 
@@ -79,14 +81,13 @@ def list_arrays(file: h5py.File) -> list[Stored]:
 
 
 def other_format(path: Path) -> str | None:
-    """If `path` is a data set in a format that is not read, or a part of one, the rest of a refusal."""
-    for name, marks in _OTHER_FORMATS.items():
-        is_set = any(any(path.glob(mark)) for mark in marks)
-        if is_set or any((folder / marks[0]).exists() for folder in path.absolute().parents[:3]):
-            return (
-                f"{'holds' if is_set else 'is part of'} {name} data, and pyrl does not read that format. "
-                "Write its episodes to an .h5 file, as traj_<i>/obs and traj_<i>/actions."
-            )
+    """If `path` is a data set that is not HDF5, or a part of one, the rest of a refusal."""
+    for folder in (path, *path.absolute().parents[:4]):
+        for layout, marks in DATA_SET_MARKS.items():
+            if any(os.path.lexists(folder / mark) for mark in marks):
+                if folder is path:
+                    return f"holds {layout.value} data. Import it first: `pyrl demos convert {path} OUT.h5`."
+                return f"is part of {layout.value} data. Name the set's folder, {folder}."
     return None
 
 
@@ -160,4 +161,4 @@ def _why_unreadable(path: Path, error: OSError) -> str:
         return "is not an HDF5 file, but a web page that a download saved in its place. Download it again."
     if (head.startswith(_ARCHIVES) and path.suffix != ".npz") or head[257:262] == b"ustar":
         return "is not an HDF5 file, but an archive. Unpack it, and name the .h5 file inside."
-    return "is not an HDF5 file, and pyrl reads demonstrations from no other kind. Name or write an .h5 file."
+    return "is not an HDF5 file. Name an .h5 file, or the folder of a LeRobot, RLDS, CALVIN or zarr data set."

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _SYNONYMS = {
 _SUCCESS_MARK = re.compile(r"(infos?/)?(is_success|success(es)?|goal_achieved)")
 _OBSERVATIONS = ("obs", "next_obs", "final_obs")
 _RECORDER_ONLY = {"env_states", "env_init_state"}
+_MAX_MASK_BYTES = 10**8
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ def column_name(path: str, renames: Mapping[str, str]) -> str:
     head = _SYNONYMS.get(head, head)
     if head in _OBSERVATIONS and not slash:
         return f"{head}/{STATE}"
+    if head in _OBSERVATIONS:
+        rest = renames.get(rest, rest)
     return "success" if _SUCCESS_MARK.fullmatch(head + slash + rest) else head + slash + rest
 
 
@@ -141,8 +145,20 @@ def _outline_ours(path: Path, file: h5py.File, groups: Mapping[str, Columns]) ->
         if not isinstance(arguments, (dict, type(None))):
             raise InputError(f"{path}: the {TASK_ARGUMENTS} of {name} are damaged. Convert it again.")
         episodes.append(replace(_bare(file, name), reset_options=options, arguments=arguments))
+        episodes[-1].instructions.update(_instructions(path, file, name))
+    fps = file.attrs.get("fps")
     details = {"spec": spec, "identity": identity, "task": identity.get("env_name")}
+    details["fps"] = float(fps) if isinstance(fps, np.floating) and 0 < fps < np.inf else None
     return Outline(Layout.PYRL, episodes, details)
+
+
+def _instructions(path: Path, file: h5py.File, group: str) -> dict[int, str]:
+    if (first := _attribute(file, group, "instruction")) is None:
+        return {}
+    where = f"{path}: {group}'s later_instructions"
+    later = parse_json(_attribute(file, group, "later_instructions") or "{}", where)
+    texts = {0: str(first)} if str(first) else {}
+    return texts | {int(step): str(text) for step, text in later.items() if re.fullmatch("[0-9]{1,9}", step)}
 
 
 def _outline_recording(path: Path, json_path: Path, groups: Mapping[str, Columns]) -> Outline:
@@ -175,9 +191,27 @@ def _outline_recording(path: Path, json_path: Path, groups: Mapping[str, Columns
 
 def _outline_robomimic(path: Path, file: h5py.File, groups: Mapping[str, Columns]) -> Outline:
     arguments = parse_json(file["data"].attrs.get("env_args", "{}"), f"{path}: the attribute 'env_args'")
+    episodes = [_bare(file, name) for name in groups]
+    for episode in episodes:
+        # It is optional, and tools put anything there.
+        with suppress(InputError):
+            text = parse_json(_attribute(file, episode.group, "ep_meta") or "{}", "").get("lang")
+            episode.instructions.update({0: text} if text and isinstance(text, str) else {})
+    masks = file["mask"].items() if isinstance(file.get("mask"), h5py.Group) else ()
+    splits = {
+        name: {f"data/{demo}" for demo in mask.asstr(errors="replace")[()]}
+        for name, mask in masks
+        if _lists_names(mask)
+    }
     # Its task names are robosuite's and not Gymnasium ids, so they are shown but not compared.
-    return Outline(
-        Layout.ROBOMIMIC, [_bare(file, name) for name in groups], {"task": arguments.get("env_name")}
+    return Outline(Layout.ROBOMIMIC, episodes, {"task": arguments.get("env_name"), "splits": splits})
+
+
+def _lists_names(mask: Any) -> bool:
+    if not isinstance(mask, h5py.Dataset) or mask.is_virtual or mask.external:
+        return False
+    return (
+        mask.ndim == 1 and h5py.check_string_dtype(mask.dtype) is not None and mask.nbytes <= _MAX_MASK_BYTES
     )
 
 

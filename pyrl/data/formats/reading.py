@@ -96,7 +96,13 @@ class EpisodeReader:
         """The observation that `step` led to, in a file that has no column "next_obs"."""
         if step + 1 == self.episode.length and self.file.successor == "final_obs":
             return self.rows(f"final_obs/{key}", dtype, 0, 1)[0]
+        if step + 1 == self.episode.length and self.episode.ends_itself:
+            # Nothing is bootstrapped from what follows an ending, so any observation will do.
+            return self.rows(f"obs/{key}", dtype, step, step + 1)[0]
         return self.rows(f"obs/{key}", dtype, step + 1, step + 2)[0]
+
+    def has_reset_row(self, name: str) -> bool:
+        return self._open(name).shape[0] > self.episode.length
 
     def whole(self, obs: Mapping[str, ArraySpec]) -> Episode:
         """Without the simulator's states. `obs` lacks its last row if the file does."""
@@ -125,6 +131,7 @@ class EpisodeReader:
             success=success,
             executed_actions=column("executed_actions", self.file.action.dtype),
             seed=entry.seed,
+            instructions=entry.instructions,
         )
 
     def states(self) -> Array | None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from pyrl.config.schema import format_bytes
 from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout, stamp
+from pyrl.data.formats.data_set import no_such_split
 from pyrl.data.formats.hdf5 import Stored, list_arrays, open_hdf5
 from pyrl.data.formats.layouts import Columns, group_columns, outline
 from pyrl.data.formats.sidecar import ListedEpisode, sidecar_path
@@ -35,6 +36,29 @@ def scan(path: Path, renames: Mapping[str, str] | None = None, sidecar: Path | N
     """Describe a file, or raise an InputError. `renames` maps the file's top-level names to ours."""
     sidecar = sidecar or sidecar_path(path)
     return _scan(path, sidecar, tuple((renames or {}).items()), (stamp(path), stamp(sidecar)))
+
+
+def select(file: DemoFile, split: str | None, episode_steps: int | None) -> DemoFile:
+    """Only the episodes of a split, and those of a D4RL table cut at its task's step limit."""
+    if split is not None:
+        if split not in file.splits:
+            raise no_such_split(file.path, split, file.splits)
+        file = replace(file, episodes=tuple(e for e in file.episodes if e.group in file.splits[split]))
+        if not file.episodes:
+            raise InputError(f"{file.path}: mask/{split} names none of its episodes. Choose another split.")
+    if episode_steps is None or file.layout is not Layout.D4RL:
+        return file
+    episodes = tuple(
+        replace(
+            episode,
+            first_row=episode.first_row + start,
+            length=min(episode_steps, episode.length - start),
+            ends_itself=episode.ends_itself and start + episode_steps >= episode.length,
+        )
+        for episode in file.episodes
+        for start in range(0, episode.length, episode_steps)
+    )
+    return replace(file, episodes=episodes, fields=file.fields | {"next_obs"})
 
 
 # Checking, planning memory and streaming each ask about the same files.
@@ -63,8 +87,9 @@ def _scan(
     obs = {key: _as_read(key, array, first, found.layout) for key, array in _under("obs", first).items()}
     action = first["actions"]
     if obs:
-        # A D4RL table would lose every terminal step with the last rows, and may not mark its time limits.
-        fields |= {"obs"} if found.layout is Layout.D4RL and successor is None else {"obs", "next_obs"}
+        # Where a D4RL table marks no time limits, the next row may belong to another episode.
+        is_uncut = found.layout is Layout.D4RL and successor is None and "truncated" not in first
+        fields |= {"obs"} if is_uncut else {"obs", "next_obs"}
     return DemoFile(
         path=path,
         layout=found.layout,
@@ -198,12 +223,14 @@ def _entries(
         listed.reset_options,
         listed.arguments,
         listed.last_flags,
+        instructions=listed.instructions,
     )
     success = read("success")
     if success is not None:
         success = success[-steps:]
     # ManiSkill2-Learn keeps success as `dones`, so an episode without one may have failed or just been cut.
     dones = read("dones") if success is None and layout is Layout.MANISKILL2_LEARN else None
+    endings = read("dones") if layout in (Layout.D4RL, Layout.PYRL) and _successor(columns) is None else None
     ends = [steps]
     if listed.group == "/":
         flags = ("dones", "truncated") if layout is Layout.D4RL else ("episode_dones", "is_truncated")
@@ -211,6 +238,8 @@ def _entries(
     for start, stop in zip([0, *ends], ends, strict=False):
         checksum = zlib.crc32(arrays.get("executed_actions", arrays["actions"])[start:stop].tobytes())
         entry = replace(whole, first_row=start, length=stop - start, checksum=checksum)
+        if endings is not None and endings[stop - 1]:
+            entry = replace(entry, ends_itself=True)
         if success is not None:
             entry = replace(entry, success=bool(success[start:stop].any()))
         elif dones is not None and dones[start:stop].any():

@@ -11,6 +11,7 @@ from pyrl.config.schema import format_bytes
 from pyrl.data.formats.contents import is_cached
 from pyrl.data.formats.hdf5 import other_format
 from pyrl.data.formats.minari import METADATA, main_file
+from pyrl.data.formats.readers import format_of
 from pyrl.errors import InputError, Problems
 
 logger = logging.getLogger(__name__)
@@ -64,8 +65,13 @@ def _expand(name: str, where: str) -> list[Path]:
         )
     files = []
     for path in sorted(map(Path, matches), key=_natural_order):
-        if path.is_dir():
-            files += [_usable(each, where) if each.name != METADATA else each for each in _in_folder(path)]
+        if format_of(path):
+            files.append(path)
+        elif path.is_dir():
+            found = _in_folder(path)
+            files += [
+                each if each.name == METADATA or format_of(each) else _usable(each, where) for each in found
+            ]
         elif exists or path.suffix in _SUFFIXES:
             files.append(_usable(path, where))
     if files:
@@ -74,7 +80,11 @@ def _expand(name: str, where: str) -> list[Path]:
     cause = other_format(Path(matches[0]))
     raise InputError(
         f"{where} names {name}, "
-        + (f"which {cause}" if cause else "where there is no .h5 or .hdf5 file. Check the path.")
+        + (
+            f"which {cause}"
+            if cause
+            else "where there is no .h5 or .hdf5 file, and no data set. Check the path."
+        )
     )
 
 
@@ -109,17 +119,20 @@ def _in_folder(folder: Path) -> list[Path]:
     if (data_set := main_file(folder)) and data_set.name == METADATA:
         return [data_set]
     files: list[Path] = []
+    # Other tools' data sets count only where there is no HDF5 file, which may well be the import of one.
+    sets: list[Path] = []
     folders, seen = [folder], {folder.resolve()}
     for level in range(1, _MAX_LEVELS + 1):
         entries = [path for each in folders for path in each.glob("[!.]*")]
         files += [path for path in entries if path.suffix in _SUFFIXES and not os.path.isdir(path)]  # noqa: PTH112
+        sets += (found := [path for path in entries if format_of(path)])
         if level == 2 and not all(map(is_cached, files)):
             break
         # A link may lead back up.
-        below = {path.resolve(): path for path in sorted(entries) if os.path.isdir(path)}  # noqa: PTH112
+        below = {p.resolve(): p for p in sorted(set(entries) - set(found)) if os.path.isdir(p)}  # noqa: PTH112
         folders = [path for real, path in below.items() if real not in seen]
         seen |= below.keys()
-    return sorted(files, key=_natural_order)
+    return sorted(files if not all(map(is_cached, files)) else sets or files, key=_natural_order)
 
 
 def _usable(path: Path, where: str) -> Path:

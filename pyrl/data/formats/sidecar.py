@@ -25,6 +25,7 @@ class ListedEpisode:
     success: bool | None
     last_flags: dict[str, bool] = field(default_factory=dict)
     arguments: dict[str, Any] | None = None
+    instructions: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class Episode:
     reset_options: Mapping[str, Any] = field(default_factory=dict)
     # The names and widths of the parts of a ManiSkill3 state.
     state_parts: Mapping[str, int] = field(default_factory=dict)
+    # Each text under the step from which it holds.
+    instructions: Mapping[int, str] = field(default_factory=dict)
 
 
 class _ErrorKeepingFile(io.FileIO):
@@ -90,9 +93,11 @@ def write_demos(path: Path, spec: EnvSpec, episodes: Iterable[Episode], origin: 
             write_episode(file.create_group(f"traj_{number}"), episode)
 
 
-def write_header(file: h5py.File, spec: EnvSpec | None, origin: str) -> None:
+def write_header(file: h5py.File, spec: EnvSpec | None, origin: str, fps: float | None = None) -> None:
     """Without a `spec`, the file is in another tool's layout and only says what made it."""
     file.attrs.update(origin=origin, pyrl_version=__version__)
+    if fps is not None:
+        file.attrs["fps"] = float(fps)
     if spec is not None:
         file.attrs.update(format=FORMAT_NAME, version=FORMAT_VERSION, spec=json.dumps(spec.to_dict()))
 
@@ -102,9 +107,9 @@ def write_episode(group: h5py.Group, episode: Episode) -> None:
     for key, values in episode.obs.items():
         # ManiSkill2-Learn keeps a plain vector as the array "obs" itself.
         suffix = "" if episode.obs.keys() == {STATE} else f"/{key}"
-        _store(group, f"obs{suffix}", values[:steps])
+        store(group, f"obs{suffix}", values[:steps])
         if len(values) > steps:
-            _store(group, f"final_obs{suffix}", values[steps:])
+            store(group, f"final_obs{suffix}", values[steps:])
     columns = {
         "actions": episode.actions,
         "executed_actions": episode.executed_actions,
@@ -116,11 +121,24 @@ def write_episode(group: h5py.Group, episode: Episode) -> None:
     }
     for name, column in columns.items():
         if column is not None:
-            _store(group, name, column)
-    if episode.seed is not None:
-        group.attrs["seed"] = episode.seed
-    if episode.reset_options:
-        group.attrs["reset_options"] = json.dumps(dict(episode.reset_options))
+            store(group, name, column)
+    write_start(group, episode.seed, episode.reset_options, episode.instructions)
+
+
+def write_start(
+    group: h5py.Group, seed: int | None, reset_options: Mapping[str, Any], instructions: Mapping[int, str]
+) -> None:
+    if seed is not None:
+        group.attrs["seed"] = seed
+    if reset_options:
+        group.attrs["reset_options"] = json.dumps(dict(reset_options))
+    if instructions:
+        # HDF5 takes neither a NUL nor half of a surrogate pair.
+        group.attrs["instruction"] = (
+            instructions.get(0, "").replace("\0", "").encode(errors="replace").decode()
+        )
+    if later := {step: text for step, text in instructions.items() if step}:
+        group.attrs["later_instructions"] = json.dumps(later)
 
 
 def write_raw_episode(group: h5py.Group, episode: Episode) -> None:
@@ -147,11 +165,14 @@ def write_raw_episode(group: h5py.Group, episode: Episode) -> None:
         start += width
 
 
-def _store(group: h5py.Group, name: str, values: Array) -> None:
-    if values.nbytes < _COMPRESS_FROM_BYTES:
-        group.create_dataset(name, data=values)
-        return
+def store(group: h5py.Group, name: str, values: Array) -> None:
+    group.create_dataset(name, data=values, **array_options(values.shape, values.dtype))
+
+
+def array_options(shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[str, Any]:
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    if shape[0] * row_bytes < _COMPRESS_FROM_BYTES:
+        return {}
     # Chunks hold whole steps, so that reading part of an episode inflates little else.
-    rows = min(len(values), max(1, _CHUNK_BYTES // values[0].nbytes))
-    chunks = (rows, *values.shape[1:])
-    group.create_dataset(name, data=values, chunks=chunks, compression=1, shuffle=values.itemsize > 1)
+    rows = min(shape[0], max(1, _CHUNK_BYTES // row_bytes))
+    return {"chunks": (rows, *shape[1:]), "compression": 1, "shuffle": dtype.itemsize > 1}
