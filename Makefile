@@ -30,7 +30,7 @@ gpu-check: setup
 setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
-	tools/make_venv.sh "$(PYTHON)" "$(VENV)" constraints.txt maniskill2,planner,export,pretrained,pusht,dev
+	tools/make_venv.sh "$(PYTHON)" "$(VENV)" constraints.txt maniskill2,planner,export,pretrained,pusht,lerobot,rlds,zarr,dev
 	touch $@
 
 test-ms3: setup-ms3

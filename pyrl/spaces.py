@@ -105,6 +105,28 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     return None if len(shape) == 2 else -1 if shape[2] < shape[0] and shape[2] <= _MOST_CHANNELS_LAST else -3
 
 
+def cameras_to_stack(obs: Mapping[str, ArraySpec]) -> list[str]:
+    """The pictures of a data set, which keeps them apart and channels last, if they can make one `rgb`."""
+    keys = [
+        key
+        for key, entry in sorted(obs.items())
+        if entry.dtype == "uint8" and len(entry.shape) == 3 and channel_axis(entry.shape) == -1
+    ]
+    has_one_size = len({obs[key].shape[:2] for key in keys}) == 1
+    return keys if has_one_size and not obs.keys() & {"rgb", "depth", "xyz"} else []
+
+
+def as_stacked(obs: Mapping[str, ArraySpec]) -> tuple[dict[str, ArraySpec], list[str]]:
+    """What those look like once stacked, and the entries that `state` is then joined from."""
+    cameras, vectors = cameras_to_stack(obs), [STATE] if STATE in obs else sorted(vector_keys(obs))
+    vectors = [key for key in vectors if key != CRITIC_STATE]
+    channels = sum(obs[key].shape[2] for key in cameras)
+    stacked = {"rgb": ArraySpec((channels, *obs[cameras[0]].shape[:2]), "uint8")}
+    if vectors:
+        stacked[STATE] = ArraySpec((sum(math.prod(obs[key].shape) for key in vectors),), "float32")
+    return stacked, vectors
+
+
 def vector_keys(obs: Mapping[str, ArraySpec]) -> list[str]:
     """The entries that are plain numbers. Beside a cloud, a matrix is a frame or has a row for each point."""
     most_axes = 1 if "xyz" in obs else 2

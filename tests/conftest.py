@@ -22,6 +22,7 @@ def _has_cuda():
 
 
 _AVAILABLE = {
+    "data_sets": lambda: all(map(importlib.util.find_spec, ("pyarrow", "google_crc32c", "zarr"))),
     "gpu": _has_cuda,
     "maniskill2": lambda: importlib.util.find_spec("mani_skill2") is not None,
     "minari": lambda: importlib.util.find_spec("minari") is not None,

@@ -22,7 +22,7 @@ from pyrl.agents.common.optimizers import Optimizer
 from pyrl.agents.common.schedules import CONSTANT, Schedule
 from pyrl.config.schema import Cfg, Positive, PositiveCount, Section, invalid, key_path, no_effect
 from pyrl.cuda_graphs import Graphed
-from pyrl.data.batch import Rollout, Sampler, SampleSpec, TensorObs
+from pyrl.data.batch import Batch, Rollout, Sampler, SampleSpec, TensorObs
 from pyrl.distributed import Group
 from pyrl.errors import InputError
 from pyrl.networks.actor_critic import ContinuousCritic, build_critic
@@ -159,6 +159,21 @@ class Algorithm:
     def observe(self, rollout: Rollout, episodes_ended: int) -> None:
         """See fresh off-policy data, once per collection. `episodes_ended` counts this rank's."""
         self.update_normalizer(rollout)
+
+    def held_out_loss(self, batch: Batch) -> Tensor:
+        """A mean over samples that were not learned from. By default, the policy's squared action error."""
+        request, obs, actions = self.demo_request(self.cfg), batch.obs, batch.actions
+        steps = (
+            [obs]
+            if request.obs_steps == 1
+            else [{k: v[:, n] for k, v in obs.items()} for n in range(request.obs_steps)]
+        )
+        state = self.policy.start_state(len(actions))
+        for step in steps:
+            predicted, state = self.policy.step(step, state, True)
+        taken = actions if request.action_steps == 1 else actions[:, request.past_actions]
+        errors = predicted - taken if self.spec.num_choices is None else predicted != taken
+        return errors.float().square().mean()
 
     def extra_state(self) -> dict[str, Any]:
         """Tensors and plain data to checkpoint, beside the networks and the optimizers."""

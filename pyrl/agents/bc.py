@@ -1,11 +1,13 @@
 """Behaviour cloning."""
 
+from torch import Tensor
+
 from pyrl.agents.base import Algorithm, Context
 from pyrl.agents.common.cloning import Imitation, LossType
 from pyrl.agents.common.gradients import Metrics
 from pyrl.agents.common.obs_augmentation import changes_images
 from pyrl.config.schema import Cfg, PositiveCount, invalid
-from pyrl.data.batch import Sampler
+from pyrl.data.batch import Batch, Sampler
 from pyrl.networks.pretrained import PretrainedEncoder
 from pyrl.registry import AGENTS
 
@@ -33,7 +35,12 @@ class BC(Algorithm):
     def frozen_encoders(self) -> list[PretrainedEncoder]:
         encoder = self.policy.actor.encoder
         is_frozen = isinstance(encoder, PretrainedEncoder) and encoder.frozen
-        return [encoder] if is_frozen and not changes_images(self.cfg.obs_aug) else []
+        if not is_frozen or encoder.source not in self.spec.obs or changes_images(self.cfg.obs_aug):
+            return []
+        return [encoder]
+
+    def held_out_loss(self, batch: Batch) -> Tensor:
+        return self._imitation.loss(batch)[0]
 
     def update(self, data: None, demos: Sampler, progress: float) -> Metrics:
         return self._imitation.step(demos)

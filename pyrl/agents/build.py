@@ -3,7 +3,20 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from pyrl.agents import act, bc, chunked_bc, dagger, diffusion_policy, gail, ppo, residual, sac  # noqa: F401
+from pyrl.agents import (  # noqa: F401
+    act,
+    bc,
+    chunked_bc,
+    dagger,
+    diffusion_policy,
+    gail,
+    iql,
+    ppo,
+    residual,
+    sac,
+    td3,
+    td3_bc,
+)
 from pyrl.agents.base import Algorithm, Context, make_policy
 from pyrl.config.placeholders import mentions_placeholder, resolve_placeholders
 from pyrl.config.schema import Cfg, PositiveCount, Section, check_methods, check_restores, check_value, within

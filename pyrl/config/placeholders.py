@@ -6,10 +6,11 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pyrl.errors import InputError, Problems, suggest
-from pyrl.spaces import CRITIC_STATE, STATE, EnvSpec
+from pyrl.spaces import CRITIC_STATE, STATE, EnvSpec, as_stacked, cameras_to_stack
 
 MAX_EXPRESSION_LENGTH = 200
 
@@ -61,6 +62,8 @@ def placeholder_values(spec: EnvSpec) -> dict[str, Any]:
         values["image_channels"] = sum(shape[0] for shape in images)
     else:
         values["obs_shape"] = sum(math.prod(shape) for shape in shapes.values())
+        if cameras_to_stack(spec.obs):
+            values = placeholder_values(replace(spec, obs=as_stacked(spec.obs)[0])) | values
     return values
 
 
@@ -87,12 +90,11 @@ def resolve_placeholders(section: Any, spec: EnvSpec, where: str) -> Any:
 
     resolved = resolve(section, where)
     images = [key for key, entry in spec.obs.items() if len(entry.shape) == 3]
-    if images and "obs_shape" in values and mentioned & {"image_size", "image_channels"}:
+    if images and "image_size" not in values and mentioned & {"image_size", "image_channels"}:
         raise InputError(
-            f"{where} reads images from an entry named rgb, channels first, but this observation keeps them "
-            f"apart, in {', '.join(images):.200}. pyrl does not stack the images of a robomimic file or a "
-            "raw recording. Store them as obs/rgb of shape (T, channels, H, W) and the vectors as "
-            "obs/state, or register a network of your own that reads these entries."
+            f"{where} reads one stack of images, but {', '.join(images):.200} are not colour pictures of one "
+            "size. Choose some that are with obs_keys beside buffer_filenames, or use ChunkedBC, "
+            "DiffusionPolicy or ACT, which give each an encoder."
         )
     problems.raise_if_any()
     return resolved

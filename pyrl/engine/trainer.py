@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from pyrl.demos.prepare import read_start_states
 from pyrl.distributed import Group
 from pyrl.engine.checkpointer import Checkpointer
 from pyrl.engine.evaluator import Evaluator
+from pyrl.engine.held_out import METRIC, TIMES_A_RUN, held_out_loss
 from pyrl.engine.hooks.base import Hook, HookList, RunInfo, RunResult
 from pyrl.engine.hooks.curriculum import ReverseCurriculum
 from pyrl.engine.hooks.diagnosis import Diagnosis
@@ -55,6 +57,7 @@ class Trainer:
             self.algorithm = job.build_algorithm(
                 Context(job.spec, device, group, job.config.demos is not None)
             )
+        self._held_out: DemoStream | None = None
         self._demos = demos = self._open_demos(device, cleanup)
         if demos is not None:
             self.algorithm.prepare(demos)
@@ -114,6 +117,11 @@ class Trainer:
             after_cloning
             or progress.has_ended(totals.total_steps)
             or reaches_multiple(before, step, totals.n_eval)
+            or (
+                self._is_chosen_by_loss
+                and not totals.n_eval
+                and reaches_multiple(before, step, -(-totals.total_steps // TIMES_A_RUN))
+            )
         )
         with self._timer.phase("checkpoint"):
             self.checkpointer.snapshot(progress, is_needed=saves or evaluates)
@@ -144,8 +152,9 @@ class Trainer:
 
     def _evaluate(self) -> Row:
         job, progress, step = self._job, self._progress, self._progress.step
+        row = self._measure_held_out()
         if job.config.evaluation is None:
-            return {}
+            return row
         folder = job.folder.path / f"eval_{step}"
         with self._timer.phase("evaluation"):
             self._summary = summary = Evaluator(job, self._group, self.algorithm.policy).run(
@@ -153,12 +162,34 @@ class Trainer:
             )
         when = "cloning" if step == progress.reported_step else f"{step:,} steps of {self.algorithm.title}"
         logger.info("After %s: %s.", when, describe(summary))
-        score = [summary["success_rate"] or 0.0, summary["mean_reward"]]
-        if progress.best_score is None or score > progress.best_score:
+        self._keep_if_best([summary["success_rate"] or 0.0, summary["mean_reward"]])
+        self._hooks.call("after_evaluation", step, copy.deepcopy(summary), folder)
+        return row | evaluation_metrics(summary)
+
+    def _measure_held_out(self) -> Row:
+        if self._held_out is None:
+            return {}
+        with torch_threads(learner_threads(self._rank.cores)), self._timer.phase("evaluation"):
+            loss = held_out_loss(self.algorithm, self._held_out, self._job.plan.ranks[0].batch_size)
+        logger.info("After %s steps: held-out loss %.4g.", f"{self._progress.step:,}", loss)
+        if self._is_chosen_by_loss and math.isfinite(loss):
+            self._keep_if_best([-loss])
+        return {METRIC: loss}
+
+    @property
+    def _is_chosen_by_loss(self) -> bool:
+        return self._held_out is not None and self._job.config.evaluation is None
+
+    def _keep_if_best(self, score: list[float]) -> None:
+        progress = self._progress
+        # A loss and an evaluation's score cannot be compared, should a resumed run change between them.
+        if (
+            progress.best_score is None
+            or len(score) != len(progress.best_score)
+            or score > progress.best_score
+        ):
             progress.best_score = score
             self.checkpointer.save("best")
-        self._hooks.call("after_evaluation", step, copy.deepcopy(summary), folder)
-        return evaluation_metrics(summary)
 
     def _pretrain(self) -> None:
         cloning, demos = self.algorithm.cloning, self._demos
@@ -197,6 +228,11 @@ class Trainer:
             device=device,
         )
         cleanup.callback(stream.close)
+        if job.config.demos.holds_out(paths, spec, wanted):
+            self._held_out = job.config.demos.open_stream(paths, spec, wanted, device=device, held_out=True)
+            cleanup.callback(self._held_out.close)
+        elif job.config.demos.held_out:
+            logger.warning("There is only one episode, so none is held out.")
         if stored is not None and "demos" in stored.ranks[0]:
             stream.load_state_dict(stored.ranks[group.rank % len(stored.ranks)]["demos"])
         return stream

@@ -1,15 +1,16 @@
 """Networks made of a visual encoder, which an actor and a critic may share, and layers of their own."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from pyrl.config.schema import Cfg, invalid
-from pyrl.networks.inputs import TensorObs, as_vectors, join, keys_read
+from pyrl.networks.inputs import TensorObs, as_vectors, channels_first, join, keys_read
 from pyrl.networks.mlp import FEATURES, LinearMLP
-from pyrl.registry import NETWORKS, build
-from pyrl.spaces import STATE, EnvSpec
+from pyrl.registry import NETWORKS, build, look_up
+from pyrl.spaces import STATE, EnvSpec, as_stacked, cameras_to_stack
 
 _FROZEN = "_pyrl_frozen"
 
@@ -55,6 +56,16 @@ class Visuomotor(EncoderDecoder):
         shared_encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
+        kind = (
+            type(shared_encoder)
+            if shared_encoder is not None
+            else look_up(NETWORKS, require_encoder_cfg(visual_nn_cfg), "visual_nn_cfg")[0]
+        )
+        # pyrl's encoders read `rgb`. One of the user's own gets a data set's pictures as they are.
+        self._cameras = cameras_to_stack(spec.obs) if kind.__module__.startswith("pyrl.") else []
+        if self._cameras:
+            stacked, self._vectors = as_stacked(spec.obs)
+            spec = replace(spec, obs=stacked)
         if shared_encoder is None:
             self.visual_nn = build(NETWORKS, require_encoder_cfg(visual_nn_cfg), "visual_nn_cfg", spec=spec)
         else:
@@ -75,9 +86,15 @@ class Visuomotor(EncoderDecoder):
         return self
 
     def reads(self, key: str) -> bool:
+        if self._cameras:
+            return key in (*self._cameras, *self._vectors)
         return key == STATE or bool(keys_read(self.visual_nn, [key]))
 
     def encode(self, obs: TensorObs) -> Tensor:
+        if self._cameras:
+            vectors = [as_vectors(obs[key]).float() for key in self._vectors]
+            obs = {"rgb": channels_first(join([obs[key] for key in self._cameras]))}
+            obs |= {STATE: join(vectors)} if vectors else {}
         visual = self.visual_nn(obs)
         return join([visual, as_vectors(obs[STATE])]) if STATE in obs else visual
 

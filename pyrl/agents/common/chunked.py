@@ -139,6 +139,12 @@ class ChunkedImitation(Algorithm):
         loss, terms = self._trained.model.loss(features, self._trained.actions(self.chunks(batch)))
         return loss, {f"{self.prefix}/{name}": value for name, value in {"loss": loss, **terms}.items()}
 
+    def held_out_loss(self, batch: Batch) -> Tensor:
+        """Of the averaged weights, which are what a checkpoint deploys."""
+        network = self.policy.network
+        features = network.encode(batch.obs, self.cfg.obs_steps)
+        return network.model.loss(features, network.actions(self.chunks(batch)))[0]
+
     def chunks(self, batch: Batch) -> Tensor:
         """Outside its episode a chunk stands still: a target is held, and a change or a speed is 0."""
         origin = self._trained.origin(batch.obs)

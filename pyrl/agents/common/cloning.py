@@ -44,10 +44,10 @@ class Imitation:
 
     def step(self, demos: Sampler) -> Metrics:
         batch = demos.sample(self._cfg.batch_size)
-        metrics = self._algorithm.optimize(self._step, self._loss, batch, total=self._total)
+        metrics = self._algorithm.optimize(self._step, self.loss, batch, total=self._total)
         return metrics | {f"{self._prefix}/lr": self._optimizer.lr}
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, Terms]:
+    def loss(self, batch: Batch) -> tuple[Tensor, Terms]:
         policy, kind = self._algorithm.policy, self._cfg.loss_type
         distribution = policy.actor.distribution(policy.normalize(batch.obs))
         # Clipping the mean would stop the gradient of an action that has left the bounds.

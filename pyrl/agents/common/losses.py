@@ -39,6 +39,11 @@ def q_loss(q: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
     return (errors if weights is None else errors * weights[:, None]).sum() / len(target)
 
 
+def expectile_loss(errors: Tensor, expectile: float) -> Tensor:
+    """Squared errors, of which the positive ones weigh `expectile` and the others the rest."""
+    return (torch.where(errors > 0, expectile, 1 - expectile) * errors.square()).mean()
+
+
 def soft_actor_loss(q: Tensor, log_p: Tensor, alpha: Tensor) -> Tensor:
     return (alpha * log_p - q.amin(dim=-1)).mean()
 
