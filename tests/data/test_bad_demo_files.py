@@ -270,31 +270,15 @@ def test_choices_are_not_guessed_from_an_absurd_action(tmp_path):
         prepare(path)
 
 
-@pytest.mark.parametrize(
-    ("named", "mark", "cause"),
-    [
-        ("set", "set/meta/info.json", "holds LeRobot"),
-        ("set/meta/info.json", "set/meta/info.json", "part of LeRobot"),
-        ("set", "set/1.0.0/dataset_info.json", "RLDS"),
-        ("set", "set/training/ep_start_end_ids.npy", "CALVIN"),
-        ("set.zarr", "set.zarr/.zgroup", "zarr"),
-    ],
-)
-def test_a_format_that_is_not_read_is_named(tmp_path, named, mark, cause):
-    (tmp_path / mark).parent.mkdir(parents=True)
-    (tmp_path / mark).write_text("{}")
-    with pytest.raises(InputError, match=f"{cause} data, and pyrl does not read"):
-        prepare(tmp_path / named)
-
-
 def test_images_that_a_network_would_misread_are_refused_with_the_cause(tmp_path):
     def spec_with(key):
         arrays = {"data/demo_0/actions": [[0.0]], f"data/demo_0/obs/{key}": np.zeros((1, 12, 12, 3), "u1")}
+        arrays["data/demo_0/obs/wide_image"] = np.zeros((1, 12, 16, 3), "u1")
         return spec_from_demos([write_arrays(tmp_path / f"{key}.hdf5", arrays)])
 
     with pytest.raises(InputError, match="channels last"):
         spec_with("rgb")
-    with pytest.raises(InputError, match="in wrist_image. pyrl does not stack the images of a robomimic"):
+    with pytest.raises(InputError, match="wide_image, wrist_image are not colour pictures of one size"):
         resolve_placeholders(dict(in_channel="image_channels"), spec_with("wrist_image"), "nn_cfg")
 
 

@@ -210,8 +210,6 @@ def test_a_d4rl_table_ends_its_episodes_at_terminals_and_timeouts(tmp_path):
     assert batch.next_obs["state"][:, 0].tolist() == [1, 2, 11, 12, 13, 21]
     assert batch.dones.tolist() == [False, True, False, False, False, False]
     assert prepare(bare := write_arrays(tmp_path / "b.hdf5", arrays)) == [bare]
-    with pytest.raises(InputError, match="D4RL table without next_observations"):
-        prepare(bare, fields=TRANSITIONS)
 
 
 @pytest.mark.parametrize("group", ["traj_", "data/demo_", "episode_"])

@@ -73,7 +73,7 @@ class Exporter(ABC):
         if episode.steps:
             largest = [np.zeros(self.selected.action.shape)]
             renamed = replace(
-                episode, pieces=self._pieces(episode, largest), final=self._renamed(episode.final)
+                episode, pieces=self._pieces(episode, largest), final=self.renamed(episode.final)
             )
             report |= self.write(index, renamed)
             arrays = {} if self.keeps_final_obs else dict(episode.final)
@@ -122,9 +122,10 @@ class Exporter(ABC):
             steps += len(numbers)
             if self.has_success and "success" not in piece:
                 piece["success"] = (numbers == episode.steps - 1) & bool(episode.success)
-            yield self._renamed(piece)
+            yield self.renamed(piece)
 
-    def _renamed(self, piece: Columns) -> Columns:
+    def renamed(self, piece: Columns) -> Columns:
+        """With the observation under the export's names."""
         renamed = {}
         for name, values in piece.items():
             names = self._cuts[name[4:]] if name.startswith("obs/") else [name]

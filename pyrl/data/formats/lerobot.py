@@ -58,6 +58,7 @@ class _Info(Metadata):
     video_path: str = ""
     chunks_size: Annotated[int, Field(ge=1)] = 1000
     splits: dict[str, str] = {}
+    total_episodes: int = 0
 
 
 class _Listed(Metadata):
@@ -268,8 +269,14 @@ class LeRobotSet(DataSet):
                     if key == "data" or f"{prefix}file_index" in row
                 }
                 episodes.append(_episode(_Listed.parse(row, path), places))
-        if gap := next((n for n, found in enumerate(sorted(e.number for e in episodes)) if n < found), None):
-            self.notes.append(f"lists no episode {gap}. A file under meta/episodes may be missing.")
+        # Nothing lists these tables, so only the total can show that one was not downloaded.
+        if len(episodes) < self._info.total_episodes:
+            names = (f"meta/episodes/chunk-000/file-{n:03d}.parquet" for n in range(len(tables) + 1))
+            absent = next(self.path / name for name in names if self.path / name not in tables)
+            raise InputError(
+                f"{absent} is missing, or a table like it: they list {len(episodes):,} episodes, and {INFO} "
+                f"has total_episodes {self._info.total_episodes:,}. Download it, or correct the total."
+            )
         return episodes, {each.task_index: each.task for each in tasks}
 
     def _keep(self, span: str) -> None:

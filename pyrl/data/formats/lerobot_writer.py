@@ -250,8 +250,10 @@ def _video(path: Path, entry: ArraySpec, fps: float) -> Iterator[Callable[[Array
     """Gives a function that appends frames."""
     height, width, _ = entry.shape
     source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
+    # A small picture has detail in every pixel, and takes little room however well it is kept.
+    quality = 8 if height * width <= 128 * 128 else 18
     # As in LeRobot's own videos, every second frame is a key frame: its loader seeks for each sample.
-    codec = f"-c:v libx264 -preset veryfast -crf 18 -g 2 -pix_fmt {_pixel_format(height, width)}"
+    codec = f"-c:v libx264 -preset veryfast -crf {quality} -g 2 -pix_fmt {_pixel_format(height, width)}"
     options = f"-loglevel error -y {source} -filter_threads 1 {codec} -threads 1".split()
     with atomic_path(path) as partial:
         command = [imageio_ffmpeg.get_ffmpeg_exe(), *options, f"file:{partial}"]
