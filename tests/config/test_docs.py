@@ -74,8 +74,16 @@ def places():
     chunked = {name: ["Keys of all three", name] for name in ("ChunkedBC", "DiffusionPolicy", "ACT")}
     chunked |= {"ResidualPPO": ["Residual RL"], "ResidualSAC": ["Residual RL"]}
     headings |= dict.fromkeys(chunked, []) | {"ResidualPPO": headings["PPO"], "ResidualSAC": ["SAC"]}
+    q_learning = dict.fromkeys(("DDPG", "TD3"), "DDPG and TD3")
+    q_learning |= {
+        f"{online}{name}": name.replace("BC", "+BC") for name in ("TD3BC", "IQL") for online in ("", "Online")
+    }
+    headings |= dict.fromkeys(q_learning, [])
     for name, agent in own(AGENTS).items():
         text = "".join(section("algorithms", h) for h in ["Keys of every agent", *headings.get(name, [name])])
+        if name in q_learning:
+            shared = ["Keys of all four", *["DDPG and TD3"] * ("TD3" in name)]
+            text += "".join(section("offline_rl", h) for h in [*shared, q_learning[name]])
         yield agent.Config, text + "".join(section("imitation", h) for h in chunked.get(name, []))
     yield ObsAugmentation, section("algorithms", "Batch augmentation")
     yield PointSampling, section("observations", "Choosing points")

@@ -24,10 +24,11 @@ PANDA_BOUNDS = (-1.0,) * 7, (1.0,) * 7
 
 
 def built(path, ranks=1):
-    env_cfg = load_config(path)["env_cfg"]
-    name = EnvSettings.from_cfg(env_cfg).env_name
+    env_cfg = load_config(path).get("env_cfg")
+    name = env_cfg and EnvSettings.from_cfg(env_cfg).env_name
     is_cheap = name in gym.registry and isinstance(find_backend(name), GymnasiumBackend)
-    spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[env_cfg["obs_mode"]], *PANDA_BOUNDS)
+    mode = env_cfg.get("obs_mode") if env_cfg else "state"
+    spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[mode], *PANDA_BOUNDS)
     config = parsed(path, spec=spec)
     check_for_training(config)
     plan = make_plan(config, [RankPlan(cores=2)] * ranks)

@@ -15,7 +15,7 @@ from tests.runs import REPOSITORY, assert_same_agent, checkpoint, rows, toy_conf
 from tests.toys import write_reach_demos
 
 EXAMPLES = REPOSITORY / "examples"
-MOST_LINES = {"td3": 120, "chunked_bc": 150, "csv_logger": 25, "prioritized_replay": 60, "toy_backend": 60}
+MOST_LINES = {"redq": 120, "chunked_bc": 150, "csv_logger": 25, "prioritized_replay": 60, "toy_backend": 60}
 SMALL = {
     "train_cfg": dict(n_eval=None, n_checkpoint=None),
     "eval_cfg": dict(num=3, num_procs=2, save_traj=True, save_video=False),
@@ -35,7 +35,7 @@ OFF_POLICY = {
 }
 # For each example: what makes it small, and a metric that shows that it learned.
 CASES = {
-    "td3": (OFF_POLICY, "td3/actor_loss"),
+    "redq": (OFF_POLICY, "redq/actor_loss"),
     "prioritized_replay": (OFF_POLICY, "sac/critic_loss"),
     "csv_logger": (ON_POLICY, "ppo/actor_loss"),
     "toy_backend": (ON_POLICY, "ppo/actor_loss"),
@@ -130,7 +130,7 @@ def test_the_csv_logger_ends_a_run_at_its_target(tmp_path):
 @pytest.mark.slow
 def test_td3_solves_pendulum(tmp_path):
     changes = {"train_cfg.n_eval": None, "eval_cfg.num": 20, "eval_cfg.num_procs": 1}
-    result = pyrl.run(EXAMPLES / "td3_config.py", cfg_options=changes, work_dir=tmp_path, seed=0)
+    result = pyrl.run("td3/pendulum", cfg_options=changes, work_dir=tmp_path, seed=0)
     assert result.evaluation["mean_reward"] > -300
 
 
