@@ -46,7 +46,10 @@ def with_features(
 
     made = (weights.hexdigest(), [each.image_size for each in encoders], obs)
     paths = (
-        cache_path(f"{file.path.stem}-features", digest(repr((file.path, file.stamp, file.obs, made))))
+        cache_path(
+            f"{file.path.stem}-features",
+            digest(repr((file.path, file.stamp, file.obs, [e.group for e in file.episodes], made))),
+        )
         for file in files
     )
     return [make_once(path, partial(write, file)) for path, file in zip(paths, files, strict=True)], encoded

@@ -120,15 +120,20 @@ class NatureCNN(ImageEncoder):
         out_feature_size: PositiveCount = 512,
         out_channel: PositiveCount | None = None,
     ) -> None:
-        super().__init__(in_channel, image_size, smallest_side=36)
+        super().__init__(in_channel, image_size, smallest_side=32)
         self.convs = nn.ModuleList()
-        channels, sides = in_channel, list(image_size)
+        # The layers need 36 pixels a side, and data sets often have 32.
+        sides = [max(side, 36) for side in image_size]
+        self._padding = (0, sides[1] - image_size[1], 0, sides[0] - image_size[0])
+        channels = in_channel
         for outputs, kernel, stride in self.LAYERS:
             self.convs.append(nn.Conv2d(channels, outputs, kernel, stride))
             channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
         self.add_output_layers(channels * math.prod(sides), out_feature_size, out_channel)
 
     def convolve(self, images: Tensor) -> Tensor:
+        if any(self._padding):
+            images = functional.pad(images, self._padding)
         for conv in self.convs:
             images = conv(images).relu_()
         return images

@@ -240,6 +240,8 @@ def write_varied(path):
             "odd": pictures(number, rows, (33, 35)),
             "colours": rng.integers(256, size=(rows, 5, 3), dtype=np.uint8),
             "agent/qpos": rng.normal(size=(rows, 3)).astype(np.float32),
+            "actions": rng.random((rows, 3), np.float32),
+            "reward": rng.random((rows, 1), np.float32),
             "count": rng.integers(-(2**40), 2**40, size=rows),
             "seg": rng.random((rows, 5, 2)) < 0.5,
         }

@@ -250,6 +250,7 @@ FAULTS = [
     ("v2", "meta/info.json", _changed(data_path="../{episode_index}"), "outside the data set"),
     ("v2", "meta/info.json", _changed(data_path="{episode_index.__class__}"), "must be a path with fields"),
     ("v2", "meta/info.json", _replaced("[32, 48, 3]", "[99999, 99999, 3]"), "absurd size"),
+    ("v2", "meta/info.json", _replaced('"bool"', '"bol"'), "next.done has the unknown dtype 'bol'"),
     ("v2", "meta/episodes.jsonl", _replaced('"length": 6', '"length": 7'), "holds 6 steps of episode 1"),
     ("v2", VIDEO, lambda path: write_video(path, pictures(1, 3)), "ends before frame"),
     ("v2", VIDEO, lambda path: write_video(path, pictures(1, 6, (16, 16))), "frames of 16 x 16"),
@@ -305,7 +306,11 @@ def test_a_missing_camera_is_an_error_only_where_it_is_used(sample, tmp_path, ca
 def test_json_as_windows_saves_it_gives_the_same_file(sample, tmp_path, kind, encoding):
     imported(path := sample(kind), tmp_path / "a.h5")
     for file in [*path.rglob("*.json*"), *path.rglob(".zarray")]:
-        text = file.read_text(encoding="utf-8").replace('"fps": 10', '"fps": "10.0"')
+        text = (
+            file.read_text(encoding="utf-8")
+            .replace('"fps": 10', '"fps": "10.0"')
+            .replace('"bool"', '" Bool"')
+        )
         file.write_bytes(f"{text}\n".replace("\n", "\r\n").encode(encoding))
     imported(path, tmp_path / "b.h5")
     assert (tmp_path / "a.h5").read_bytes() == (tmp_path / "b.h5").read_bytes()

@@ -89,7 +89,7 @@ def test_a_policy_from_lerobot_video_loads_with_the_sets_own_names_and_units(tmp
 
 
 def test_a_visuomotor_network_stacks_a_robomimic_files_images_and_joins_its_vectors(tmp_path):
-    obs = {"front": pictures(0, 4, (40, 40)), "wrist": pictures(1, 4, (40, 40)), "wide": pictures(0, 4)}
+    obs = {"front": pictures(0, 4, (32, 32)), "wrist": pictures(1, 4, (32, 32)), "wide": pictures(0, 4)}
     obs |= {"hand": states(0, 4), "joints": states(1, 4), "object": states(2, 4)}
     columns = {"actions": np.zeros((4, 2)), **{f"obs/{key}": values for key, values in obs.items()}}
     path = write_arrays(

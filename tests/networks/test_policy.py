@@ -152,7 +152,7 @@ def test_a_users_own_network_serves_as_encoder_or_backbone(own_networks, nn_cfg)
             visuomotor(cnn("IMPALA", image_size=[48, 40])),
             r"image_size is \[48, 40\], but an image has",
         ),
-        (IMAGES, visuomotor(cnn("NatureCNN", image_size=[32, 32])), "at least 36 pixels"),
+        (IMAGES, visuomotor(cnn("NatureCNN", image_size=[31, 32])), "at least 32 pixels"),
     ],
 )
 def test_a_network_that_does_not_fit_is_refused_with_the_numbers(shapes, nn_cfg, message):

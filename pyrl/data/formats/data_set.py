@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import pydantic
@@ -28,8 +28,25 @@ MAX_AXES = 5
 # An episode is read in pieces of about this size, since an hour of play with images fits no memory.
 _PIECE_BYTES = 8 * 2**20
 _LARGEST_POINTER = 1024
+_ALIASES = {"float": "float32", "double": "float64", "int": "int64", "boolean": "bool", "bool_": "bool"}
+_NOT_NUMBERS = {
+    "string",
+    "str",
+    "text",
+    "language",
+    "object",
+    "bytes",
+    "binary",
+    "list",
+    "audio",
+    "image",
+    "video",
+}
 
 Columns = dict[str, Array]
+# The name of a type or a codec, however it is capitalised or padded.
+Word = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, to_lower=True)]
+Name = Annotated[str, pydantic.StringConstraints(strip_whitespace=True)]
 M = TypeVar("M", bound="Metadata")
 
 
@@ -219,6 +236,19 @@ def vetted(where: object, name: str, shape: Sequence[int], dtype: Any, rows: int
     return ArraySpec(tuple(shape), np.dtype(dtype).name)
 
 
+def number_type(dtype: str, name: str, where: Path) -> str | None:
+    """NumPy's name for it, or None for what holds no numbers. One that is unknown must not pass as that."""
+    dtype = _ALIASES.get(dtype, dtype)
+    if re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", dtype):
+        return dtype
+    if dtype not in _NOT_NUMBERS:
+        raise InputError(
+            f"{where}: {name:.200} has the unknown dtype {dtype!r:.40}. Correct it, or remove that entry "
+            "from the file."
+        )
+    return None
+
+
 def vet_block(where: object, what: str, size: int) -> None:
     if size > MAX_BLOCK_BYTES:
         raise InputError(
@@ -238,6 +268,11 @@ def first_of(entries: Collection[str], **candidates: Sequence[str]) -> dict[str,
     """For each role, the first of its usual names that the set has."""
     found = {role: [name for name in names if name in entries][:1] for role, names in candidates.items()}
     return {role: names for role, names in found.items() if names}
+
+
+def apart_from(observed: Collection[str], name: str) -> str:
+    """What to call a role's entry where the observation has one of that name, such as its last `actions`."""
+    return f"/{name}" if name in observed else name
 
 
 def changes(texts: Iterable[str]) -> dict[int, str]:

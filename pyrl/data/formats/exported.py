@@ -12,7 +12,16 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from pyrl.data.formats.data_set import Columns, DataSet, Metadata, OpenEpisode, blaming, read_document, vetted
+from pyrl.data.formats.data_set import (
+    Columns,
+    DataSet,
+    Metadata,
+    OpenEpisode,
+    apart_from,
+    blaming,
+    read_document,
+    vetted,
+)
 from pyrl.data.formats.npz import read_npz
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec, EnvSpec, channel_axis, is_image
@@ -64,7 +73,7 @@ class Restored(DataSet):
     def __init__(self, stored: DataSet, about: About) -> None:
         super().__init__(stored.path)
         self._stored, self._about = stored, about
-        self.layout, self.count, self.roles = stored.layout, stored.count, stored.roles
+        self.layout, self.count = stored.layout, stored.count
         self.split, self.splits, self.notes = stored.split, stored.splits, stored.notes
         self.has_final_obs, self.fps = about.has_final_obs, about.fps
         where = self.path / ABOUT
@@ -75,8 +84,10 @@ class Restored(DataSet):
             if self._obs.keys() != about.parts.keys():
                 raise ValueError("its spec and its parts name other entries")
         self.observed = list(self._obs)
-        self.entries = {name: stored.entries[name] for names in self.roles.values() for name in names}
-        self.entries |= self._obs
+        self.roles = {role: [apart_from(self._obs, n) for n in names] for role, names in stored.roles.items()}
+        others = {apart_from(self._obs, n): n for names in stored.roles.values() for n in names}
+        self.entries = {own: stored.entries[name] for own, name in others.items()} | self._obs
+        self._parts = {own: [name] for own, name in others.items()} | about.parts
 
     def files(self, names: Collection[str], count: int) -> Iterable[Path]:
         yield from self._stored.files(self._stored_names(names), count)
@@ -111,10 +122,10 @@ class Restored(DataSet):
         )
 
     def _stored_names(self, names: Collection[str]) -> list[str]:
-        return [part for name in names for part in self._about.parts.get(name, [name])]
+        return [part for name in names for part in self._parts[name]]
 
     def _joined(self, stored: Mapping[str, Array], names: Collection[str]) -> Columns:
-        piece = {name: stored[name] for name in names if name not in self._obs}
+        piece = {name: stored[self._parts[name][0]] for name in names if name not in self._obs}
         for key in self._obs.keys() & set(names):
             entry, parts = self._obs[key], [stored[part] for part in self._about.parts[key]]
             with blaming(self.path / ABOUT):

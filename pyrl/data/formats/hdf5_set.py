@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout
-from pyrl.data.formats.data_set import Columns, DataSet, OpenEpisode
+from pyrl.data.formats.data_set import Columns, DataSet, OpenEpisode, apart_from
 from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.spaces import ArraySpec
 
@@ -25,8 +25,9 @@ class Hdf5Set(DataSet):
         others = {name: ArraySpec((), dtype) for name, dtype in _COLUMNS.items()}
         others |= {"actions": file.action, "executed_actions": file.action}
         others = {n: entry for n, entry in others.items() if all(n in e.columns for e in file.episodes)}
-        self.entries, self.observed = file.obs | others, list(file.obs)
-        self.roles = {name: [name] for name in others}
+        self.roles = {name: [apart_from(file.obs, name)] for name in others}
+        self.entries = file.obs | {self.roles[name][0]: entry for name, entry in others.items()}
+        self.observed = list(file.obs)
 
     def files(self, names: Collection[str], count: int) -> Iterable[Path]:
         return filter(None, [self.path, self.file.sidecar])
@@ -36,7 +37,7 @@ class Hdf5Set(DataSet):
         final, last = {}, entry.length - 1
         with open_scanned(file) as handle:
             reader = EpisodeReader(handle, file, entry)
-            for key in set(names) - self.roles.keys() if file.successor else ():
+            for key in file.obs.keys() & set(names) if file.successor else ():
                 dtype = file.obs[key].dtype
                 if file.successor == "next_obs":
                     final[key] = reader.rows(f"next_obs/{key}", dtype, last, last + 1)
@@ -53,8 +54,8 @@ class Hdf5Set(DataSet):
             for start, stop in self.spans(entry.length, names):
                 piece = {}
                 for name in names:
+                    column = f"obs/{name}" if name in self.file.obs else name.removeprefix("/")
                     # Minari's infos begin with that of the reset.
-                    skip = name == "success" and entry.group != "/" and reader.has_reset_row(name)
-                    column = name if name in self.roles else f"obs/{name}"
+                    skip = column == "success" and entry.group != "/" and reader.has_reset_row(column)
                     piece[name] = reader.rows(column, self.entries[name].dtype, start + skip, stop + skip)
                 yield piece

@@ -16,13 +16,16 @@ from pyrl.data.formats.data_set import (
     Columns,
     DataSet,
     Metadata,
+    Name,
     OpenEpisode,
     Selection,
+    Word,
     blaming,
     changes,
     first_of,
     inside,
     library,
+    number_type,
     read_document,
     read_lines,
     require_file,
@@ -37,7 +40,6 @@ from pyrl.spaces import Array, ArraySpec, channel_axis
 INFO = "meta/info.json"
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
-_NUMBERS = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 # Not str.format, which would follow attributes and pad to any width that a template asks for.
 _FIELD = re.compile(r"\{(\w+)(?::0?([0-9]?)d)?\}")
 _MAX_SECONDS = 10**7
@@ -47,17 +49,17 @@ Seconds = Annotated[float, Field(ge=0, le=_MAX_SECONDS)]
 
 
 class _Feature(Metadata):
-    dtype: str
+    dtype: Word
     shape: list[int] = []
 
 
 class _Info(Metadata):
     fps: Annotated[float, Field(ge=0.001, le=10**5)]
     features: dict[str, _Feature]
-    data_path: str
-    video_path: str = ""
+    data_path: Name
+    video_path: Name = ""
     chunks_size: Annotated[int, Field(ge=1)] = 1000
-    splits: dict[str, str] = {}
+    splits: dict[str, Any] = {}
     total_episodes: int = 0
 
 
@@ -95,7 +97,7 @@ class LeRobotSet(DataSet):
     def __init__(self, path: Path, selection: Selection) -> None:
         super().__init__(path)
         document = read_document(path / INFO)
-        version = str(document.get("codebase_version")).strip()
+        version = str(document.get("codebase_version")).strip().lower()
         if version not in _VERSIONS:
             raise InputError(
                 f"{path / INFO} has codebase_version {version:.40}, and pyrl reads LeRobot "
@@ -112,7 +114,7 @@ class LeRobotSet(DataSet):
         self.splits = list(info.splits)
         # LeRobot's own loader takes every episode, and published splits are often out of date.
         if selection.split is not None:
-            self._keep(info.splits[self.choose_split(selection.split, info.splits)])
+            self._keep(str(info.splits[self.choose_split(selection.split, info.splits)]))
         self.count = len(self._episodes)
         # In version 3 the next episode is most likely in the same file, and in the same row group.
         self._numbers: tuple[Path, Array] | None = None
@@ -224,8 +226,12 @@ class LeRobotSet(DataSet):
                 shape = [height, width, 3 if dtype == "video" else channels]
                 self._videos |= {name} if dtype == "video" else set()
                 self.entries[name] = vetted(self.path / INFO, name, shape, "uint8")
-            elif _NUMBERS.fullmatch(dtype):
-                self.entries[name] = vetted(self.path / INFO, name, shape, dtype)
+            elif number := number_type(dtype, name, self.path / INFO):
+                self.entries[name] = vetted(self.path / INFO, name, shape, number)
+            elif dtype in ("video", "image"):
+                self.notes.append(
+                    f"gives {name} the shape {shape}, which has not three axes, so it is left out."
+                )
         self.roles = first_of(
             self.entries,
             actions=("action", "actions"),

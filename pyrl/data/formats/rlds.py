@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -19,12 +18,15 @@ from pyrl.data.formats.data_set import (
     Columns,
     DataSet,
     Metadata,
+    Name,
     OpenEpisode,
     Selection,
+    Word,
     blaming,
     changes,
     first_of,
     inside,
+    number_type,
     read_document,
     require_file,
     vetted,
@@ -37,7 +39,6 @@ from pyrl.spaces import Array
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_NUMBERS = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _LANGUAGE = ("language_instruction", "natural_language_instruction", "instruction")
 _SUCCESS = ("success", "is_success")
 
@@ -49,14 +50,14 @@ class _Proto(Metadata):
 
 
 class _Split(_Proto):
-    name: str
+    name: Name
     shard_lengths: list[Annotated[int, Field(ge=0, le=MAX_ROWS)]] = []
-    filepath_template: str = TEMPLATE
+    filepath_template: Name = TEMPLATE
 
 
 class _Info(_Proto):
-    name: str
-    file_format: str = "tfrecord"
+    name: Name
+    file_format: Word = "tfrecord"
     splits: list[_Split]
 
 
@@ -66,8 +67,8 @@ class _Shape(_Proto):
 
 class _Tensor(_Proto):
     shape: _Shape = Field(default_factory=_Shape)
-    dtype: str = "uint8"
-    encoding: str = "none"
+    dtype: Word = "uint8"
+    encoding: Word = "none"
 
 
 class _Dict(_Proto):
@@ -99,7 +100,7 @@ class RldsSet(DataSet):
     def __init__(self, path: Path, selection: Selection) -> None:
         super().__init__(path)
         info = _Info.parse(read_document(path / INFO), path / INFO)
-        if info.file_format.lower() != "tfrecord":
+        if info.file_format != "tfrecord":
             raise InputError(
                 f"{path / INFO} has the fileFormat {info.file_format:.40}, and pyrl reads tfrecord. "
                 "Convert the set with `tfds convert_format`."
@@ -224,9 +225,9 @@ class RldsSet(DataSet):
             tensor = (
                 node.image or node.tensor or (None if node.class_label is None else _Tensor(dtype="int64"))
             )
-            if tensor is None or not _NUMBERS.fullmatch(tensor.dtype):
+            if tensor is None or not (dtype := number_type(tensor.dtype, key, where)):
                 continue
-            shape, encoding = tensor.shape.dimensions, "image" if node.image else tensor.encoding.lower()
+            shape, encoding = tensor.shape.dimensions, "image" if node.image else tensor.encoding
             if node.image and len(shape) == 3 and -1 in shape[:2] and key in first:
                 shape = [*image_size(decode_feature(first[key])[0]), shape[2]]
             # Entries whose size varies from step to step cannot be batched.
@@ -238,7 +239,7 @@ class RldsSet(DataSet):
             if (short := name.removeprefix("observation/")) == name or f"steps/{short}" not in steps:
                 name = short
             self.entries[name], self._leaves[name] = (
-                vetted(where, key, shape, tensor.dtype),
+                vetted(where, key, shape, dtype),
                 _Leaf(key, encoding),
             )
             self.observed += [name] if f"{key}/".startswith("steps/observation/") else []

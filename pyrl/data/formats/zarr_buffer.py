@@ -25,6 +25,7 @@ from pyrl.data.formats.data_set import (
     Metadata,
     OpenEpisode,
     Selection,
+    Word,
     blaming,
     first_of,
     library,
@@ -45,7 +46,7 @@ _DEFLATE, _JPEG_2000 = ("zlib", "gzip"), "imagecodecs_jpeg2k"
 
 
 class _Codec(Metadata):
-    id: str
+    id: Word
 
 
 class _Header(Metadata):
