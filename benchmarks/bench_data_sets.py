@@ -143,7 +143,7 @@ def _conversion_rows(
     steps, one = scan(output).steps, taken["one"]
     two = [total - start for total, start in zip(taken["two"], taken["start"], strict=True)]
     detail = (
-        f"{milliseconds([each / steps for each in one])} / {milliseconds([each / steps for each in two])} a step, "
+        f"{milliseconds(one)} / {milliseconds(two)} for {steps:,} steps, "
         f"a core for each process; starting two takes {statistics.median(taken['start']):.2g} s more"
     )
     yield Row(f"{label}: conversion speed, 2 processes / 1", ratios(one, two), at_least=1.8, detail=detail)

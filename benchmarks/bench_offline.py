@@ -41,7 +41,7 @@ def run(options: Options) -> Iterable[Row]:
                     "sample": timed(partial(stream.sample, cfg.batch_size), ROWS // cfg.batch_size),
                 }
                 taken = interleave(measures, options.rounds)
-            detail = f"{milliseconds(taken['sample'])} / {milliseconds(taken['update'])}, batches of {cfg.batch_size}"
+            detail = f"{milliseconds(taken['sample'])} / {milliseconds(taken['update'])}"
             label = f"{kind.__name__}: sampling from a million transitions / the update"
             yield Row(label, ratios(taken["sample"], taken["update"]), at_most=0.05, detail=detail)
 

@@ -1,5 +1,5 @@
 # A chunked policy from a data set alone, with no simulator. Name the set with
-# --cfg-options agent_cfg.demo_replay_cfg.buffer_filenames=PATH. The loss on held-out episodes chooses model_best.
+# --cfg-options agent_cfg.demo_replay_cfg.buffer_filenames=PATH. The held-out loss chooses model_best.
 scale_cfg = dict(sizes="total", schedule="total")
 
 agent_cfg = dict(

@@ -50,7 +50,7 @@ def write_lerobot(folder):
 
 
 def time_lerobot(folder, obs_steps, action_steps):
-    """For each count on standard input, prints the seconds that a random window takes, with each video decoder."""
+    """For each count on standard input, prints the seconds that a window takes, and the video decoder."""
     import torch
     from lerobot.datasets.lerobot_dataset import LeRobotDataset, LeRobotDatasetMetadata
 

@@ -1,7 +1,7 @@
 """Records Pendulum episodes of mixed quality, as a D4RL table, for the configs under configs/offline/.
 
-A fifth come from a noisy swing-up controller, two fifths from random torques, and two fifths from a controller
-that brakes, and so never gets the pole up.
+A fifth come from a noisy swing-up controller, two fifths from random torques, and two fifths from
+a controller that brakes, and so never gets the pole up.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# Learning Pendulum from the set that `python tools/record_mixed_pendulum.py demos/pendulum_mixed.hdf5` writes.
+# Pendulum, from the set that `python tools/record_mixed_pendulum.py demos/pendulum_mixed.hdf5` writes.
 # The env only scores the policy. Offline, a step is a gradient step.
 _base_ = ["evaluation.py"]
 

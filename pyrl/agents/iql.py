@@ -1,6 +1,6 @@
-"""Implicit Q-learning (Kostrikov et al., 2022), which never asks for the value of an action outside the data."""
+"""Implicit Q-learning (Kostrikov et al., 2022), which values no action outside the data."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -9,7 +9,7 @@ from torch import Tensor
 from pyrl.agents.base import Context
 from pyrl.agents.common import losses
 from pyrl.agents.common.gradients import Metrics, Terms
-from pyrl.agents.common.q_learning import QLearning
+from pyrl.agents.common.q_learning import QLearning, Runner
 from pyrl.config.schema import Cfg, Fraction, NonNegative, Positive, invalid
 from pyrl.data.batch import Batch
 from pyrl.registry import AGENTS
@@ -25,7 +25,7 @@ class IQL(QLearning):
         max_weight: Positive = 100.0
         obs_norm: bool = True
 
-    runner = "offline"
+    runner: ClassVar[Runner] = "offline"
     prefix = "iql"
     console_metrics = {"iql/q": "Q", "iql/weight": "weight"}
 

@@ -1,13 +1,14 @@
 """TD3 (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016), which is TD3 without its three changes."""
 
 import logging
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from pyrl.agents.base import Context
 from pyrl.agents.common.gradients import Metrics, Terms
-from pyrl.agents.common.q_learning import QLearning
+from pyrl.agents.common.q_learning import QLearning, Runner
 from pyrl.config.schema import NonNegative, PositiveCount, key_path
 from pyrl.data.batch import Batch
 from pyrl.registry import AGENTS
@@ -23,7 +24,7 @@ class TD3(QLearning):
         target_noise: NonNegative = 0.2
         target_noise_clip: NonNegative = 0.5
 
-    runner = "off_policy"
+    runner: ClassVar[Runner] = "off_policy"
     prefix = "td3"
     console_metrics = {"td3/q": "Q"}
 

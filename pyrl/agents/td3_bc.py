@@ -1,9 +1,12 @@
-"""TD3+BC (Fujimoto and Gu, 2021): TD3 from a fixed data set, with an actor that stays near the data's actions."""
+"""TD3+BC (Fujimoto and Gu, 2021): offline TD3, with an actor that stays near the data's actions."""
+
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from pyrl.agents.common.gradients import Metrics, Terms
+from pyrl.agents.common.q_learning import Runner
 from pyrl.agents.common.schedules import CONSTANT, Schedule
 from pyrl.agents.td3 import TD3
 from pyrl.config.schema import Fraction, NonNegative
@@ -21,7 +24,7 @@ class TD3BC(TD3):
         imitation_schedule: Schedule | None = None
         obs_norm: bool = True
 
-    runner = "offline"
+    runner: ClassVar[Runner] = "offline"
     prefix = "td3_bc"
     console_metrics = {"td3_bc/q": "Q", "td3_bc/imitation_loss": "imitation"}
 

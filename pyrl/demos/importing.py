@@ -66,7 +66,8 @@ def processes_for(selected: Selected, cores: int) -> int:
 
 def import_data_set(selected: Selected, output: Path, num_procs: int) -> Tally:
     check_learnable(selected.describe(), ())
-    source, largest, steps = selected.source, [], 0
+    source, steps = selected.source, 0
+    largest: list[Any] = []
     with parts_folder(output, recipe(selected)) as folder:
         if done := len(list(folder.glob("[0-9]*.h5"))):
             logger.info("Carrying on with %s: %d episodes are done.", output, done)
@@ -99,7 +100,7 @@ def import_data_set(selected: Selected, output: Path, num_procs: int) -> Tally:
 
 
 def summarize_data_set(selected: Selected) -> dict[str, Any]:
-    """What `pyrl demos inspect` shows. It decodes no image, and a camera's missing files are only a warning."""
+    """What `pyrl demos inspect` shows. It decodes no image, and only warns of a missing video."""
     source, episodes = selected.source, []
     size = open_data_set(selected.path, replace(selected.selection, obs_keys=())).checked_files[1]
     try:

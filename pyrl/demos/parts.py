@@ -158,7 +158,7 @@ class Parts:
 
 
 class Room:
-    """Estimates the size of an output from its first episodes, and stops the work if the disk is too small."""
+    """Estimates the size of an output from its first episodes, and stops if the disk is too small."""
 
     def __init__(self, output: Path, folder: Path, total: int, done_before: int) -> None:
         self._output, self._folder, self._total, self._done_before = output, folder, total, done_before

@@ -123,7 +123,7 @@ def spec_from_demos(files: Sequence[Path], keys_map: Mapping[str, str] | None = 
 def spec_without_env(section: BufferConfig, key: str, agent_keys: Sequence[str] | None) -> EnvSpec:
     """What a run with no env checks its networks against, before anything long is done.
 
-    The action bounds of a set that is not yet imported are -1 and 1, until `widest_bounds` has seen its import.
+    The action bounds of a set are -1 and 1 until it is imported, and `widest_bounds` has seen the result.
     """
     paths = find_files(section.buffer_filenames or [], f"{key}.buffer_filenames")
     selection, specs, files = section.selection(section.obs_keys or agent_keys), [], []
@@ -276,7 +276,7 @@ def _ready(
     if dry_run and awaits_translation(path):
         logger.info("Training would translate the Minari data set in %s.", path.parent)
         return None
-    if not needs_import(path, selection := section.selection(spec and spec.obs)):
+    if not needs_import(path, selection := section.selection(spec.obs if spec else None)):
         return readable(path)
     selected = open_source(path, selection)
     if spec is not None and (reasons := mismatches(selected.describe(), spec, fields)):

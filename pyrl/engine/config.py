@@ -195,8 +195,8 @@ def check_for_training(config: RunConfig) -> None:
         )
     if runner == "on_policy" and replay and (replay.buffer_filenames or replay.record):
         problems.add(f"replay_cfg holds the rollout of {agent}. Put demonstrations in {DEMO_KEY}.")
-    for key, section in {config.demo_key: config.demos, "replay_cfg": replay}.items():
-        if runner != "offline" and section and section.held_out:
+    for key, buffer in {config.demo_key: config.demos, "replay_cfg": replay}.items():
+        if runner != "offline" and buffer and buffer.held_out:
             problems.add(f"{key}.held_out is for offline agents, but the agent is {agent}. Remove it.")
     if train.curriculum_cfg and (runner == "offline" or config.demos is None):
         problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {DEMO_KEY}.")

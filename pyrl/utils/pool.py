@@ -34,7 +34,7 @@ def in_processes(
         for number in numbers:
             while number not in results:
                 for channel, child in children.items():
-                    # A second one keeps the child busy while the caller is. Near the end, it would wait longer.
+                    # A second one keeps the child busy while the caller is. The last go to whoever is free.
                     while waiting and given[channel] < 1 + (len(waiting) > num_procs):
                         child.send(waiting.pop())
                         given[channel] += 1
@@ -43,8 +43,8 @@ def in_processes(
                         done, result = children[channel].channel.recv()
                     except (EOFError, ConnectionError):
                         raise RunError(
-                            f"A worker process {children[channel].cause_of_death()}. Run the command again to "
-                            "carry on, perhaps with a lower --num-procs."
+                            f"A worker process {children[channel].cause_of_death()}. Run the command again "
+                            "to carry on, perhaps with a lower --num-procs."
                         ) from None
                     given[channel] -= 1
                     results[done] = result

@@ -65,7 +65,7 @@ def write_video(path, frames, codec="libx264"):
 
 
 def write_lerobot(folder, version="v3.0", camera="video", codec="libx264"):
-    """Episode 1 ends in success, and changes its task at step 3. In version 3, episodes 0 and 1 share files."""
+    """Episode 1 ends in success, and changes its task at step 3. In version 3, it shares files with 0."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -1,4 +1,4 @@
-"""Whatever a data set's files hold, reading it gives steps or one InputError. PYRL_FUZZ multiplies the tries."""
+"""Any data set gives steps or one InputError, however damaged. PYRL_FUZZ multiplies the tries."""
 
 import json
 import os

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from pyrl.agents.common.schedules import CONSTANT, Schedule
 from pyrl.config.schema import Cfg, Fraction, Positive, invalid, no_effect
 from pyrl.data.batch import TRANSITION_FIELDS, Batch, Sampler, SampleSpec
 from pyrl.data.replay_buffer import ReplayBuffer
+
+# Declared again by a class whose subclass has another runner.
+Runner = Literal["on_policy", "off_policy", "offline"]
 
 
 class QLearning(Algorithm):

@@ -111,7 +111,7 @@ def check_learnable(file: DemoFile, fields: Iterable[str]) -> None:
         )
     if file.layout is Layout.D4RL and file.obs and "next_obs" in set(fields) - file.fields:
         raise InputError(
-            f"{file.path} is a D4RL table with neither next_observations nor timeouts, so its episodes cannot "
+            f"{file.path} is a D4RL table without next_observations or timeouts, so its episodes cannot "
             "be told apart. Give the task's step limit beside buffer_filenames, as in episode_steps=1000."
         )
 

@@ -126,7 +126,7 @@ class Exporter(ABC):
 
     def renamed(self, piece: Columns) -> Columns:
         """With the observation under the export's names."""
-        renamed = {}
+        renamed: Columns = {}
         for name, values in piece.items():
             names = self._cuts[name[4:]] if name.startswith("obs/") else [name]
             renamed |= zip(

@@ -201,7 +201,7 @@ def _place(number: int) -> dict[str, Any]:
 
 
 def _column(values: Array) -> Any:
-    """LeRobot stores a shape of (1,) as a plain number, a vector as a list of fixed size, and the rest nested."""
+    """LeRobot stores a shape of (1,) as a number, a vector as a list of fixed size, and the rest nested."""
     import pyarrow as pa
 
     column = pa.array(values.reshape(-1))

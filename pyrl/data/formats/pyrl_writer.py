@@ -47,7 +47,7 @@ def write_part(selected: Selected, folder: Path, index: int) -> Path:
 
 
 class RowWriter:
-    """Fills a new array from the top. It deflates chunks with libdeflate, which is faster than HDF5's zlib."""
+    """Fills a new array from the top. It packs chunks with libdeflate, which is faster than HDF5's zlib."""
 
     def __init__(self, group: h5py.Group, name: str, rows: int, entry: ArraySpec) -> None:
         shape = (rows, *entry.shape)

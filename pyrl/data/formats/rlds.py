@@ -148,7 +148,7 @@ class RldsSet(DataSet):
             texts = decode_feature(record[self._language]) if self._language in record else []
             instructions = changes(str(text, "utf-8", "replace") for text in texts[:steps])
             judged = decode_feature(record[self._verdict]) if self._verdict in record else []
-            success = bool(np.any(judged)) if len(judged) else None
+            success = bool(judged.any()) if isinstance(judged, np.ndarray) and len(judged) else None
             if steps < rows and "success" in self.roles and self.roles["success"][0] in stored:
                 marks = stored[self.roles["success"][0]]
                 success = True if isinstance(marks, np.ndarray) and marks.any() else success
@@ -191,7 +191,7 @@ class RldsSet(DataSet):
         wanted = rows * (self._size(name) if is_plain else 1)
         if len(values) != wanted or (wanted and isinstance(values, np.ndarray) != is_plain):
             raise ValueError(f"{name} is not {rows} steps of shape {self.entries[name].shape}")
-        return np.reshape(values, (rows, *self.entries[name].shape)) if is_plain else values
+        return np.asarray(values).reshape(rows, *self.entries[name].shape) if is_plain else values
 
     def _decode(self, name: str, items: Feature) -> Array:
         entry, encoding = self.entries[name], self._leaves[name].encoding

@@ -69,7 +69,7 @@ class RldsExporter(Exporter):
                 stored[key] += items
             if size > 0.99 * MAX_BLOCK_BYTES:
                 raise InputError(
-                    f"Episode {index} of {self.selected.path} takes more than {format_bytes(MAX_BLOCK_BYTES)}, "
+                    f"Episode {index} of {self.selected.path} exceeds {format_bytes(MAX_BLOCK_BYTES)}, "
                     "the limit of an RLDS record. Leave entries out with --obs-keys, or export to LeRobot."
                 )
 

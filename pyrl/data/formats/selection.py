@@ -112,7 +112,8 @@ class Selected:
                 piece["dones"] = piece.get("dones", np.zeros(len(piece["actions"]), bool)) & ~np.asarray(cut)
             if episode.success and "success" in piece:
                 # The set's verdict on the whole episode may be on none of its steps.
-                left, has_succeeded = left - len(piece["success"]), has_succeeded or piece["success"].any()
+                left -= len(piece["success"])
+                has_succeeded |= bool(piece["success"].any())
                 if not (left or has_succeeded):
                     piece["success"] = np.append(piece["success"][:-1], True)
             yield piece
@@ -171,7 +172,7 @@ class Selected:
         for key in wanted or ():
             if key not in offered:
                 raise InputError(
-                    f"{self.path} has no entry {key!r}, but {', '.join(offered):.400}. Choose among those, or "
+                    f"{self.path} has no entry {key!r}, but {', '.join(offered):.400}. Choose from those, or "
                     "rename one with --keys-map or keys_map."
                 )
         if wanted is None:

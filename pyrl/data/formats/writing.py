@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from pyrl.version import __version__
 # Below this, the index of a compressed array takes more room than compression saves.
 _COMPRESS_FROM_BYTES = 16_384
 _CHUNK_BYTES = 2**19
+_SYNC_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class _ErrorKeepingFile(io.FileIO):
     """Hides write errors from HDF5, which can crash the process after one, and keeps the first."""
 
     error: OSError | None = None
+    # Bytes that may still be written before the next sync.
+    _allowance = _SYNC_BYTES
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
@@ -54,6 +58,11 @@ class _ErrorKeepingFile(io.FileIO):
         with self._keeping_errors():
             while rest and not self.error:
                 rest = rest[super().write(rest) :]
+            self._allowance -= size
+            # Or else a large file would be synced all at its end, when no worker has anything left to do.
+            if self._allowance < 0:
+                self._allowance = _SYNC_BYTES
+                os.fdatasync(self.fileno())
         return size
 
     def truncate(self, size: int | None = None) -> int:
