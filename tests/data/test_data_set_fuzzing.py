@@ -135,6 +135,13 @@ def test_any_value_anywhere_in_the_json(sets, kind, choice, place, value):
         read_all(sets[kind])
 
 
+def test_an_export_that_declares_no_numbers_is_refused(sets):
+    with restoring(file := sets["export"] / "pyrl/about.json") as content:
+        file.write_bytes(content.replace(b'"float16"', b"[]"))
+        with pytest.raises(InputError, match="about.json is damaged"):
+            open_data_set(sets["export"], Selection())
+
+
 @TRIES
 @given(edits=EDITS)
 def test_any_bytes_in_a_record_whose_checksum_holds(sets, edits):
