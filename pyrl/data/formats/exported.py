@@ -82,7 +82,10 @@ class Restored(DataSet):
             self.identity = dict(self.spec.identity)
             self._obs = {key: vetted(where, key, e.shape, e.dtype) for key, e in self.spec.obs.items()}
             bounds = np.array([self.spec.action_low, self.spec.action_high])
-            if any(np.dtype(each.dtype).kind not in "biuf" for each in (bounds, *self._obs.values())):
+            if any(
+                np.dtype(t).kind not in "biuf"
+                for t in (bounds.dtype.name, *(e.dtype for e in self._obs.values()))
+            ):
                 raise ValueError("its spec describes something other than numbers")
             if self._obs.keys() != about.parts.keys():
                 raise ValueError("its spec and its parts name other entries")
