@@ -132,6 +132,9 @@ def spec_without_env(section: BufferConfig, key: str, agent_keys: Sequence[str] 
             files.append(section.scan(readable(path)))
             continue
         selected = open_source(path, selection, quietly=True)
+        # The import gives the other notes. It is told which entries to read, so it cannot give these.
+        for note in selected.absences:
+            logger.warning("%s %s", path, note)
         if not selected.obs:
             raise InputError(f"{path} has no observations. Name the entries that are, in {key}.obs_keys.")
         cached = cached_import(selected)

@@ -101,8 +101,8 @@ def _spec_from_demos(cfg: Cfg) -> EnvSpec:
         # The run's own parse of the section logs what there is to say of it.
         with muted():
             demos = StockBufferConfig.parse(section, key)
-            if demos.buffer_filenames and cfg.get("eval_cfg") is None:
-                return spec_without_env(demos, key, agent_keys if is_list and agent_keys else None)
+        if demos.buffer_filenames and cfg.get("eval_cfg") is None:
+            return spec_without_env(demos, key, agent_keys if is_list and agent_keys else None)
     raise _env_is_missing()
 
 

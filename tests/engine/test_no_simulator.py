@@ -1,5 +1,6 @@
 """Training from a data set: with no env, held-out episodes choose the best checkpoint."""
 
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -86,6 +87,13 @@ def test_a_policy_from_lerobot_video_loads_with_the_sets_own_names_and_units(tmp
     assert policy.inputs.keys() == obs.keys() and policy.spec.action_high == (204, 5)
     assert abs(policy.act(obs)[0, 0] - 200) < 25
     assert len(list(cache.glob("*.h5"))) == 1
+
+
+@pytest.mark.data_sets
+def test_a_camera_with_no_files_is_left_out_with_one_warning(tmp_path, capfd):
+    shutil.rmtree(write_lerobot(tmp_path / "set") / "videos")
+    pyrl.run(chunked(tmp_path / "set", 2), dry_run=True, work_dir=tmp_path / "run")
+    assert capfd.readouterr().err.count(f"lists {CAMERA}, but has no file of it") == 1
 
 
 def test_a_visuomotor_network_stacks_a_robomimic_files_images_and_joins_its_vectors(tmp_path):

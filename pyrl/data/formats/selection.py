@@ -36,6 +36,8 @@ class Selected:
         self.source, self.selection, self.path = source, selection, source.path
         self._keys_map = {old: new for old, new in selection.keys_map.items() if old not in applied}
         self.notes = list(source.notes)
+        # Those of the notes that tell of a camera with no files.
+        self.absences: list[str] = []
         self.count = source.count if selection.num < 0 else min(selection.num, source.count)
         if not self.count:
             raise InputError(f"{self.path} holds no episodes. {AGAIN}")
@@ -177,7 +179,8 @@ class Selected:
                 )
         if wanted is None:
             absent = [key for key in usual if any(map(source.is_absent, offered[key]))]
-            self.notes += [f"lists {key}, but has no file of it, so it is left out." for key in absent]
+            self.absences = [f"lists {key}, but has no file of it, so it is left out." for key in absent]
+            self.notes += self.absences
             wanted = tuple(key for key in usual if key not in absent)
         for key in wanted:
             if _UNUSABLE_NAME.search(key) or any(other.startswith(f"{key}/") for other in wanted):
