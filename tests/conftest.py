@@ -1,6 +1,7 @@
 """Skips tests whose data, simulator or hardware is absent. With PYRL_REQUIRE, such a skip is a failure."""
 
 import importlib.util
+import logging
 import os
 from pathlib import Path
 
@@ -13,6 +14,8 @@ settings.register_profile(
     "pyrl", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("pyrl")
+# pytest would give this logger a handler, and torch would then record every operation of an export.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 
 def _has_cuda():
@@ -26,6 +29,7 @@ _AVAILABLE = {
     "maniskill2": lambda: importlib.util.find_spec("mani_skill2") is not None,
     "minari": lambda: importlib.util.find_spec("minari") is not None,
     "mujoco": lambda: importlib.util.find_spec("mujoco") is not None,
+    "onnx": lambda: all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))),
     "old_gym": lambda: all(map(importlib.util.find_spec, ("gym", "shimmy"))),
     "maniskill3": lambda: importlib.util.find_spec("mani_skill") is not None,
     "pretrained": lambda: importlib.util.find_spec("transformers") is not None,

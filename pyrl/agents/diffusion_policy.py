@@ -88,6 +88,8 @@ class Diffusion(ChunkModel):
     shares: Tensor
     times: Tensor
     noise: Tensor
+    levels: Tensor
+    rates: Tensor
 
     def __init__(self, cfg: "DiffusionPolicy.Config", feature_width: int, action_size: int) -> None:
         super().__init__()
@@ -109,6 +111,8 @@ class Diffusion(ChunkModel):
             "shares": torch.tensor(self._shares).view(-1, 1, 1),
             "times": torch.cat([angles.sin(), angles.cos()], dim=1),
             "noise": torch.randn(shape, generator=torch.Generator().manual_seed(0)),
+            "levels": torch.tensor(self._levels),
+            "rates": torch.tensor([self._rates(*pair) for pair in pairwise(self._levels)]),
         }
         for name, values in constants.items():
             self.register_buffer(name, values, persistent=False)
@@ -132,22 +136,47 @@ class Diffusion(ChunkModel):
         else:
             noises = self.noise.index_select(0, plan % _NOISE_TABLE_ROWS)
         observed, chunks = self.observe(features.flatten(1)), noises[:, 0]
+        if torch.compiler.is_compiling():
+            return self._denoise_in_a_loop(observed, noises)
         for number, (level, lower) in enumerate(pairwise(self._levels), start=1):
-            now, then = self._shares[level], self._shares[lower]
-            signal, spread = math.sqrt(now), math.sqrt(1 - now)
-            outputs = self(chunks, observed, self.times[level : level + 1])
-            if self._prediction == "noise":
-                clean = (chunks - spread * outputs) / signal
-            else:
-                clean = signal * chunks - spread * outputs
-            clean = clean.clamp(-1, 1) if self._clips else clean
-            # DDPM is DDIM with fresh noise of the posterior's variance.
-            fresh = (1 - then) / (1 - now) * (1 - now / then) if self._is_ddpm else 0.0
-            kept = math.sqrt(max(0.0, 1 - then - fresh)) / spread
-            chunks = math.sqrt(then) * clean + kept * (chunks - signal * clean)
-            if fresh:
-                chunks = chunks + math.sqrt(fresh) * noises[:, number]
+            own = self._rates(level, lower)
+            fresh = noises[:, number] if own[-1] else None
+            chunks = self._denoise(chunks, observed, self.times[level : level + 1], own, fresh)
         return chunks
+
+    def _rates(self, level: int, lower: int) -> tuple[float, ...]:
+        """The signal and the spread at `level`, and the weights of the clean chunk, old and fresh noise."""
+        now, then = self._shares[level], self._shares[lower]
+        # DDPM is DDIM with fresh noise of the posterior's variance.
+        fresh = (1 - then) / (1 - now) * (1 - now / then) if self._is_ddpm else 0.0
+        kept = math.sqrt(max(0.0, 1 - then - fresh)) / math.sqrt(1 - now)
+        return math.sqrt(now), math.sqrt(1 - now), math.sqrt(then), kept, math.sqrt(fresh)
+
+    def _denoise(
+        self, chunks: Tensor, observed: Tensor, time: Tensor, rates: Any, noise: Tensor | None
+    ) -> Tensor:
+        signal, spread, of_clean, of_old, of_fresh = rates
+        outputs = self(chunks, observed, time)
+        if self._prediction == "noise":
+            clean = (chunks - spread * outputs) / signal
+        else:
+            clean = signal * chunks - spread * outputs
+        clean = clean.clamp(-1, 1) if self._clips else clean
+        chunks = of_clean * clean + of_old * (chunks - signal * clean)
+        return chunks if noise is None else chunks + of_fresh * noise
+
+    def _denoise_in_a_loop(self, observed: Tensor, noises: Tensor) -> Tensor:
+        """For an export, which would otherwise hold, and take minutes to trace, a U-Net for each step."""
+        times, count = self.times.index_select(0, self.levels), len(self._levels) - 1
+
+        def step(done: Tensor, chunks: Tensor) -> tuple[Tensor, Tensor]:
+            noise = noises.index_select(1, (done + 1).clamp(max=noises.shape[1] - 1))[:, 0]
+            own = self.rates.index_select(0, done).unbind(1)
+            chunks = self._denoise(chunks, observed, times.index_select(0, done), own, noise)
+            return done + 1, chunks.contiguous()
+
+        first = torch.zeros(1, dtype=torch.int64), noises[:, 0].clone(memory_format=torch.contiguous_format)
+        return torch.while_loop(lambda done, _: done.sum() < count, step, first)[1]
 
 
 @AGENTS.register_module()

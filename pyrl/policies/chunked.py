@@ -88,18 +88,24 @@ class ChunkedPolicy(Policy):
     def _plan_if_due(
         self, history: Tensor, plan: Tensor, queue: Tensor, is_due: Tensor, deterministic: bool
     ) -> Tensor:
-        def predicted(history: Tensor, plan: Tensor, _: Tensor) -> Tensor:
+        shape = (self._queued, *self.spec.action.shape)
+
+        def predicted(history: Tensor, plan: Tensor) -> Tensor:
             chunks = self.network.model.predict(history, plan if deterministic else None)
             return self.network.actions.undo(chunks[:, self._past : self._past + self._queued]).contiguous()
 
         # On a GPU, asking whether any env is due would cost more than replaying the CUDA graph.
         if self._execute == 1 or not queue.is_cpu:
-            return predicted(history, plan, queue)
-        if torch.compiler.is_compiling():
-            return torch.cond(
-                is_due.any(), predicted, lambda *given: given[2].clone(), (history, plan, queue)
-            )
-        return predicted(history, plan, queue) if is_due.any() else queue
+            return predicted(history, plan)
+        if not torch.compiler.is_compiling():
+            return predicted(history, plan) if is_due.any() else queue
+        # Both branches take their batch size from `history`, or an export would hold it to be unknown.
+        return torch.cond(
+            is_due.any(),
+            lambda history, plan: predicted(history, plan.expand(history.shape[0])),
+            lambda history, _: history.new_zeros(history.shape[0], *shape),
+            (history, plan),
+        )
 
     def _share(self, votes: Tensor) -> Tensor:
         """Of the newest prediction, where prediction i, counted from the oldest, weighs exp(-m i)."""

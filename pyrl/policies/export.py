@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyrl.errors import InputError, RunError
 from pyrl.networks.inputs import TensorObs
 from pyrl.networks.pointnet.model import PointLayers
-from pyrl.policies.base import Policy
+from pyrl.policies.base import Policy, State
 from pyrl.policies.user_obs import per_point_keys
 from pyrl.spaces import ArraySpec, EnvSpec
 from pyrl.utils.files import atomic_path
@@ -28,19 +28,29 @@ OUTPUT = "actions"
 _EXAMPLE_SIZES = {"batch": 2, "points": 11}
 
 
+class _Step(nn.Module):
+    """A file keeps nothing between calls, so a policy's state goes in and comes out as its `memory`."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, obs: TensorObs, memory: State | None = None) -> Tensor | tuple[Tensor, State]:
+        if memory is None:
+            return self.policy(obs)
+        actions, following = self.policy.step(obs, memory, True)
+        # In the order of the inputs, and as tensors of their own, since ONNX gives each value one name.
+        return actions.clone(), {name: following[name].clone() for name in memory}
+
+
 def export_policy(policy: Policy, spec: EnvSpec, path: Path) -> Path:
     """Write the deterministic policy to `path`. Returns the JSON description that is written beside it."""
     check_export_path(path)
-    if state := policy.initial_state(1):
-        raise InputError(
-            f"{type(policy).__name__} remembers {', '.join(state)} between steps, which an exported file "
-            "cannot. Deploy it with pyrl.load_policy."
-        )
-    inputs = _describe_inputs(policy.inputs)
+    described = _describe(_describe_inputs(policy.inputs), _describe_memory(policy), spec, path)
     with atomic_path(description_path(path)) as description, atomic_path(path) as partial:
-        description.write_text(json.dumps(_describe(inputs, spec, path), indent=2) + "\n", encoding="utf-8")
+        description.write_text(json.dumps(described, indent=2) + "\n", encoding="utf-8")
         with _explain_failure(path), _quiet_exporters():
-            _write(_traceable_copy(policy), inputs, partial)
+            _write(_Step(_traceable_copy(policy)), described, partial)
     return description_path(path)
 
 
@@ -71,24 +81,29 @@ def _traceable_copy(policy: Policy) -> Policy:
     return policy
 
 
-def _write(policy: Policy, inputs: dict[str, Any], path: Path) -> None:
+def _write(step: nn.Module, described: dict[str, Any], path: Path) -> None:
+    inputs, memory = described["inputs"], described.get("memory", {})
     axes = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
-    example: TensorObs = {key: _example(entry) for key, entry in inputs.items()}
-    free_axes = {
-        key: {axis: axes[size] for axis, size in enumerate(entry["shape"]) if size in axes}
-        for key, entry in inputs.items()
-    }
-    program = torch.export.export(policy, (example,), dynamic_shapes=(free_axes,), strict=False)
+    arguments = [entries for entries in (inputs, memory) if entries]
+    example = tuple({key: _example(entry) for key, entry in entries.items()} for entries in arguments)
+    free_axes = tuple(
+        {
+            key: {axis: axes[size] for axis, size in enumerate(entry["shape"]) if size in axes}
+            for key, entry in entries.items()
+        }
+        for entries in arguments
+    )
+    program = torch.export.export(step, example, dynamic_shapes=free_axes, strict=False)
     if path.suffix == ".pt2":
         torch.export.save(program, path)
     else:
         torch.onnx.export(
             program,
-            (example,),
+            example,
             path,
-            input_names=list(inputs),
-            output_names=[OUTPUT],
-            dynamic_shapes=(free_axes,),
+            input_names=[*inputs, *(entry["input"] for entry in memory.values())],
+            output_names=[OUTPUT, *(entry["output"] for entry in memory.values())],
+            dynamic_shapes=free_axes,
             dynamo=True,
             external_data=False,
             verbose=False,
@@ -113,7 +128,22 @@ def _describe_inputs(arrays: dict[str, ArraySpec]) -> dict[str, Any]:
     return inputs
 
 
-def _describe(inputs: dict[str, Any], spec: EnvSpec, path: Path) -> dict[str, Any]:
+def _describe_memory(policy: Policy) -> dict[str, Any]:
+    """An `initial` value is one env's. A single number stands for a whole array of it."""
+    memory = {}
+    for name, value in policy.initial_state(1).items():
+        values = value[0].detach().cpu()
+        memory[name] = {
+            "input": f"memory.{name}",
+            "output": f"next_memory.{name}",
+            "shape": ["batch", *values.shape],
+            "dtype": str(values.dtype).removeprefix("torch."),
+            "initial": (distinct[0] if len(distinct := values.unique()) == 1 else values).tolist(),
+        }
+    return memory
+
+
+def _describe(inputs: dict[str, Any], memory: dict[str, Any], spec: EnvSpec, path: Path) -> dict[str, Any]:
     output: dict[str, Any] = {
         "name": OUTPUT,
         "shape": ["batch", *spec.action.shape],
@@ -125,7 +155,8 @@ def _describe(inputs: dict[str, Any], spec: EnvSpec, path: Path) -> dict[str, An
             output[name] = [float(bound) if abs(bound) < float("inf") else None for bound in bounds]
     else:
         output["num_choices"] = spec.num_choices
-    return {"format": FORMATS[path.suffix], "inputs": inputs, "output": output, "env": spec.identity}
+    described = {"format": FORMATS[path.suffix], "inputs": inputs, "output": output, "env": spec.identity}
+    return described | ({"memory": memory} if memory else {})
 
 
 @contextmanager
