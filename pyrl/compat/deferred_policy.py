@@ -46,7 +46,7 @@ class DeferredPolicy(ActorPolicy):
         self._build, self._bounds, self._cause = build, (tuple(low), tuple(high)), str(cause)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("spec", "inputs", "actor", "normalizer") and "spec" not in vars(self):
+        if name in ("spec", "inputs", "actor", "normalizer", "_preprocessor") and "spec" not in vars(self):
             raise InputError(f"The policy's shapes are unknown, since its env cannot be built: {self._cause}")
         return super().__getattr__(name)
 

@@ -111,7 +111,10 @@ def load_policy(checkpoint: str | os.PathLike[str], config: ConfigSource | None 
     def restored(spec: EnvSpec) -> Policy:
         parsed, _ = parse_agent_cfg(algorithm, history_keys(cfg, algorithm) | dict(agent_cfg), spec)
         with stored_architectures(stored):
-            return restore_policy(build_policy(algorithm, parsed, spec), stored, path)
+            policy = restore_policy(build_policy(algorithm, parsed, spec), stored, path)
+        env_cfg = (stored.config if isinstance(stored, Checkpoint) else cfg).get("env_cfg") or {}
+        policy.relative_poses = bool(env_cfg.get("relative_poses"))
+        return policy
 
     if not isinstance(stored, Checkpoint):
         return policy_for_env(restored, cfg, stored)

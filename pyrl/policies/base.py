@@ -11,8 +11,8 @@ from pyrl.config.schema import check_methods
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs, blank_obs, for_policy
 from pyrl.networks.running_stats import ObsNormalizer
-from pyrl.policies.user_obs import checked_obs
-from pyrl.spaces import Array, EnvSpec
+from pyrl.policies.user_obs import batch_of_one, checked_obs
+from pyrl.spaces import Array, EnvSpec, Obs
 
 # What a policy remembers within an episode, such as a history or queued actions. The first axis is the env.
 State = dict[str, Tensor]
@@ -40,7 +40,10 @@ class Policy(nn.Module):
         self.learning_spec = spec
         # Set by `agent_cfg.obs_norm`.
         self.normalizer: ObsNormalizer | None = None
+        # Set by `load_policy`, since a spec of several tasks does not tell `env_cfg.relative_poses`.
+        self.relative_poses = False
         self._own_state: State = {}
+        self._preprocessor: Callable[..., Obs] | None = None
 
     def initial_state(self, num_envs: int) -> State:
         return {}
@@ -66,7 +69,18 @@ class Policy(nn.Module):
 
     def reset(self) -> None:
         """Make `act` forget its history and its queued actions, as a new episode needs."""
-        self._own_state = {}
+        self._own_state, self._preprocessor = {}, None
+
+    def preprocess(self, raw_obs: Any, task: str | None = None, ground_height: float | None = None) -> Obs:
+        """One observation of a stock simulator, or of a real robot, as a batch of one for `act`.
+
+        `task` names the episode's task, if there were several. Points up to `ground_height` are dropped.
+        """
+        # Imported here, since acting on ready observations needs no Gymnasium.
+        from pyrl.sim.raw_observations import Preprocessor
+
+        self._preprocessor = self._preprocessor or Preprocessor(self.spec, self.relative_poses)
+        return batch_of_one(self._preprocessor(raw_obs, task, ground_height), self.inputs)
 
     @torch.no_grad()
     def act(self, obs: Array | Mapping[str, Any]) -> Array:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from string import digits
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from pyrl.errors import InputError, RunError
 from pyrl.networks.inputs import TensorObs
 from pyrl.networks.pointnet.model import PointLayers
 from pyrl.policies.base import Policy, State
+from pyrl.policies.raw_inputs import RawInputs
 from pyrl.policies.user_obs import per_point_keys
 from pyrl.spaces import ArraySpec, EnvSpec
 from pyrl.utils.files import atomic_path
@@ -25,17 +27,18 @@ FORMATS = {".onnx": "onnx", ".pt2": "torch.export"}
 OUTPUT = "actions"
 
 # Tracing would take a size of 1 for a constant.
-_EXAMPLE_SIZES = {"batch": 2, "points": 11}
+_EXAMPLE_SIZES = {"batch": 2, "points": 11, "height": 13, "width": 17}
 
 
 class _Step(nn.Module):
     """A file keeps nothing between calls, so a policy's state goes in and comes out as its `memory`."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, preprocess: nn.Module | None) -> None:
         super().__init__()
-        self.policy = policy
+        self.policy, self.preprocess = policy, preprocess
 
     def forward(self, obs: TensorObs, memory: State | None = None) -> Tensor | tuple[Tensor, State]:
+        obs = obs if self.preprocess is None else self.preprocess(obs)
         if memory is None:
             return self.policy(obs)
         actions, following = self.policy.step(obs, memory, True)
@@ -43,14 +46,20 @@ class _Step(nn.Module):
         return actions.clone(), {name: following[name].clone() for name in memory}
 
 
-def export_policy(policy: Policy, spec: EnvSpec, path: Path) -> Path:
-    """Write the deterministic policy to `path`. Returns the JSON description that is written beside it."""
+def export_policy(policy: Policy, spec: EnvSpec, path: Path, raw: RawInputs | None = None) -> Path:
+    """Write the deterministic policy to `path`. Returns the JSON description that is written beside it.
+
+    With `raw`, the file takes raw observations, and preprocesses them itself.
+    """
     check_export_path(path)
-    described = _describe(_describe_inputs(policy.inputs), _describe_memory(policy), spec, path)
+    if raw is not None:
+        raw.check({key: _example(entry) for key, entry in raw.inputs.items()})
+    inputs = _describe_inputs(policy.inputs) if raw is None else raw.inputs
+    described = _describe(inputs, _describe_memory(policy), spec, path) | {"raw": raw is not None}
     with atomic_path(description_path(path)) as description, atomic_path(path) as partial:
         description.write_text(json.dumps(described, indent=2) + "\n", encoding="utf-8")
         with _explain_failure(path), _quiet_exporters():
-            _write(_Step(_traceable_copy(policy)), described, partial)
+            _write(_Step(_traceable_copy(policy), raw), described, partial)
     return description_path(path)
 
 
@@ -83,7 +92,8 @@ def _traceable_copy(policy: Policy) -> Policy:
 
 def _write(step: nn.Module, described: dict[str, Any], path: Path) -> None:
     inputs, memory = described["inputs"], described.get("memory", {})
-    axes = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
+    free = {size for entry in inputs.values() for size in entry["shape"] if isinstance(size, str)}
+    axes = {name: torch.export.Dim(name) for name in free}
     arguments = [entries for entries in (inputs, memory) if entries]
     example = tuple({key: _example(entry) for key, entry in entries.items()} for entries in arguments)
     free_axes = tuple(
@@ -111,7 +121,9 @@ def _write(step: nn.Module, described: dict[str, Any], path: Path) -> None:
 
 
 def _example(entry: dict[str, Any]) -> Tensor:
-    shape = [_EXAMPLE_SIZES.get(size, size) for size in entry["shape"]]
+    shape = [
+        _EXAMPLE_SIZES[size.rstrip(digits)] if isinstance(size, str) else size for size in entry["shape"]
+    ]
     return torch.zeros(shape, dtype=getattr(torch, entry["dtype"]))
 
 

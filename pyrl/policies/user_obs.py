@@ -31,6 +31,15 @@ def checked_obs(obs: Array | Mapping[str, Any], inputs: Mapping[str, ArraySpec])
     return arrays
 
 
+def batch_of_one(obs: Obs, inputs: Mapping[str, ArraySpec]) -> Obs:
+    """In the types and units that both `act` and an exported file take."""
+    batch = {key: np.array(value)[None] for key, value in obs.items()}
+    batch |= checked_obs(batch, inputs)
+    if "xyz" in batch and "rgb" in batch and batch["rgb"].dtype == np.uint8:
+        batch["rgb"] = batch["rgb"] / np.float32(255)
+    return batch
+
+
 def describe_batch(obs: Array | Mapping[str, Any]) -> dict[str, ArraySpec]:
     """The entries of a batch of observations, as an env that gave them would describe them."""
     return {

@@ -30,13 +30,13 @@ class Images(NamedTuple):
     depth: Tensor
 
 
-def sample_clouds(clouds: Clouds, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def sample_clouds(clouds: Clouds, count: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     """`count` valid points of each cloud in random order, repeated cyclically where there are fewer.
 
     An empty cloud becomes black points at the world's origin.
     """
     valid, device = clouds.valid, clouds.valid.device
-    priorities = torch.rand(valid.shape, generator=generator, device=device).masked_fill_(~valid, -1)
+    priorities = _uniform(valid.shape, device, generator).masked_fill_(~valid, -1)
     shuffled = priorities.topk(min(count, valid.shape[1]), dim=1).indices
     available = valid.sum(1, keepdim=True)
     rows = shuffled.gather(1, torch.arange(count, device=device) % available.clamp(min=1))
@@ -46,18 +46,18 @@ def sample_clouds(clouds: Clouds, count: int, generator: torch.Generator) -> tup
 
 
 def pointcloud_observations(
-    readings: Readings, clouds: Clouds, settings: EnvSettings, generator: torch.Generator
+    readings: Readings, clouds: Clouds, settings: EnvSettings, generator: torch.Generator | None
 ) -> dict[str, Tensor]:
     agent, extra = readings["agent"], readings["extra"]
     hands = [extra["tcp_pose"]] if "tcp_pose" in extra else []
     goal_poses = [extra["goal_pose"]] if "goal_pose" in extra else []
     check_cloud_settings(settings, extra)
-    from_origin = _inverse(hands[0] if settings.obs_frame == "ee" else agent["base_pose"])
-    to_frame, goal = _matrices(from_origin), _goal_positions(extra)
+    from_origin = inverse(hands[0] if settings.obs_frame == "ee" else agent["base_pose"])
+    to_frame, goal = matrices(from_origin), _goal_positions(extra)
 
     xyz, rgb = sample_clouds(clouds, settings.n_points, generator)
     if goal is not None and (count := settings.n_goal_points) > 0:
-        offsets = xyz.new_empty(len(xyz), count, 3).uniform_(-GOAL_SPREAD, GOAL_SPREAD, generator=generator)
+        offsets = GOAL_SPREAD * (2 * _uniform((xyz.shape[0], count, 3), xyz.device, generator) - 1)
         green = rgb.new_zeros(offsets.shape)
         green[..., 1] = 255
         xyz, rgb = torch.cat([xyz, goal[:, None] + offsets], 1), torch.cat([rgb, green], 1)
@@ -70,11 +70,11 @@ def pointcloud_observations(
     state = [agent["qpos"], agent["qvel"], obs["frame_related_states"]]
     if goal_poses:
         in_frame = _compose(from_origin, goal_poses[0])
-        poses = [in_frame, *(_compose(in_frame, _inverse(hand)) for hand in hands)]
+        poses = [in_frame, *(_compose(in_frame, inverse(hand)) for hand in hands)]
         obs["frame_goal_related_poses"] = torch.stack(poses, 1)
         state.append(obs["frame_goal_related_poses"])
     frames = torch.stack([agent["base_pose"], *hands, *goal_poses], 1)
-    obs["to_frames"] = _matrices(_inverse(_compose(from_origin[:, None].expand_as(frames), frames)))
+    obs["to_frames"] = matrices(inverse(_compose(from_origin[:, None].expand_as(frames), frames)))
     obs[STATE] = flatten(state + [value for key, value in extra.items() if key not in NOT_COPIED])
     return obs
 
@@ -97,13 +97,20 @@ def rgbd_observations(
 def flatten(values: Iterable[Any]) -> Tensor:
     """Tensors and nested dicts of them, in order, as one float32 row for each env."""
     return torch.cat(
-        [leaf.reshape(len(leaf), -1).float() for value in values for _, leaf in leaves(value)], 1
+        [leaf.reshape(leaf.shape[0], -1).float() for value in values for _, leaf in leaves(value)], 1
     )
 
 
-def transform(matrices: Tensor, points: Tensor) -> Tensor:
+def transform(frames: Tensor, points: Tensor) -> Tensor:
     """Apply (B, 4, 4) to (B, P, 3)."""
-    return torch.baddbmm(matrices[:, None, :3, 3], points, matrices[:, :3, :3].mT)
+    return torch.baddbmm(frames[:, None, :3, 3], points, frames[:, :3, :3].mT)
+
+
+def _uniform(shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
+    # An export has no generator, and cannot leave a size free in a call that names one.
+    if generator is None:
+        return torch.rand(shape, device=device)
+    return torch.rand(shape, generator=generator, device=device)
 
 
 def _goal_positions(extra: Mapping[str, Any]) -> Tensor | None:
@@ -131,14 +138,14 @@ def _compose(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([position, real, a * v + b * u + torch.linalg.cross(u, v)], -1)
 
 
-def _inverse(poses: Tensor) -> Tensor:
+def inverse(poses: Tensor) -> Tensor:
     turned_back = torch.cat([poses[..., 3:4], -poses[..., 4:]], -1)
     return torch.cat([-_rotate(turned_back, poses[..., :3]), turned_back], -1)
 
 
-def _matrices(poses: Tensor) -> Tensor:
-    matrices = torch.eye(4, device=poses.device).repeat(*poses.shape[:-1], 1, 1)
+def matrices(poses: Tensor) -> Tensor:
+    frames = torch.eye(4, device=poses.device).repeat(*poses.shape[:-1], 1, 1)
     # The rows of the identity, turned, are the columns of the rotation.
-    matrices[..., :3, :3] = _rotate(poses[..., None, 3:], matrices[..., :3, :3]).mT
-    matrices[..., :3, 3] = poses[..., :3]
-    return matrices
+    frames[..., :3, :3] = _rotate(poses[..., None, 3:], frames[..., :3, :3]).mT
+    frames[..., :3, 3] = poses[..., :3]
+    return frames

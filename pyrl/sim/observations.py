@@ -20,9 +20,9 @@ Readings = Mapping[str, Mapping[str, Any]]
 # Points at or below this height are ground.
 GROUND_HEIGHT = 1e-4
 GOAL_SPREAD = 0.01
-_NEAR_METRES = 0.02
+NEAR_METRES = 0.02
 _GOAL_COLOUR = np.array([[0, 255, 0]], np.uint8)
-_CAMERA_ORDER = ("hand_camera", "base_camera")
+CAMERA_ORDER = ("hand_camera", "base_camera")
 # Entries of "extra" that a point-cloud state holds in the observation's frame, or not at all.
 NOT_COPIED = frozenset(
     ("tcp_pose", "goal_pos", "goal_pose", "tcp_to_goal_pos", "tcp_to_goal_pose", "joint_axis", "link_pos")
@@ -90,12 +90,14 @@ def named_poses(extra: Mapping[str, Any]) -> dict[str, Array]:
 
 def _offset(shift: Array, turn: Array | None = None) -> Array:
     """The squashed copy keeps small shifts distinct once the state has been standardised."""
-    return np.concatenate([shift, np.tanh(shift / _NEAR_METRES), () if turn is None else turn[:, :2].ravel()])
+    return np.concatenate([shift, np.tanh(shift / NEAR_METRES), () if turn is None else turn[:, :2].ravel()])
 
 
-def sample_cloud(cloud: Cloud, valid: Array, count: int, rng: np.random.Generator) -> Cloud:
+def sample_cloud(
+    cloud: Cloud, valid: Array, count: int, rng: np.random.Generator, ground: float = GROUND_HEIGHT
+) -> Cloud:
     """Drop invalid points and the ground. If more than `count` are left, sample that many in random order."""
-    rows = np.flatnonzero(valid & (cloud.xyz[:, 2] > GROUND_HEIGHT))
+    rows = np.flatnonzero(valid & (cloud.xyz[:, 2] > ground))
     return cloud.take(rng.choice(rows, count, replace=False) if len(rows) > count else rows)
 
 
@@ -152,7 +154,7 @@ def order_images(
 
     `key` is where `env_cfg` sets the cameras' sizes.
     """
-    names = [name for name in _CAMERA_ORDER if name in images]
+    names = [name for name in CAMERA_ORDER if name in images]
     ordered = [images[name] for name in names + [name for name in images if name not in names]]
     sizes = sorted({(image.rgb.shape[-2], image.rgb.shape[-3]) for image in ordered})
     if len(sizes) > 1 and settings.img_size is None:

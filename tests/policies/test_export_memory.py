@@ -15,10 +15,10 @@ OBSERVATIONS = {
     "state": STATE,
     "cloud": {"xyz": ArraySpec((16, 3), "float32"), "rgb": ArraySpec((16, 3), "uint8"), **STATE},
     "rgbd": {"rgb": ArraySpec((6, 32, 32), "uint8"), "depth": ArraySpec((2, 32, 32), "float16"), **STATE},
-    "data set": {
-        "observation.images.top": ArraySpec((32, 40, 3), "uint8"),
-        "observation.state": ArraySpec((4,), "float32"),
-    },
+}
+DATA_SET = {
+    "observation.images.top": ArraySpec((32, 40, 3), "uint8"),
+    "observation.state": ArraySpec((4,), "float32"),
 }
 CHUNK = dict(obs_steps=2, action_steps=4)
 AGENTS = {
@@ -56,7 +56,6 @@ def random_obs(entries, rng, batch, points):
     ("agent", "observed", "suffix"),
     [
         ("ChunkedBC", "rgbd", ".pt2"),
-        pytest.param("ChunkedBC", "data set", ".onnx", marks=ONNX),
         pytest.param("DiffusionPolicy", "state", ".onnx", marks=ONNX),
         pytest.param("ACT", "cloud", ".onnx", marks=ONNX),
     ],
@@ -81,13 +80,13 @@ class Counting(Policy):
         return {"kept": torch.ones(num_envs), "total": torch.tensor([1.0, 2.0]).repeat(num_envs, 1)}
 
     def step(self, obs, state, deterministic):
-        total = state["total"] + obs["state"][:, :2]
+        total = state["total"] + obs["observation.state"][:, :2] * obs["observation.images.top"][:, 0, 0, :1]
         return total, {"total": total, "kept": state["kept"]}
 
 
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=ONNX)])
-def test_the_description_holds_the_memory_that_an_episode_starts_with(tmp_path, suffix):
-    policy = Counting(EnvSpec(STATE, (-9.0,) * 2, (9.0,) * 2))
+def test_the_description_has_the_first_memory_and_a_data_sets_own_names(tmp_path, suffix):
+    policy = Counting(EnvSpec(DATA_SET, (-9.0,) * 2, (9.0,) * 2))
     export_policy(policy, policy.spec, path := tmp_path / f"policy{suffix}")
     exported = Exported(path)
     assert exported.description["memory"]["total"] == {
@@ -97,4 +96,6 @@ def test_the_description_holds_the_memory_that_an_episode_starts_with(tmp_path, 
         "dtype": "float32",
         "initial": [1, 2],
     }
-    assert [exported.act({"state": np.ones((1, 5))}).tolist() for _ in range(2)] == [[[2, 3]], [[3, 4]]]
+    obs = {key: np.ones((1, *entry.shape)) for key, entry in DATA_SET.items()}
+    assert list(exported.description["inputs"]) == list(DATA_SET)
+    assert [exported.act(obs).tolist() for _ in range(2)] == [[[2, 3]], [[3, 4]]]
