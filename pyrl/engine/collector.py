@@ -29,6 +29,8 @@ class Collector:
         }
         self._state = {key: value.clone() for key, value in self._initial.items()}
         self._size = 0
+        # The transitions so far of the collection that is under way, or else of the last one.
+        self.collected = 0
         if wrong := [key for key, value in self._state.items() if value.shape[:1] != (vec_env.num_envs,)]:
             raise InputError(
                 f"{_name(initial_state)} gave {wrong[0]!r} the shape {tuple(self._state[wrong[0]].shape)}, "
@@ -47,6 +49,7 @@ class Collector:
         # `offset` is the index of the sample that env 0 gives in a time step.
         under_way: dict[range, tuple[range, int]] = {}
         for offset in range(0, size + vec_env.num_envs, vec_env.num_envs):
+            self.collected = min(offset, size)
             for group in vec_env.groups:
                 if group in under_way:
                     self._finish_step(*under_way.pop(group), explore)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from pyrl.config.schema import Cfg, CountOrAll, Positive, PositiveCount, Section
+from pyrl.config.schema import Cfg, Count, CountOrAll, Positive, PositiveCount, Section
 from pyrl.cuda_graphs import Graphed
 from pyrl.data.batch import SampleSpec
 from pyrl.data.formats.reading import unchanged
@@ -61,6 +61,9 @@ class EvalConfig(Section):
     sample_mode: Literal["eval", "mean", "sample", "explore"] = "eval"
     save_video: bool = True
     num_videos: CountOrAll = 5
+    videos_per_outcome: Count = 0
+    video_overlay: bool = False
+    video_observation: bool = False
     video_size: Annotated[int, Field(ge=16, le=4096)] = 256
     fps: Positive = 20.0
     video_format: Literal["mp4"] = "mp4"
@@ -97,6 +100,8 @@ class Evaluator:
         self._job, self._cfg, self._group, self._policy = job, job.config.evaluation, group, policy
         self._rank, self._device = job.plan.ranks[group.rank], policy.device
         self._setup = job.config.eval_setup.on_gpus(self._rank.sim_gpus)
+        # Of the episodes that were played once more, to show an outcome that the first videos lack.
+        self._further_videos: dict[int, bytes] = {}
         self._step = Graphed(policy.step, "Evaluation", self._device, policy.buffers)
 
     def run(self, directory: Path, **described: Any) -> dict[str, Any]:
@@ -133,6 +138,8 @@ class Evaluator:
             write_demos(directory / "trajectory.h5", self._policy.spec, scored(), "evaluation")
         else:
             list(scored())
+        for index, video in self._further_videos.items():
+            write_bytes(directory / "videos" / f"{index}.mp4", video)
         return scores
 
     def _play_all(self, seeds: Sequence[int]) -> Generator[EpisodeResult, None, None]:
@@ -146,24 +153,42 @@ class Evaluator:
             torch_threads(1),
             progress_bar("Evaluating", cfg.num, shown=group.is_leader) as bar,
         ):
+            outcomes = []
             for part in _chunks(episodes, round_size):
-                own = dict(self._play(workers, iter(part[group.rank :: group.size])))
+                own = {}
+                for index, played in self._play(workers, iter(part[group.rank :: group.size]), cfg.videos):
+                    own[index] = played
+                    bar.advance(group.size)
                 # One from each rank at a time, so that rank 0 never holds the whole round.
                 for turn in _chunks(part, group.size):
                     result = own.pop(turn[group.rank][0]) if group.rank < len(turn) else None
-                    yield from filter(None, group.gather_on_leader(result))
-                bar.advance(len(part))
+                    for each in filter(None, group.gather_on_leader(result)):
+                        outcomes.append(None if each.why_no_video else _score(each).success_once)
+                        yield each
+            again = [episodes[index] for index in self._unfilmed(outcomes)]
+            for index, played in self._play(workers, iter(again), cfg.num):
+                if played.video is not None:
+                    self._further_videos[index] = played.video
+
+    def _unfilmed(self, outcomes: Sequence[bool | None]) -> list[int]:
+        """The first successes and failures, as far as `videos_per_outcome` asks for more than there are."""
+        cfg = self._cfg
+        if not cfg.save_video or None in outcomes:
+            return []
+        by_outcome = ([i for i, each in enumerate(outcomes) if each is wanted] for wanted in (True, False))
+        return [index for own in by_outcome for index in own[: cfg.videos_per_outcome] if index >= cfg.videos]
 
     def _play(
-        self, workers: Sequence[Worker], upcoming: Iterator[tuple[int, int]]
+        self, workers: Sequence[Worker], upcoming: Iterator[tuple[int, int]], filmed: int
     ) -> Iterator[tuple[int, EpisodeResult]]:
         """Yield (index, result) as episodes end. One whose simulator fails is played again from its start."""
         cfg, running = self._cfg, {}
+        observed = tuple(self._policy.inputs) if cfg.video_observation else ()
+        video = VideoConfig(cfg.video_size, cfg.fps, cfg.video_overlay, observed)
 
         def begin(worker: Worker, index: int, seed: int) -> None:
             running[worker] = _RunningEpisode(index, seed, policy_state=self._policy.start_state(1))
-            video = VideoConfig(cfg.video_size, cfg.fps) if index < cfg.videos else None
-            worker.send("begin", seed, video, cfg.save_traj)
+            worker.send("begin", seed, video if index < filmed else None, cfg.save_traj)
 
         for worker, first in zip(workers, upcoming, strict=False):
             begin(worker, *first)

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pyrl.errors import InputError
-from pyrl.utils.files import PARTIAL_PREFIX, explain_full_disk, unused_name, write_text
+from pyrl.utils.files import PARTIAL_PREFIX, explain_full_disk, unused_name, write_bytes, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,11 @@ class RunDir:
         self.tensorboard = path / "tf_logs"
         self.models = path / "models"
         self.manifest = path / _MANIFEST
+
+    def merged_config(self) -> Path:
+        """Of the latest training. It is beside config.py if that file was the training's input."""
+        stamp = max((path.name for path in self.path.glob("*-train.log")), default="").partition("-")[0]
+        return beside if (beside := self.path / f"{stamp}-config.py").is_file() else self.config
 
     def checkpoint(self, label: int | str) -> Path:
         return self.models / f"model_{label}.ckpt"
@@ -119,13 +124,14 @@ class RunDir:
             if any(map(path.is_relative_to, within)) and path.is_file() and (not seal or seal == _seal(path))
         ]
 
-    def write(self, path: Path, text: str, keep_earlier: bool = False) -> None:
+    def write(self, path: Path, text: str | bytes, keep_earlier: bool = False) -> None:
         """Write a small file. One that was edited is set aside, and with `keep_earlier` any that differs."""
+        content = text.encode() if isinstance(text, str) else text
         if os.path.lexists(path) and (
-            not self.own_files(path) or (keep_earlier and path.read_bytes() != text.encode())
+            not self.own_files(path) or (keep_earlier and path.read_bytes() != content)
         ):
             self._set_aside(path)
-        write_text(self.claim(path), text)
+        write_bytes(self.claim(path), content)
         self._list(path, _seal(path))
 
     @contextmanager

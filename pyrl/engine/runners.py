@@ -1,6 +1,7 @@
 """What one iteration means for on-policy, off-policy and offline learning."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
@@ -53,11 +54,20 @@ class Runner(ABC):
         self._train, self._plan, self._group = job.config.train, job.plan, algorithm.group
         self._rank = job.plan.ranks[self._group.rank]
         self._threads = learner_threads(self._rank.cores)
+        self._iteration, self._is_collecting = Iteration(), False
         self._open(cleanup, starts)
 
     @abstractmethod
     def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
         """Go on from `step`, and not past `last_step`."""
+
+    def under_way(self) -> tuple[int, str]:
+        """For a display, from any thread: the steps of this iteration so far, and what is being done."""
+        return len(self._iteration.updates), ""
+
+    def forget_iteration(self) -> None:
+        """Its steps have been counted."""
+        self._iteration = Iteration()
 
     def save_buffers(self, step: int) -> None:  # noqa: B027
         """Write what is too large for a checkpoint."""
@@ -79,12 +89,19 @@ class OfflineRunner(Runner):
     def iterate(self, step: int, last_step: int, seed: int) -> Iteration:
         period = self._train.n_log or self._train.n_updates
         events = [p for p in (period, self._plan.totals.n_eval, self._plan.totals.n_checkpoint) if p]
-        iteration = Iteration(steps=min(last_step - step, *(p - step % p for p in events)))
+        self._iteration = iteration = Iteration(steps=min(last_step - step, *(p - step % p for p in events)))
         self._update(iteration, None, (done / last_step for done in range(step, step + iteration.steps)))
         return iteration
 
 
 class _OnlineRunner(Runner):
+    def under_way(self) -> tuple[int, str]:
+        steps = self._iteration.steps
+        if self._is_collecting:
+            return steps + self._collector.collected * self._group.size, "collecting"
+        seconds = time.monotonic() - self._collected_at
+        return steps, f"updating {seconds:.0f} s" if steps else ""
+
     def _open(self, cleanup: ExitStack, starts: DemoStarts | None) -> None:
         job, rank, device = self._job, self._rank, self._algorithm.device
         assert job.config.setup is not None
@@ -95,7 +112,7 @@ class _OnlineRunner(Runner):
         )
         cleanup.callback(self._vec_env.close)
         self._collector = Collector(self._vec_env, device, self._algorithm.policy.initial_state)
-        self._has_episodes = False
+        self._has_episodes, self._collected_at = False, 0.0
 
     def _reset(self, seed: int) -> None:
         with self._timer.collecting(self._vec_env):
@@ -107,11 +124,13 @@ class _OnlineRunner(Runner):
         sizes = self._plan.next_collection(steps_left)
         self._algorithm.begin_collection(1 - (steps_left - sum(sizes)) / self._plan.totals.total_steps)
         spare_cores = max(1, self._threads - self._rank.num_procs)
+        self._iteration, self._collector.collected, self._is_collecting = iteration, 0, True
         with torch_threads(spare_cores), self._timer.collecting(self._vec_env):
             rollout, episodes = self._collector.collect(sizes[self._group.rank], explore)
         # Otherwise the wait for a slower rank's simulators would be put down to the first all-reduce.
         with self._timer.phase("slowest_simulator"):
             self._group.sum_(torch.zeros(1))
+        self._is_collecting, self._collected_at = False, time.monotonic()
         iteration.steps += sum(sizes)
         iteration.episodes += episodes
         with self._timer.learning():
@@ -157,6 +176,10 @@ class OffPolicyRunner(_OnlineRunner):
             if now > self._learn_from:
                 self._update(iteration, self._replay, [now / last_step] * self._train.n_updates)
         return iteration
+
+    def under_way(self) -> tuple[int, str]:
+        """It turns from collecting to updating too often to say which it is doing."""
+        return self._iteration.steps, ""
 
     def save_buffers(self, step: int) -> None:
         if self._train.save_replay:

@@ -75,3 +75,12 @@ def describe(summary: dict[str, Any]) -> str:
         f"success {summary['success_rate']:.2f} (95% interval {low:.2f} to {high:.2f}; "
         f"{summary['success_at_end_rate']:.2f} at the end), {text}"
     )
+
+
+def headline(summary: dict[str, Any]) -> str:
+    if summary["success_rate"] is None:
+        return (
+            f"reward {summary['mean_reward']:.2f} ± {summary['std_reward']:.2f} in {summary['num']} episodes"
+        )
+    low, high = summary["success_interval"]
+    return f"success {summary['success_rate']:.2f} ({low:.2f} to {high:.2f}) in {summary['num']} episodes"

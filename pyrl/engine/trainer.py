@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from pyrl.demos.prepare import read_start_states
 from pyrl.distributed import Group
 from pyrl.engine.checkpointer import Checkpointer
 from pyrl.engine.evaluator import Evaluator
+from pyrl.engine.forecast import Forecast
 from pyrl.engine.hooks.base import Hook, HookList, RunInfo, RunResult
 from pyrl.engine.hooks.curriculum import ReverseCurriculum
 from pyrl.engine.hooks.diagnosis import Diagnosis
@@ -28,7 +30,7 @@ from pyrl.engine.scores import describe
 from pyrl.engine.timing import Timer, torch_threads
 from pyrl.sim.vec.episodes import EpisodeStats
 from pyrl.utils.logs import muted
-from pyrl.utils.progress import progress_bar
+from pyrl.utils.progress import forecasting, progress_bar
 from pyrl.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -60,6 +62,8 @@ class Trainer:
             self.algorithm.prepare(demos)
         self._timer = Timer(self._rank, group, lambda: 0.0 if demos is None else demos.wait_seconds)
         cleanup.callback(self._timer.close)
+        self._forecast = Forecast(job, self._progress)
+        cleanup.enter_context(forecasting(self._forecast.time_left))
         self._open_hooks(hooks, cleanup)
         self.checkpointer = Checkpointer(job, group, self.algorithm, demos, self._hooks)
         run = self._run_info()
@@ -67,6 +71,9 @@ class Trainer:
         self.runner = RUNNERS[job.config.runner](
             job, self.algorithm, demos, self._timer, cleanup, run.episode_starts
         )
+        self._forecast.runner = self.runner
+        if group.is_leader and (self.algorithm.is_pretraining or job.config.runner == "offline"):
+            cleanup.enter_context(self._forecast.trying_a_simulator())
         self._timer.restart()
 
     def run(self) -> RunResult:
@@ -76,7 +83,8 @@ class Trainer:
         while progress.unreported is not None or not progress.has_ended(self._total_steps):
             if progress.unreported is None:
                 seed = self._seed_streams("iteration", progress.step)
-                self._record(self.runner.iterate(progress.step, self._total_steps, seed))
+                with self._forecast.stage("training"):
+                    self._record(self.runner.iterate(progress.step, self._total_steps, seed))
             self._report()
         self.checkpointer.snapshot(progress, is_needed=True)
         self.runner.save_buffers(progress.step)
@@ -130,6 +138,8 @@ class Trainer:
             if not evaluates:
                 self.checkpointer.snapshot(progress, is_needed=True)
                 row |= self._evaluate()
+        self._forecast.note_iteration(step - before, row)
+        self.runner.forget_iteration()
         self._loggers.call("after_iteration", step, row)
         progress.rows, progress.reported_step, progress.unreported = progress.rows + 1, step, None
         with self._timer.phase("checkpoint"):
@@ -147,7 +157,7 @@ class Trainer:
         if job.config.evaluation is None:
             return {}
         folder = job.folder.path / f"eval_{step}"
-        with self._timer.phase("evaluation"):
+        with self._timer.phase("evaluation"), self._forecast.stage("evaluation"):
             self._summary = summary = Evaluator(job, self._group, self.algorithm.policy).run(
                 folder, step=step
             )
@@ -164,12 +174,17 @@ class Trainer:
         cloning, demos = self.algorithm.cloning, self._demos
         if demos is None or cloning is None or cloning.steps_left == 0:
             return
-        with progress_bar("Cloning", cloning.steps_left, shown=self._group.is_leader) as bar:
+        with (
+            self._forecast.stage("cloning"),
+            progress_bar("Cloning", cloning.steps_left, shown=self._group.is_leader) as bar,
+        ):
             while (left := cloning.steps_left) > 0:
                 self._seed_streams("cloning", left)
+                started = time.monotonic()
                 with torch_threads(learner_threads(self._rank.cores)), self._timer.learning():
                     updates = [cloning.step(demos) for _ in range(min(left, _CLONING_STEPS_A_ROUND))]
                     cloning.check()
+                self._forecast.note_cloning(len(updates) * cloning.cfg.batch_size, time.monotonic() - started)
                 means = mean_metrics(updates)
                 bar.advance(
                     len(updates), f"error {means.get('clone/abs_err', means.get('clone/loss', 0)):.4f}"
@@ -214,7 +229,7 @@ class Trainer:
         hooks += [hook for hook in given if is_leader or hook.every_rank]
         self._has_user_hooks = any(self._group.gather(bool(config.hooks or given)))
         diagnosis = Diagnosis(job.plan, renders_on_gpu=self._rank.max_procs is not None)
-        loggers = [*build_loggers(config), diagnosis] if is_leader else []
+        loggers = [*build_loggers(config, self._forecast.under_way), diagnosis] if is_leader else []
         self._hooks = HookList([*hooks, *loggers])
         # The loggers see an iteration after the hooks that may add to its metrics, or end the run.
         self._steering, self._loggers = HookList(hooks), HookList(loggers)

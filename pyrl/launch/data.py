@@ -46,11 +46,11 @@ def prepare_data(job: Job, local_ranks: int, dry_run: bool) -> DataFiles:
     return data
 
 
-def _estimate_memory(job: Job, demos: list[Path], local_ranks: int) -> None:
+def memory_of_a_rank(job: Job, demos: list[Path]) -> dict[str, float]:
     rank, config = job.plan.ranks[0], job.config
     envs = rank.num_envs or rank.num_procs * (config.rollout.envs_per_proc if config.rollout else 0)
     step_bytes = job.spec.obs_nbytes + job.spec.action.nbytes
-    parts = {
+    return {
         "processes": _RANK_BYTES
         + rank.num_procs * (config.setup.backend.process_bytes if config.setup else 0),
         "rollout": (rank.n_steps + 3 * envs) * step_bytes,
@@ -59,6 +59,10 @@ def _estimate_memory(job: Job, demos: list[Path], local_ranks: int) -> None:
         if config.demos and demos
         else 0,
     }
+
+
+def _estimate_memory(job: Job, demos: list[Path], local_ranks: int) -> None:
+    parts = memory_of_a_rank(job, demos)
     total, installed = sum(parts.values()) * local_ranks, psutil.virtual_memory().total
     detail = ", ".join(f"{name} {format_bytes(size * local_ranks)}" for name, size in parts.items() if size)
     logger.info("Estimated memory: %s of %s (%s).", format_bytes(total), format_bytes(installed), detail)

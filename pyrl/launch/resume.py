@@ -69,7 +69,7 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunDir, first_step: int) -
                 f"--evaluation found no checkpoint in {folder.models}. Train first, name the run with "
                 "--work-dir, or name a checkpoint with --resume-from."
             )
-        return Start(RunProgress(seed or 0, step=_step_of(*found)), *found)
+        return Start(RunProgress(seed or 0, step=step_of(*found)), *found)
     fresh = RunProgress(secrets.randbelow(2**31) if seed is None else seed)
     if options.auto_resume:
         if found := _later_best(folder, newest := _read_newest(folder)) or newest:
@@ -84,7 +84,7 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunDir, first_step: int) -
 def _continued(
     checkpoint: Checkpoint | ReferenceCheckpoint, path: Path, fresh: RunProgress, seed: int | None, cfg: Cfg
 ) -> Start:
-    step = _step_of(checkpoint, path)
+    step = step_of(checkpoint, path)
     logger.info("Continuing from %s, at step %s.", path, f"{step:,}")
     if not isinstance(checkpoint, Checkpoint):
         return Start(replace(fresh, step=step, reported_step=step), checkpoint, path, continues=True)
@@ -99,7 +99,7 @@ def _continued(
     return Start(checkpoint.progress, checkpoint, path, continues=True)
 
 
-def _step_of(checkpoint: Checkpoint | ReferenceCheckpoint, path: Path) -> int:
+def step_of(checkpoint: Checkpoint | ReferenceCheckpoint, path: Path) -> int:
     if isinstance(checkpoint, Checkpoint):
         return checkpoint.progress.step
     match = re.fullmatch(r"model_([0-9]+)", path.stem)
@@ -126,7 +126,7 @@ def _later_best(folder: RunDir, newest: _Found | None) -> _Found | None:
     path = folder.checkpoint("best")
     with suppress(DamagedCheckpointError):
         best = read_checkpoint(path) if path.exists() else None
-        if isinstance(best, Checkpoint) and (newest is None or best.progress.step > _step_of(*newest)):
+        if isinstance(best, Checkpoint) and (newest is None or best.progress.step > step_of(*newest)):
             return best, path
     return None
 

@@ -137,6 +137,14 @@ def unused_name(path: Path, suffix: str = "") -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
+def short_path(path: Path) -> str:
+    """To show: from the current folder where it lies within, and never such that it looks like a flag."""
+    relative = os.path.relpath(path)
+    return (
+        str(path) if relative.startswith("..") else f"./{relative}" if relative.startswith("-") else relative
+    )
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8")

@@ -1,6 +1,7 @@
 """The console log and a run's text log."""
 
 import logging
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,7 +36,7 @@ class RunLog(logging.Handler):
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         text = f"{f'[rank {self._rank}] ' if self._rank else ''}{prefix}{text}"
         if record.levelno >= self.console_level and getattr(record, "console", True):
-            console().print(text, style=_STYLES.get(record.levelno), soft_wrap=True)
+            console().print(fitted(text), style=_STYLES.get(record.levelno), soft_wrap=True)
         self._write(f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def _write(self, line: str) -> None:
@@ -45,6 +46,14 @@ class RunLog(logging.Handler):
             # A full disk is reported by the writes that matter, and must not hide their message.
             with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
                 file.write("".join(lines))
+
+
+def fitted(text: str) -> str:
+    """On a terminal, wrapped between words. Paths, tables and indented commands stay whole."""
+    if not console().is_terminal:
+        return text
+    wrapper = textwrap.TextWrapper(console().width, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(line if line.startswith(" ") else wrapper.fill(line) for line in text.split("\n"))
 
 
 @contextmanager

@@ -5,20 +5,22 @@ import logging
 import math
 import os
 import secrets
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyrl.config.schema import Cfg
-from pyrl.engine.hooks.base import Hook, RunInfo
+from pyrl.engine.hooks.base import Hook, RunInfo, RunResult
 from pyrl.engine.metrics import Row
 from pyrl.engine.plan import reaches_multiple
 from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError
+from pyrl.utils.background import background
 from pyrl.utils.files import explain_full_disk, write_bytes, write_text
-from pyrl.utils.progress import Bar, console, progress_bar
+from pyrl.utils.progress import Bar, console, innermost_bar, progress_bar
 
 if TYPE_CHECKING:
     from pyrl.engine.config import RunConfig
@@ -26,15 +28,19 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _WANDB_ID = ".pyrl-wandb-id"
+_SECONDS_OF_SILENCE = 30.0
+
+# The steps of the iteration so far, and what is being done.
+UnderWay = Callable[[], tuple[int, str]]
 
 
-def build_loggers(config: "RunConfig") -> list[Hook]:
+def build_loggers(config: "RunConfig", under_way: UnderWay = lambda: (0, "")) -> list[Hook]:
     loggers: list[Hook] = [JsonLogger()]
     if config.log.tensorboard:
         loggers.append(TensorBoardLogger(config.train.n_log))
     if config.log.wandb is not False:
         loggers.append(WandbLogger(config.train.n_log, {} if config.log.wandb is True else config.log.wandb))
-    return [*loggers, ConsoleLogger(config)]
+    return [*loggers, ConsoleLogger(config, under_way)]
 
 
 class JsonLogger(Hook):
@@ -167,8 +173,9 @@ class WandbLogger(_ChartLogger):
 class ConsoleLogger(_PeriodicLogger):
     """A progress bar on a terminal, and a line for each iteration anywhere else."""
 
-    def __init__(self, config: "RunConfig") -> None:
+    def __init__(self, config: "RunConfig", under_way: UnderWay = lambda: (0, "")) -> None:
         super().__init__(config.train.print_steps)
+        self._under_way = under_way
         self._info_modes = config.train.info_modes
         self._labels = {"env/rewards_mean": "reward", **config.algorithm.console_metrics}
         stats = config.train.ep_stats_cfg if config.rollout and config.rollout.with_info else None
@@ -192,13 +199,29 @@ class ConsoleLogger(_PeriodicLogger):
             level = logging.INFO if self._is_due(step) and not console().is_terminal else logging.DEBUG
             logger.log(level, "Step %s/%s  %s  %s", f"{step:,}", f"{self._total_steps:,}", bar.eta(), note)
 
+    def after_run(self, result: RunResult) -> None:
+        self._cleanup.close()
+
     def close(self) -> None:
         self._cleanup.close()
 
     def _open_bar(self) -> Bar:
         bar = progress_bar("Training", self._total_steps, done=self._step, lines=False)
         self._bar = self._cleanup.enter_context(bar)
+        self._bar.under_way = self._under_way
+        if not (console().is_terminal or self._period):
+            closed = threading.Event()
+            self._cleanup.enter_context(background(self._break_silence, self._bar, closed))
+            self._cleanup.callback(closed.set)
         return self._bar
+
+    def _break_silence(self, bar: Bar, closed: threading.Event) -> None:
+        """An iteration may take many minutes, in which a log file should still move."""
+        step = self._step
+        while not closed.wait(_SECONDS_OF_SILENCE):
+            if step == self._step and innermost_bar() is bar:
+                logger.info("%s", bar.line().removesuffix(f"  {bar.note}"))
+            step = self._step
 
     def _note(self, row: Row) -> str:
         parts = [f"{row['steps_per_second']:,.0f} steps/s"]

@@ -16,6 +16,9 @@ MAX_EPISODE_STEPS = 100_000
 class VideoConfig(NamedTuple):
     size: int
     fps: float
+    overlay: bool = False
+    # The entries of the observation to show beside the scene.
+    observed: tuple[str, ...] = ()
 
 
 @dataclass
@@ -44,7 +47,10 @@ class EvalWorker:
         self._video_config, self._keep_trajectory = video_config, keep_trajectory
         self._encoding = ExitStack()
         if video_config is not None:
+            from pyrl.sim.video_frames import ObservationView
+
             self._video = self._encoding.enter_context(VideoWriter(None, video_config.fps))
+            self._view = ObservationView(video_config.observed)
         return self._see(self._env.reset(seed, exact=True), 0.0)
 
     def step(self, action: Array) -> Obs | EpisodeResult:
@@ -75,7 +81,13 @@ class EvalWorker:
                     self._result.states.append(self._env.get_state())
         if self._video_config is not None:
             try:
-                self._video.add(self._env.render(self._video_config.size))
+                self._video.add(self._frame(obs, self._video_config))
             except InputError as error:
                 self._video_config, self._result.why_no_video = None, str(error)
         return obs
+
+    def _frame(self, obs: Obs, config: VideoConfig) -> Array:
+        from pyrl.sim.video_frames import with_caption
+
+        frame = self._view.beside(self._env.render(config.size), obs)
+        return with_caption(frame, self._result.rewards, self._result.successes) if config.overlay else frame
