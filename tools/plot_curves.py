@@ -1,7 +1,6 @@
-"""Draws the learning curves of labelled runs as one SVG file, as `pyrl report` draws them."""
+"""Draws the learning curves of labelled runs as one SVG file. `pyrl report -o OUT.svg` does more."""
 
 import argparse
-import os.path
 import sys
 from pathlib import Path
 
@@ -13,19 +12,19 @@ from pyrl.cli.options import add_force, user_path
 from pyrl.errors import InputError, suggest
 from pyrl.report.groups import Group
 from pyrl.report.runs import read_runs
+from pyrl.report.study import split_label
 from pyrl.utils.files import guarded_output, write_text
 
 
-def split_label(entry: str) -> tuple[str, Path]:
-    """A label ("lr=3e-4") and a folder ("seed=1") may both hold "=", so the folder that exists decides."""
-    splits = [(entry[:at], user_path(entry[at + 1 :])) for at in range(1, len(entry) - 1) if entry[at] == "="]
-    if not splits:
+def labelled(entry: str) -> tuple[str, Path]:
+    if "=" not in entry[1:-1]:
         raise InputError(f"{entry!r} must be LABEL=RUN, as in PPO=work_dirs/ppo_state.")
-    return next((split for split in splits if os.path.isdir(split[1])), splits[-1])  # noqa: PTH112
+    label, path = split_label(entry)
+    return (label, path) if label else (entry.rpartition("=")[0], user_path(entry.rpartition("=")[2]))
 
 
 def plot(args: argparse.Namespace) -> None:
-    labels, folders = zip(*map(split_label, args.runs), strict=True)
+    labels, folders = zip(*map(labelled, args.runs), strict=True)
     settings = [labels, args.metric, args.x, args.title]
     with guarded_output(args.output, [".svg"], inputs=folders, settings=settings, force=args.force):
         write_text(args.output, draw(args))
@@ -34,7 +33,7 @@ def plot(args: argparse.Namespace) -> None:
 
 def draw(args: argparse.Namespace) -> str:
     paths: dict[str, list[Path]] = {}
-    for label, path in map(split_label, args.runs):
+    for label, path in map(labelled, args.runs):
         paths.setdefault(label, []).append(path)
     groups = [Group(label, i, read_runs(own, [args.metric])) for i, (label, own) in enumerate(paths.items())]
     for run in (run for group in groups for run in group.runs):
@@ -43,10 +42,10 @@ def draw(args: argparse.Namespace) -> str:
             raise InputError(f"{run.path} has logged no {args.metric}. {remedy or 'Leave that run out.'}")
         for problem in run.problems:
             print(f"Warning: {run.path}: {problem}", file=sys.stderr)
-    from pyrl.report.charts import chart_svg
+    from pyrl.report.charts import chart
 
     axes = ["step", "time"] if args.x == "both" else [args.x]
-    return chart_svg(groups, args.metric, axes, args.title, legend=True)
+    return chart(groups, [args.metric], axes, ".svg", "range", args.title, legend=True).decode()
 
 
 def main(argv: list[str] | None = None) -> int:

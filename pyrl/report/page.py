@@ -12,10 +12,12 @@ from markupsafe import Markup
 
 from pyrl.config.text import ABSENT, SECTION, config_source, differences
 from pyrl.engine.hooks.diagnosis import diagnose
-from pyrl.report.charts import chart_svg, printable
-from pyrl.report.groups import Group, group_by_config, settings_of
-from pyrl.report.runs import METRICS, Evaluation, Run, Video
+from pyrl.report.charts import chart, following_the_page
+from pyrl.report.groups import COLOURS, Group, settings_of
+from pyrl.report.runs import METRICS, Evaluation, Metric, Run, Video
+from pyrl.report.study import Study
 from pyrl.report.template import PAGE
+from pyrl.report.text import printable
 from pyrl.version import __version__
 
 
@@ -58,6 +60,9 @@ def bottleneck(run: Run) -> str:
 
 
 PER_OUTCOME = 2
+# A browser takes its time over each player.
+_MOST_FILMED_RUNS = 12
+_MOST_TEST_TABLES = 8
 
 
 class EmbeddedVideo(NamedTuple):
@@ -98,6 +103,8 @@ def _candidates(run: Run) -> Iterator[tuple[Video, Evaluation]]:
             counts[video.succeeded] += 1
             if counts[video.succeeded] <= PER_OUTCOME and video.path.is_file():
                 ranked.append((counts[video.succeeded], video, evaluation))
+        if min(counts[True], counts[False]) >= PER_OUTCOME:
+            break
     return ((video, evaluation) for _, video, evaluation in sorted(ranked, key=lambda entry: entry[0]))
 
 
@@ -108,24 +115,37 @@ class _Charts(NamedTuple):
     by_time: bytes
 
 
-def render_page(runs: Sequence[Run], video_bytes: int) -> str:
-    groups = group_by_config(runs)
+def render_page(study: Study) -> str:
+    groups, options = study.groups, study.options
     members = [(group, run) for group in groups for run in group.runs]
-    videos, left_out = choose_videos([run for _, run in members], video_bytes)
+    # Each group's first run comes before any group's second.
+    in_turn = filter(None, itertools.chain(*itertools.zip_longest(*(group.runs for group in groups))))
+    chosen = list(itertools.islice(filter(_has_videos, in_turn), _MOST_FILMED_RUNS))
+    filmed = [run for _, run in members if run in chosen]
+    videos, left_out = choose_videos(filmed, options.video_bytes)
+    others = [name for name in study.test_names if name != options.test][:_MOST_TEST_TABLES]
+    tables = [(options.test, study.table()), *((name, study.table(name)) for name in others)]
     timed = [(run, shares) for _, run in members if (shares := time_shares(run))]
     configured = [group for group in groups if group.runs[0].config is not None]
     return _template().render(
         signature=f"drawn by pyrl {__version__}",
+        options=options,
+        colours=COLOURS,
+        tables=[(name, table) for name, table in tables if any(map(any, table.estimates))],
         groups=groups,
         members=members,
-        charts=list(_charts(groups)),
+        charts=list(_charts(study)),
         timed=timed,
         phases={name: phase for name, phase in PHASES.items() if any(shares[name] for _, shares in timed)},
         configured=configured,
         differences=differences(*(settings_of(group.runs[0]) or {} for group in configured)),
-        videos=[(run, own) for (_, run), own in zip(members, videos, strict=True) if own],
+        videos=[(run, own) for run, own in zip(filmed, videos, strict=True) if own],
         videos_left_out=left_out,
     )
+
+
+def _has_videos(run: Run) -> bool:
+    return any(run.path.glob("*/videos/*.mp4"))
 
 
 def _template() -> jinja2.Template:
@@ -164,19 +184,20 @@ def _shown(value: Any) -> Any:
     return value if isinstance(value, Markup) else printable(str(value))
 
 
-def _charts(groups: Sequence[Group]) -> Iterator[_Charts]:
-    for name, metric in METRICS.items():
+def _charts(study: Study) -> Iterator[_Charts]:
+    chosen = {name: Metric(METRICS.get(name, Metric(name)).title) for name in study.options.metrics}
+    for name, metric in (chosen or METRICS).items():
         plotted = []
-        for group in groups:
+        for group in study.scored:
             runs = [r for r in group.runs if name in r.history.points]
             if runs and not any(metric.stands_in_for in run.history.points for run in runs):
                 plotted.append(replace(group, runs=runs))
         if plotted:
-            by_step, by_time = chart_svg(plotted, name, ["step"]), chart_svg(plotted, name, ["time"])
-            yield _Charts(metric.title, plotted, by_step.encode(), by_time.encode())
+            by_step = chart(plotted, [name], ["step"], spread=study.options.band)
+            by_time = chart(plotted, [name], ["time"], spread=study.options.band)
+            yield _Charts(metric.title, plotted, following_the_page(by_step), following_the_page(by_time))
 
 
 def _headline(run: Run) -> list[Evaluation]:
-    """The last of training, and all of --evaluation. The best of many would flatter the run."""
-    training = [evaluation for evaluation in run.evaluations if evaluation.during_training]
-    return [*training[-1:], *run.evaluations[len(training) :]]
+    """The last of training, and the last of each test. The best of many would flatter the run."""
+    return list({(each.during_training, each.test_name): each for each in run.evaluations}.values())

@@ -2,19 +2,28 @@
 
 import csv
 import json
-import math
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, fields
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from pydantic_core import from_json
 
 from pyrl.config.schema import Count, Fraction, PositiveCount, check_value
 from pyrl.config.text import read_saved_config
+from pyrl.engine.metrics import PHASES, evaluation_metrics
 from pyrl.engine.plan import RankPlan
 from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError
+from pyrl.spaces import Array
+
+Axis = Literal["step", "time"]
 
 
 class Metric(NamedTuple):
@@ -32,6 +41,10 @@ METRICS = {
 }
 
 
+def metric_title(metric: str) -> str:
+    return METRICS[metric].title if metric in METRICS else metric
+
+
 class Point(NamedTuple):
     step: float
     time: float
@@ -42,6 +55,8 @@ class Point(NamedTuple):
 class History:
     step: int = 0
     seconds: float = 0.0
+    # The step and the time of every line.
+    clock: list[tuple[float, float]] = field(default_factory=list)
     # Only for the metrics that were asked for.
     points: dict[str, list[Point]] = field(default_factory=lambda: defaultdict(list))
     names: set[str] = field(default_factory=set)
@@ -51,42 +66,68 @@ class History:
     damaged_lines: int = 0
 
 
+_BYTES_AT_A_TIME = 4_000_000
+# A larger number's square would overflow.
+_LARGEST = 1e150
+
+
 def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
+    return type(value) in (int, float) and abs(value) < _LARGEST
 
 
 def read_history(path: Path, metrics: Collection[str]) -> History:
-    """From metrics.jsonl, a line at a time, since a long run's file is large."""
+    """From metrics.jsonl, a part at a time, since a long run's file is large."""
     history = History()
     with path.open("rb") as file:
-        # A live run may be in the middle of its last line.
-        for line in (line for line in file if line.endswith(b"\n")):
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                row = None
-            if isinstance(row, dict) and is_number(row.get("step")) and is_number(row.get("time")):
-                _add_line(history, row, metrics)
-            else:
-                history.damaged_lines += 1
+        while lines := file.readlines(_BYTES_AT_A_TIME):
+            # A live run may be in the middle of its last line.
+            _add_rows(history, [_parsed(line) for line in lines if line.endswith(b"\n")], metrics)
     return history
 
 
-def _add_line(history: History, row: dict[str, Any], metrics: Collection[str]) -> None:
-    history.step, history.seconds = int(row["step"]), row["time"]
-    history.names.update(row)
-    for name in metrics:
-        if is_number(row.get(name)):
-            history.points[name].append(Point(row["step"], row["time"], row[name]))
-    for key, value in row.items():
-        if key.startswith("time/") and key != "time/iteration" and is_number(value):
-            if key == "time/update" and row.get("steps_per_second") == 0:
-                history.cloning_seconds += value
-            else:
-                history.phase_seconds[key.removeprefix("time/")] += value
+def _parsed(line: bytes) -> dict[str, Any]:
+    try:
+        return row if isinstance(row := from_json(line), dict) else {}
+    except ValueError:
+        return {}
+
+
+def _add_rows(history: History, rows: list[dict[str, Any]], metrics: Collection[str]) -> None:
+    """Column by column, which is what lets a hundred long runs be read in a second."""
+    names = set[str]().union(*rows)
+
+    def column(key: str) -> Array:
+        """NaN where a row has no number."""
+        values = [row.get(key) for row in rows] if key in names else [None] * len(rows)
+        if not set(map(type, values)) <= {float, type(None)}:
+            values = [value if is_number(value) else None for value in values]
+        numbers = np.array(values, float)
+        return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
+
+    steps, times = column("step"), column("time")
+    is_whole = ~np.isnan(steps + times)
+    history.damaged_lines += int((~is_whole).sum())
+    if not is_whole.any():
+        return
+    history.names |= names
+    history.clock += zip(steps[is_whole].tolist(), times[is_whole].tolist(), strict=True)
+    history.step, history.seconds = int(history.clock[-1][0]), history.clock[-1][1]
+    for name in names.intersection(metrics):
+        table = np.stack([steps, times, column(name)], axis=1)
+        if len(table := table[~np.isnan(table).any(axis=1)]):
+            history.points[name] += map(Point._make, table.tolist())
+    for phase in (phase for phase in PHASES if f"time/{phase}" in names):
+        seconds = np.nan_to_num(column(f"time/{phase}")) * is_whole
+        is_cloning = (column("steps_per_second") == 0) if phase == "update" else np.zeros(len(rows), bool)
+        history.cloning_seconds += float(seconds[is_cloning].sum())
+        if not is_cloning.all():
+            history.phase_seconds[phase] += float(seconds[~is_cloning].sum())
 
 
 _DURING_TRAINING = re.compile(r"eval_[0-9]+")
+# As `pyrl eval` names its folders, and as a result is named that made way for a later one.
+_TEST = re.compile(r"test(?:_[0-9]+(?:_(.+))?)?")
+_SET_ASIDE = re.compile(r"(.+)\.[0-9]+")
 _Interval = tuple[float, float]
 
 
@@ -112,10 +153,21 @@ class Evaluation:
     std_reward: float
     mean_length: float
     changed_since_training: list[str] | None = None
+    # As training would have logged it.
+    metrics: dict[str, float] = field(default_factory=dict)
 
     @property
     def during_training(self) -> bool:
         return _DURING_TRAINING.fullmatch(self.folder.name) is not None
+
+    @cached_property
+    def test_name(self) -> str | None:
+        """What the results of several checkpoints and runs share. It is "" for `test` and `test_<step>`."""
+        earlier = _SET_ASIDE.fullmatch(self.folder.name)
+        if self.during_training or (earlier and self.folder.with_name(earlier[1]).is_dir()):
+            return None
+        match = _TEST.fullmatch(self.folder.name)
+        return (match[1] or "") if match else self.folder.name
 
     def videos(self) -> list[Video]:
         """Empty where statistics.csv does not say how the episodes ended."""
@@ -150,13 +202,16 @@ def read_evaluation(path: Path) -> Evaluation:
     try:
         summary = check_value(json.loads(path.read_bytes()), dict, "its content")
         values = {key: check_value(summary.get(key), kind, key) for key, kind in _SUMMARY_KEYS.items()}
-    except InputError as error:
+        metrics = {key: value for key, value in evaluation_metrics(summary).items() if is_number(value)}
+    except (InputError, AttributeError) as error:
         raise ValueError(str(error).rstrip(".")) from None
-    return Evaluation(path.parent, **values)
+    return Evaluation(path.parent, **values, metrics=metrics)
 
 
-MAX_RUNS = 200
-_DATED = re.compile(r"[0-9]{8}_[0-9]{6}(_[0-9]+)?")
+MAX_RUNS = 1000
+# How many folders may lie between one that is named and its runs.
+_DEPTH = 3
+DATED = re.compile(r"[0-9]{8}_[0-9]{6}(_[0-9]+)?")
 _T = TypeVar("_T")
 
 
@@ -166,7 +221,7 @@ class RunPlan:
     total_steps: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     name: str
     path: Path
@@ -176,26 +231,53 @@ class Run:
     # Those of training by step, and then those of --evaluation by step.
     evaluations: list[Evaluation] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    stored_seed: int | None = None
+    # A hook may end a run before its total.
+    has_final_checkpoint: bool = False
 
     @property
     def seed(self) -> Any:
         seeds = (evaluation.seed for evaluation in self.evaluations if evaluation.during_training)
-        return next(seeds, (self.config or {}).get("seed"))
+        return next(seeds, (self.config or {}).get("seed")) if self.stored_seed is None else self.stored_seed
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_final_checkpoint or self.plan is None or self.history.step >= self.plan.total_steps
+
+    def as_tested(self, name: str) -> "Run":
+        """With the results of that name in place of the scores that training logged."""
+        points = {key: own for key, own in self.history.points.items() if not key.startswith("test/")}
+        by_step = {each.step: each for each in self.evaluations if each.test_name == name}
+        steps, times = np.array(self.history.clock or [(0, 0)]).T
+        for step, evaluation in by_step.items():
+            time = float(np.interp(step, steps, times))
+            for key, value in evaluation.metrics.items():
+                points.setdefault(key, []).append(Point(step, time, value))
+        return replace(
+            self, history=replace(self.history, points=points, names={*self.history.names, *points})
+        )
 
 
 def read_runs(paths: Sequence[Path], metrics: Collection[str] = tuple(METRICS)) -> list[Run]:
+    folders, metrics = find_runs(paths), set(metrics)
+    return [
+        _read(Run(name, folder), metrics) for name, folder in zip(run_names(folders), folders, strict=True)
+    ]
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
     """Each path is a run's folder, or a folder that holds such folders."""
     # A run that is named twice must not count as two seeds.
     folders = list(dict.fromkeys(folder.resolve() for path in paths for folder in _find(path)))
     if len(folders) > MAX_RUNS:
         raise InputError(f"That is {len(folders):,} runs, but at most {MAX_RUNS} fit together. Name fewer.")
-    return [_read(Run(name, folder), metrics) for name, folder in zip(_names(folders), folders, strict=True)]
+    return folders
 
 
 def _find(path: Path) -> list[Path]:
     remedy = "Name the work dir of a run, such as work_dirs/quickstart."
     try:
-        folders = [path] if _is_run(path) else sorted(filter(_is_run, path.iterdir()))
+        folders = [path] if _is_run(path) else _runs_within(path, _DEPTH)
     except OSError as error:
         raise InputError(f"{path} cannot be read as a folder: {error.strerror}. {remedy}") from None
     if not folders:
@@ -205,16 +287,34 @@ def _find(path: Path) -> list[Path]:
     return folders
 
 
+def _runs_within(folder: Path, depth: int) -> list[Path]:
+    found = []
+    for path in sorted(filter(os.path.isdir, folder.iterdir()), key=_by_value):
+        with suppress(PermissionError):
+            if _is_run(path):
+                found.append(path)
+            elif depth > 1 and not path.name.startswith("."):
+                found += _runs_within(path, depth - 1)
+    return found
+
+
+def _by_value(path: Path) -> list[Any]:
+    """So that lr=3e-5 comes before lr=0.001, and seed9 before seed10."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e[+-]?[0-9]+)?)", path.name)
+    return [[float(part) if index % 2 else part for index, part in enumerate(parts)], path.name]
+
+
 def _is_run(path: Path) -> bool:
     return RunDir(path).marker.is_file() or RunDir(path).metrics.is_file()
 
 
-def _names(folders: Sequence[Path]) -> list[str]:
+def run_names(folders: Sequence[Path]) -> list[str]:
     """The shortest ends of the paths that tell them apart. A date alone says too little."""
+    ends = Counter(folder.parts[start:] for folder in set(folders) for start in range(len(folder.parts)))
 
     def name(folder: Path) -> str:
-        length = 2 if _DATED.fullmatch(folder.name) else 1
-        while any(other != folder and other.parts[-length:] == folder.parts[-length:] for other in folders):
+        length = 2 if DATED.fullmatch(folder.name) else 1
+        while ends[folder.parts[-length:]] > 1:
             length += 1
         return str(Path(*folder.parts[-length:]))
 
@@ -231,7 +331,8 @@ def _read(run: Run, metrics: Collection[str]) -> Run:
             return None
 
     folder = RunDir(run.path)
-    run.config = attempt(folder.config, read_saved_config)
+    run.stored_seed, run.has_final_checkpoint = folder.described("seed"), folder.checkpoint("final").is_file()
+    run.config = attempt(folder.merged_config(), read_saved_config)
     run.plan = attempt(folder.plan, _read_plan)
     run.history = attempt(folder.metrics, lambda path: read_history(path, metrics)) or History()
     if run.history.damaged_lines:

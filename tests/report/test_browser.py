@@ -1,8 +1,12 @@
 """The page in a real browser, far from the folders that it was made of."""
 
+import base64
+import io
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from pyrl.cli.main import main
 from tests.report.browser import chromium_tab
@@ -71,3 +75,26 @@ def test_names_and_config_text_stay_text(tab):
 def test_the_page_is_no_wider_than_the_window(tab, width):
     tab.resize(width)
     assert tab.evaluate("document.documentElement.scrollWidth") == width
+
+
+@pytest.mark.parametrize(("scheme", "paper"), [("dark", [22, 24, 28]), ("light", [255, 255, 255])])
+def test_page_and_charts_follow_the_colour_scheme(tab, scheme, paper):
+    tab.resize(1200)
+    tab.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+    tab.evaluate("document.querySelector('img').scrollIntoView()")
+    box = tab.evaluate("document.querySelector('img').getBoundingClientRect().toJSON()")
+    screen = Image.open(io.BytesIO(base64.b64decode(tab.call("Page.captureScreenshot")["data"]))).convert(
+        "RGB"
+    )
+    chart = np.asarray(screen.crop([round(box[side]) for side in ("left", "top", "right", "bottom")]), int)
+    assert list(screen.getpixel((2, 2))) == np.median(chart, axis=(0, 1)).tolist() == paper
+    # The axis labels along the left edge stand out.
+    assert np.abs(chart[:, :40] - paper).max() > 150
+    ink = tab.evaluate("getComputedStyle(document.querySelector('td')).color.match(/[0-9]+/)[0]")
+    assert abs(int(ink) - paper[0]) > 150
+
+
+def test_the_failure_stands_beside_the_success(tab):
+    tab.resize(1200)
+    success, failure = each(tab, "video", "video => video.getBoundingClientRect().toJSON()")
+    assert success["top"] == failure["top"] and success["right"] < failure["left"]

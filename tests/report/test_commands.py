@@ -69,7 +69,7 @@ def test_runs_without_success_show_what_they_have():
     page = report("bc", "pendulum")
     assert page["curves"].endswith("Training reward pendulum Action error of BC bc")
     assert "pendulum test 200 1 – – – 1.50 ± 0.00" in page["evaluations"]
-    assert "EpisodeResult at training step 200" in page["videos"]
+    assert "Episode at training step 200" in page["videos"]
 
 
 def test_runs_that_have_logged_nothing():
