@@ -1,4 +1,4 @@
-"""Ships the top-level configs/ folder inside the package, as pyrl.configs. The rest is in pyproject.toml."""
+"""Ships the top-level configs/ and docs/ inside the package. The rest is in pyproject.toml."""
 
 from setuptools import find_namespace_packages, find_packages, setup
 
@@ -7,7 +7,8 @@ config_folders = [
 ]
 
 setup(
-    packages=[*find_packages(include=["pyrl", "pyrl.*"]), "pyrl.configs", *config_folders],
-    package_dir={"pyrl": "pyrl", "pyrl.configs": "configs"},
-    package_data={"pyrl": ["py.typed"]},
+    packages=[*find_packages(include=["pyrl", "pyrl.*"]), "pyrl.configs", "pyrl.docs", *config_folders],
+    package_dir={"pyrl": "pyrl", "pyrl.configs": "configs", "pyrl.docs": "docs"},
+    # `pyrl configs KEY` reads the manual's tables.
+    package_data={"pyrl": ["py.typed"], "pyrl.docs": ["*.md"]},
 )

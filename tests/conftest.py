@@ -30,6 +30,7 @@ _AVAILABLE = {
     "minari": lambda: importlib.util.find_spec("minari") is not None,
     "mujoco": lambda: importlib.util.find_spec("mujoco") is not None,
     "onnx": lambda: all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))),
+    "optuna": lambda: importlib.util.find_spec("optuna") is not None,
     "old_gym": lambda: all(map(importlib.util.find_spec, ("gym", "shimmy"))),
     "maniskill3": lambda: importlib.util.find_spec("mani_skill") is not None,
     "pretrained": lambda: importlib.util.find_spec("transformers") is not None,

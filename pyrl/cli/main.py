@@ -1,13 +1,14 @@
 """The `pyrl` command. Sub-commands import what they need when they run, so that --help is instant."""
 
 import argparse
+import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from pyrl.cli import demos, run, tools
+from pyrl.cli import configs, demos, new, run, studies, tools
 from pyrl.errors import PyrlError, Stopped
 from pyrl.utils.streams import forgiving_output
 from pyrl.version import __version__
@@ -19,12 +20,14 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"pyrl {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, demos, tools):
+    for command in (run, studies, demos, tools, configs, new):
         command.add_parser(subparsers)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        configs.complete(build_parser())
     with forgiving_output():
         args = build_parser().parse_args(argv)
     return run_handler(args)

@@ -89,9 +89,15 @@ def required_section(cfg: Mapping[str, Any], name: str) -> dict[str, Any]:
     return cfg[name]
 
 
-def shipped_folder() -> Path:
+def shipped_folder(name: str = "configs") -> Path:
     package = Path(__file__).resolve().parent.parent
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def shipped_names() -> list[str]:
+    """Of the configs that can be run, with those in no folder first."""
+    names = [path.relative_to(shipped_folder()).with_suffix("") for path in shipped_folder().rglob("*.py")]
+    return [str(name) for name in sorted(names, key=lambda n: (n.parent, n)) if name.parts[0] != "_base_"]
 
 
 def find_config(name: str, beside: Path, named_by: str = "") -> Path:
@@ -103,8 +109,7 @@ def find_config(name: str, beside: Path, named_by: str = "") -> Path:
                 return candidate.resolve()
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"The config {name!r:.200}{named_by} cannot be opened: {error}.") from error
-    names = [str(path.relative_to(shipped).with_suffix("")) for path in shipped.rglob("*.py")]
-    configs = [each for each in names if not each.startswith("_base_")]
+    configs = shipped_names()
     raise InputError(
         f"The config {name!r}{named_by} is neither a file nor a shipped config. {suggest(name, configs)}"
     )

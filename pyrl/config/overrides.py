@@ -64,7 +64,7 @@ def parse_value(text: str, key: str, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise InputError(f"--cfg-options {key} is nested more than {MAX_NESTING} levels deep. Flatten it.")
     text = text.strip()
-    parts = _split(text)
+    parts = split_values(text)
     if parts is None or (any(mark in text for mark in ",([{") and _names_files(text)):
         return text
     if len(parts) > 1:
@@ -72,7 +72,7 @@ def parse_value(text: str, key: str, depth: int = 0) -> Any:
     if len(text) > 1 and text[0] in "'\"" and text.find(text[0], 1) == len(text) - 1:
         return text[1:-1]
     enclosed = _ENCLOSED.fullmatch(text)
-    if enclosed and (inner := _split(enclosed[3])) is not None:
+    if enclosed and (inner := split_values(enclosed[3])) is not None:
         items = [item for item in inner if item.strip()]
         return _parse_enclosed(text, (enclosed[1] or "") + enclosed[2], items, key, depth + 1)
     if _INTEGER.fullmatch(text):
@@ -96,7 +96,7 @@ def _parse_enclosed(text: str, opening: str, items: list[str], key: str, depth: 
     return text
 
 
-def _split(text: str) -> list[str] | None:
+def split_values(text: str) -> list[str] | None:
     """Split at commas outside brackets and quotes; None if they do not pair up."""
     parts, start, quote = [], 0, ""
     expected: list[str] = []
