@@ -57,7 +57,7 @@ class Residual(Algorithm):
     def __init__(self, cfg: Any, context: Context) -> None:
         # The images and clouds are the base's.
         super().__init__(cfg.model_copy(update={"obs_aug": None}), context)
-        self._for_base = {"obs_aug": cfg.obs_aug, "precision": cfg.precision}
+        self._for_base: dict[str, Any] = {"obs_aug": cfg.obs_aug, "precision": cfg.precision}
         self._chance = torch.ones((), device=self.device)
         self.needs_checkpoint = not (cfg.clone_cfg and cfg.clone_cfg.steps)
 
@@ -71,7 +71,7 @@ class Residual(Algorithm):
             for name in ("batch_size", "lr_schedule", "loss_type", "max_grad_norm")
             if name in written
         }
-        taken |= {name: self._for_base[name] for name in self._for_base if name not in own.model_fields_set}
+        taken |= {name: value for name, value in self._for_base.items() if name not in own.model_fields_set}
         no_effect("clone_cfg.freeze_normalizer", because="the base is frozen whole")
         keys = {name: value for name, value in own if name in own.model_fields_set}
         merged = method.Config.parse(keys | taken | {"optim_cfg": {**own.optim_cfg, **rates}}, "clone_cfg")

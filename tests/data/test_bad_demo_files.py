@@ -232,7 +232,7 @@ def test_a_file_with_no_record_says_what_could_not_be_checked(tmp_path, caplog):
         (dict(max_memory="lots"), "max_memory"),
         (dict(keys=["obs"]), "demos.keys leaves out actions"),
         (dict(capacity=0), "capacity is 0"),
-        (dict(sampling_cfg=dict(horizon=4)), "single transitions"),
+        (dict(sampling_cfg=dict(horizon=-1)), "horizon is -1"),
     ],
 )
 def test_buffer_keys_that_cannot_work_are_refused(tmp_path, keys, cause):
