@@ -76,7 +76,9 @@ class SAC(ActorCritic):
 
     @classmethod
     def demo_request(cls, cfg: Config) -> SampleSpec:
-        return SampleSpec(TRANSITION_FIELDS) if cfg.demo_share else SampleSpec()
+        return (
+            SampleSpec(TRANSITION_FIELDS, ignore_dones=cfg.ignore_dones) if cfg.demo_share else SampleSpec()
+        )
 
     def __init__(self, cfg: Config, context: Context) -> None:
         if context.spec.num_choices is not None:

@@ -20,6 +20,7 @@ _SECTIONS = {
         "Cloning first": "agent_cfg.clone_cfg",
     },
     "imitation": {"": "agent_cfg"},
+    "offline_rl": {"": "agent_cfg"},
     "networks": {"": "agent_cfg.*"},
     "observations": {
         "": "env_cfg",

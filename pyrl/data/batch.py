@@ -29,6 +29,8 @@ class SampleSpec:
     past_actions: int = 0
     # The entries of the observation that are read. None is all.
     obs_keys: tuple[str, ...] | None = None
+    # Values are bootstrapped after endings too, so one whose next observation is unknown is left out.
+    ignore_dones: bool = False
 
     def __post_init__(self) -> None:
         if not {"obs", "actions"} <= set(self.fields) <= set(TRANSITION_FIELDS):

@@ -160,7 +160,7 @@ class DemoSet:
         for file in files:
             for episode, length in _first_steps(file, per_file):
                 # A file that lacks an episode's last observation cannot give its last transition.
-                is_cut = file.successor is None and not episode.ends_itself
+                is_cut = file.successor is None and (sample_spec.ignore_dones or not episode.ends_itself)
                 length = min(length, episode.length - (self._with_next and is_cut))
                 if length:
                     self._episodes.append((file, episode))

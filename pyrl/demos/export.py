@@ -45,6 +45,7 @@ def export_data_set(
     if kind == "lerobot" and not (fps or selected.source.fps):
         logger.info("%s records no rate, so %g Hz is written. --fps sets it.", selected.path, DEFAULT_FPS)
     exporter = EXPORTERS[kind](selected, output.name, fps or selected.source.fps or DEFAULT_FPS)
+    selected.source.check(selected.count)
     with parts_folder(output, made_from) as parts:
         exporter.place(parts)
         if done := len(list(parts.glob("[0-9]*.json"))):

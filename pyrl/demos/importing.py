@@ -33,9 +33,10 @@ _WORTH_PROCESSES_BYTES = 10**7
 
 
 def needs_import(path: Path, selection: Selection) -> bool:
-    """HDF5 files are streamed as they are, unless some of their entries are to be joined."""
+    """HDF5 files are streamed as they are, unless entries are to be joined, or endings dropped."""
     new_names = list(selection.keys_map.values())
-    return format_of(path) is not None or len(set(new_names)) < len(new_names)
+    ends_nowhere = selection.keys_map.get("dones") in ("success", "truncated")
+    return format_of(path) is not None or len(set(new_names)) < len(new_names) or ends_nowhere
 
 
 def open_source(path: Path, selection: Selection, quietly: bool = False) -> Selected:
@@ -67,6 +68,7 @@ def processes_for(selected: Selected, cores: int) -> int:
 def import_data_set(selected: Selected, output: Path, num_procs: int) -> Tally:
     check_learnable(selected.describe(), ())
     source, steps = selected.source, 0
+    source.check(selected.count)
     largest: list[Any] = []
     with parts_folder(output, recipe(selected)) as folder:
         if done := len(list(folder.glob("[0-9]*.h5"))):

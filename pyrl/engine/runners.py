@@ -207,7 +207,10 @@ class OffPolicyRunner(_OnlineRunner):
             self._replay.clear()
             self._frozen = self._handed_over_at = None
         if not is_restored and job.data.replay:
-            stream = job.config.replay.open_stream(job.data.replay, job.spec, SampleSpec(TRANSITION_FIELDS))
+            wanted = SampleSpec(
+                TRANSITION_FIELDS, ignore_dones=getattr(job.config.agent, "ignore_dones", False)
+            )
+            stream = job.config.replay.open_stream(job.data.replay, job.spec, wanted)
             with closing(stream):
                 self._replay.preload(stream)
         warm_steps = self._plan.totals.warm_steps

@@ -32,7 +32,8 @@ def check_job(job: Job, has_children: bool = False) -> None:
             else changed_settings(start.checkpoint, job.config.written, job.spec, is_test)
         )
         warn_of_changes(changes, start.source)
-        warn_of_other_bounds(start.checkpoint, job.spec, start.source)
+        if job.config.setup is not None:
+            warn_of_other_bounds(start.checkpoint, job.spec, start.source)
     if has_children:
         _check_importable(job)
     if is_test:

@@ -12,7 +12,9 @@ from pyrl.data.buffer_config import BufferConfig
 from pyrl.data.formats.agreement import widest_bounds
 from pyrl.data.formats.contents import stamp
 from pyrl.demos.prepare import prepare_demos, read_start_states
+from pyrl.engine.checkpoint import Checkpoint
 from pyrl.engine.job import DataFiles, Job
+from pyrl.engine.restore import warn_of_other_bounds
 from pyrl.errors import InputError
 from pyrl.launch.cores import usable_cores
 
@@ -53,6 +55,8 @@ def with_data(job: Job, data: DataFiles) -> Job:
     demos, spec = job.config.demos, job.spec
     if job.config.setup is None and demos is not None:
         spec = widest_bounds(spec, [demos.scan(path) for path in data.demos])
+        if isinstance(job.start.checkpoint, Checkpoint):
+            warn_of_other_bounds(job.start.checkpoint, spec, job.start.source)
     return replace(job, spec=spec, data=data)
 
 

@@ -125,3 +125,7 @@ def test_sections_placeholders_flags_and_limits_are_on_the_configuration_page():
     limits = {**vars(load), **vars(overrides), **vars(placeholders)}
     for name in (name for name in limits if name.startswith("MAX_")):
         assert f"{limits[name]:,}" in CONFIGURATION.partition("## Limits")[2], name
+
+
+def test_no_page_has_a_gap_where_a_figure_belongs():
+    assert [page.name for page in (REPOSITORY / "docs").glob("*.md") if "FIGURE" in page.read_text()] == []

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import struct
 import zipfile
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -12,11 +13,13 @@ import pytest
 
 from pyrl.data.formats import data_set
 from pyrl.data.formats.data_set import Selection
+from pyrl.data.formats.pictures import decode_image
 from pyrl.data.formats.scanning import scan, select
 from pyrl.data.formats.search import find_files
 from pyrl.data.formats.tfrecord import write_record
 from pyrl.demos.importing import open_source, summarize_data_set
 from pyrl.errors import InputError
+from pyrl.spaces import ArraySpec
 from tests.data.data_set_samples import (
     CAMERA,
     LENGTHS,
@@ -115,6 +118,46 @@ def test_without_a_last_observation_an_ending_is_still_learned_from_and_a_cut_is
     batch = in_order(tmp_path / "out.h5", TRANSITIONS)
     assert batch.actions[:, 0].tolist() == [0, 1, 2, *range(100, 106), *range(200, 204)]
     assert batch.actions[batch.dones, 0].tolist() == [105]
+    assert 105 not in in_order(tmp_path / "out.h5", replace(TRANSITIONS, ignore_dones=True)).actions
+
+
+@needs_extras
+def test_success_may_also_mark_the_endings(sample, tmp_path):
+    source = sample("v3")
+    plain = imported(source, tmp_path / "a.h5", obs_keys=("observation.state",))
+    ending = imported(
+        source, tmp_path / "b.h5", obs_keys=("observation.state",), keys_map={"next.success": "dones"}
+    )
+    for before, after in zip(plain, ending, strict=True):
+        assert after.success.tolist() == after.dones.tolist() == before.success.tolist()
+
+
+def test_a_renamed_entry_takes_a_role_but_never_another_entrys_place(sample, tmp_path):
+    path = write_robomimic(tmp_path / "lift.hdf5", numbers=[0])
+    with h5py.File(path, "r+") as file:
+        for name in ("absolute", "targets"):
+            file[f"data/demo_0/{name}"] = np.full((4, 1), 7.0)
+    for name in ("absolute", "targets"):
+        assert (in_order(path, keys_map={name: "actions"}).actions == 7).all()
+    for source, old, new in [
+        (path, "object", "robot0_eef_pos"),
+        (sample("calvin"), "rel_actions", "robot_obs"),
+    ]:
+        with pytest.raises(InputError, match=f"to join the two, add {new}={new}"):
+            open_source(source, Selection(keys_map={old: new}))
+
+
+def test_robomimics_endings_may_be_called_time_limits(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path / "cache"))
+    (path,) = prepare(
+        write_robomimic(tmp_path / "lift.hdf5"), fields=TRANSITIONS, keys_map={"dones": "truncated"}
+    )
+    assert in_order(path, TRANSITIONS).dones.tolist() == [False] * 12
+
+
+def test_a_depth_image_is_not_clipped_to_bytes():
+    with pytest.raises(ValueError, match="more than 8 bits"):
+        decode_image(encoded(np.full((2, 2), 500, np.uint16)), ArraySpec((2, 2, 1), "uint8"))
 
 
 @pytest.mark.parametrize(

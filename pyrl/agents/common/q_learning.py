@@ -40,7 +40,11 @@ class QLearning(Algorithm):
 
     @classmethod
     def demo_request(cls, cfg: Any) -> SampleSpec:
-        return SampleSpec(TRANSITION_FIELDS) if cls.runner == "offline" or cfg.demo_ratio else SampleSpec()
+        return (
+            SampleSpec(TRANSITION_FIELDS, ignore_dones=cfg.ignore_dones)
+            if cls.runner == "offline" or cfg.demo_ratio
+            else SampleSpec()
+        )
 
     def __init__(self, cfg: Any, context: Context) -> None:
         if context.spec.num_choices is not None:

@@ -116,6 +116,9 @@ class DataSet(ABC):
     def files(self, names: Collection[str], count: int) -> Iterable[Path]:
         """All that these entries of the first `count` episodes are read from, with the metadata."""
 
+    def check(self, count: int) -> None:  # noqa: B027
+        """Refuse, before the long work, what the headers of the first `count` episodes show to be wrong."""
+
     def is_absent(self, name: str) -> bool:
         """Whether the metadata lists an entry of which there is no file at all."""
         return False

@@ -100,6 +100,9 @@ class Restored(DataSet):
         yield self.path / ABOUT
         yield from (arrays_path(self.path, i) for i in range(count) if self._about.episodes[i].arrays)
 
+    def check(self, count: int) -> None:
+        self._stored.check(count)
+
     def is_absent(self, name: str) -> bool:
         return any(map(self._stored.is_absent, self._stored_names([name])))
 
@@ -107,8 +110,8 @@ class Restored(DataSet):
         episode, start = self._stored.open(index, self._stored_names(names)), self._about.episodes[index]
         if episode.steps != start.steps:
             raise InputError(
-                f"{self.path / ABOUT} does not describe episode {index}, which was changed after its export. "
-                f"Delete {self.path / 'pyrl'} to read the set as any other."
+                f"{self.path / ABOUT} does not describe episode {index}, as it is read. Leave out "
+                f"keep_last_step or, if the set was changed after its export, delete {self.path / 'pyrl'}."
             )
         observed = [name for name in names if name in self._obs]
         wanted = [name for name in (STATES, *(f"obs/{key}" for key in observed)) if name in start.arrays]

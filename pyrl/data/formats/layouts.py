@@ -52,12 +52,25 @@ def group_columns(arrays: list[Stored], renames: Mapping[str, str]) -> dict[str,
         within = array.path[match.end() :] if match else array.path
         columns = groups[int(match[2]), match[0][:-1]] if match else outside
         name = column_name(within, renames)
-        # Of two arrays that mean the same, the one under our own name counts.
-        if name not in columns or columns[name].path != name:
-            columns[name] = array._replace(path=within)
+        if name in columns:
+            is_renamed, was_renamed = (column_name(each, {}) != name for each in (within, columns[name].path))
+            entry = name.partition("/")[2]
+            if is_renamed != was_renamed and name.startswith("obs/") and entry in renames.values():
+                raise name_is_taken(entry)
+            # Of two arrays that mean the same, a renamed one counts, and then the one under our own name.
+            if not is_renamed and (was_renamed or columns[name].path == name):
+                continue
+        columns[name] = array._replace(path=within)
     if not groups and "actions" in outside:
         return {"/": outside}
     return {name: columns for (_, name), columns in sorted(groups.items())}
+
+
+def name_is_taken(name: str) -> InputError:
+    return InputError(
+        f"The key map gives an entry the name {name!r}, which another already has. Choose another name or, "
+        f"to join the two, add {name}={name} to the map."
+    )
 
 
 def column_name(path: str, renames: Mapping[str, str]) -> str:

@@ -125,6 +125,11 @@ class LeRobotSet(DataSet):
         needed = (self._file(episode, key) for episode in self._episodes[:count] for key in keys)
         return dict.fromkeys([*self._metadata, *needed])
 
+    def check(self, count: int) -> None:
+        for episode in self._episodes[:count]:
+            with blaming(path := self._file(episode, "data")):
+                self._rows(path, episode, [])
+
     def is_absent(self, name: str) -> bool:
         return name in self._videos and not any(self._file(each, name).exists() for each in self._episodes)
 

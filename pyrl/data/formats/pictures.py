@@ -33,6 +33,10 @@ def decode_image(
         if entry.dtype == "float32":
             # TensorFlow Datasets keeps the four bytes of each float as the channels of a PNG.
             return np.asarray(image).view("<f4").reshape(entry.shape)
+        if entry.dtype == "uint8" and image.mode[0] in "IF":
+            raise ValueError(
+                "an image has more than 8 bits a channel, as depth does, so leave this entry out"
+            )
         is_colour = entry.dtype == "uint8" and image.mode != _MODES.get(channels, image.mode)
         pixels = np.asarray(image.convert(_MODES[channels]) if is_colour else image)
     return pixels.astype(entry.dtype, copy=False).reshape(entry.shape)

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from pyrl.data.formats.agreement import with_bounds
-from pyrl.data.formats.contents import DemoFile
+from pyrl.data.formats.contents import DemoFile, Layout
 from pyrl.data.formats.data_set import AGAIN, Columns, DataSet, OpenEpisode, Selection, require_file
+from pyrl.data.formats.layouts import name_is_taken
 from pyrl.errors import InputError, suggest
 from pyrl.spaces import STATE, Array, ArraySpec, EnvSpec
 
@@ -41,6 +42,8 @@ class Selected:
         self.count = source.count if selection.num < 0 else min(selection.num, source.count)
         if not self.count:
             raise InputError(f"{self.path} holds no episodes. {AGAIN}")
+        if selection.episode_steps and source.layout is not Layout.D4RL:
+            self.notes.append("is no D4RL table, so episode_steps has no effect.")
         renamed = self._renamed()
         self._sources = self._roles(renamed)
         self._sources |= {f"obs/{key}": names for key, names in self._observed(renamed).items()}
@@ -151,6 +154,10 @@ class Selected:
         own = {
             role: [name for name in names if name not in moved] for role, names in self.source.roles.items()
         }
+        # A mark of success may also say where an episode ends.
+        own["success"] = [
+            name for name in self.source.roles.get("success", ()) if moved.get(name, "dones") in _PER_STEP
+        ]
         if "actions" in renamed:
             own.pop("executed_actions", None)
         elif own.get("actions", [])[1:]:
@@ -169,6 +176,8 @@ class Selected:
         usual = [name for name in source.observed if name in offered]
         for new, names in renamed.items():
             if new not in _ROLES:
+                if new in usual:
+                    raise name_is_taken(new)
                 offered[new] = names
                 usual.append(new)
         for key in wanted or ():
