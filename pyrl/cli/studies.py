@@ -141,7 +141,8 @@ def _eval(args: argparse.Namespace) -> None:
     from pyrl.engine.scores import headline
     from pyrl.study import scoring
 
-    name = scoring.default_name(args.cfg_options, args.num, args.seed) if args.name is None else args.name
+    default = scoring.default_name(args.cfg_options, args.num, args.seed, list(args.checkpoints) == ["best"])
+    name = default if args.name is None else args.name
     options = RunOptions(
         seed=args.seed, gpu_ids=args.gpu_ids, device=args.device, debug=getattr(args, "debug", False)
     )

@@ -257,7 +257,9 @@ def evaluate_checkpoint(job: "Job", group: Group, device: torch.device) -> dict[
         job.folder.write(job.folder.regression(job.test_name), json.dumps(summary), keep_earlier=True)
         logger.info("Against the demonstrations: %s.", ", ".join(f"{k} {v:.5f}" for k, v in losses.items()))
     if config.evaluation is not None:
-        summary = Evaluator(job, group, policy).run(job.folder.path / job.test_name, **summary)
+        summary = Evaluator(job, group, policy).run(
+            job.folder.path / job.test_name, **summary, written_as=job.test_name
+        )
         if group.is_leader:
             logger.info("%s: %s.", start.source, describe(summary))
     return summary

@@ -135,8 +135,10 @@ class RawInputs(nn.Module):
             size = self._recipe.spec.obs["rgb"].shape[1:]
             return functional.interpolate(images.movedim(3, 1).float(), size, mode="bilinear").movedim(1, 3)
 
+        # Cameras are stacked by name only if all have ManiSkill's names, and otherwise as they are listed.
+        prefix = "" if set(self._cameras) <= set(CAMERA_ORDER) else "cameras/"
         return {
-            name: Images(
+            f"{prefix}{name}": Images(
                 resized(raw[f"{self._prefix(name)}/rgb"]), resized(self._depth(raw, name)[..., None])
             )
             for name in self._cameras

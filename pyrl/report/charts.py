@@ -136,7 +136,9 @@ def following_the_page(svg: bytes) -> bytes:
 
 
 def _plot_panel(panel: Axes, groups: Sequence[Group], metric: str, axis: Axis, spread: Spread) -> None:
-    curves = [curves_of(group.runs, metric, axis) for group in groups]
+    curves = [
+        curves_of(_plotted(group), metric, axis) or curves_of(group.runs, metric, axis) for group in groups
+    ]
     longest = max(curve.x[-1] for own in curves for curve in own)
     shows_runs = sum(map(len, curves)) <= _MOST_SINGLE_RUNS
     name, unit = ("Steps", 1) if axis == "step" else _time_unit(longest)
@@ -150,6 +152,11 @@ def _plot_panel(panel: Axes, groups: Sequence[Group], metric: str, axis: Axis, s
     if axis == "step":
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _plotted(group: Group) -> list[Run]:
+    """A run that failed early would cut the whole group's curve short."""
+    return [run for run in group.runs if run.is_finished] or list(group.runs)
 
 
 def _time_unit(seconds: float) -> tuple[str, int]:
@@ -179,7 +186,7 @@ def _add_legend(
     groups = [g for g in groups if any(run.history.points.get(m) for run in g.runs for m in metrics)]
     labels = []
     for group in groups:
-        count = sum(any(map(run.history.points.get, metrics)) for run in group.runs)
+        count = sum(any(map(run.history.points.get, metrics)) for run in _plotted(group))
         label = f"{group.label} (mean and {_SPREADS[spread]} of {count} runs)" if count > 1 else group.label
         labels.append(textwrap.fill(printable(label), 55 * panels))
     columns = max(1, min(len(labels), 62 * panels // (max(map(len, labels)) + 8)))

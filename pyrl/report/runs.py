@@ -153,6 +153,8 @@ class Evaluation:
     std_reward: float
     mean_length: float
     changed_since_training: list[str] | None = None
+    # The folder's name when it was written. It has another now if it made way for a later result.
+    written_as: str | None = None
     # As training would have logged it.
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -164,7 +166,10 @@ class Evaluation:
     def test_name(self) -> str | None:
         """What the results of several checkpoints and runs share. It is "" for `test` and `test_<step>`."""
         earlier = _SET_ASIDE.fullmatch(self.folder.name)
-        if self.during_training or (earlier and self.folder.with_name(earlier[1]).is_dir()):
+        is_set_aside = earlier and (
+            earlier[1] == self.written_as if self.written_as else self.folder.with_name(earlier[1]).is_dir()
+        )
+        if self.during_training or is_set_aside:
             return None
         match = _TEST.fullmatch(self.folder.name)
         return (match[1] or "") if match else self.folder.name
@@ -194,6 +199,7 @@ _SUMMARY_KEYS = {
     **dict.fromkeys(("mean_reward", "std_reward", "mean_length"), float),
     "success_interval": _Interval | None,
     "changed_since_training": list[str] | None,
+    "written_as": str | None,
 }
 
 
@@ -234,6 +240,8 @@ class Run:
     stored_seed: int | None = None
     # A hook may end a run before its total.
     has_final_checkpoint: bool = False
+    # The results that `as_tested` has put in place of training's scores.
+    tested: list[Evaluation] = field(default_factory=list)
 
     @property
     def seed(self) -> Any:
@@ -254,7 +262,9 @@ class Run:
             for key, value in evaluation.metrics.items():
                 points.setdefault(key, []).append(Point(step, time, value))
         return replace(
-            self, history=replace(self.history, points=points, names={*self.history.names, *points})
+            self,
+            history=replace(self.history, points=points, names={*self.history.names, *points}),
+            tested=list(by_step.values()),
         )
 
 

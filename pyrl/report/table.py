@@ -4,7 +4,8 @@ import csv
 import io
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +16,13 @@ from pyrl.report.runs import Axis, Point, Run, metric_title
 from pyrl.report.statistics import bootstrap_interval
 from pyrl.report.text import printable, setting_text
 
+# pdfLaTeX has Greek letters only as mathematics.
+_GREEK = {
+    letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    for letter in "αβγδεζηθικλμνξπρστυφχψω"
+}
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -97,7 +104,18 @@ def make_table(
         seeds = [run.seed for run in counted if run.seed is not None]
         if len(set(map(repr, seeds))) < len(seeds):
             table.notes.append(f"Runs of {group.label} share a seed, so its interval is too narrow.")
+    table.notes += _unlike_tests([run for group in groups for run in group.runs if run.tested], at)
     return table
+
+
+def _unlike_tests(runs: Sequence[Run], at: float | None) -> Iterator[str]:
+    if at is None and (early := [run.name for run in runs if run.tested[-1].step < run.history.step]):
+        yield f"Tested before their last step: {', '.join(early)}."
+    tests = [test for run in runs for test in run.tested]
+    if len({(test.num, test.seed) for test in tests}) > 1:
+        yield "The tests differ in their episodes: in their number, or in their seed."
+    if changed := sorted({key for test in tests for key in test.changed_since_training or ()}):
+        yield f"Changed between training and a test: {', '.join(changed)}."
 
 
 def _points_to_compare(runs: Sequence[Run], metric: str, axis: Axis, at: float | None) -> dict[Any, Point]:

@@ -3,12 +3,14 @@
 All that this needs is in an env's spec, so it runs where no simulator is installed.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from pyrl.config.schema import check_value
 from pyrl.errors import InputError, suggest
 from pyrl.registry import WRAPPERS, entries
 from pyrl.sim import observations
@@ -18,6 +20,8 @@ from pyrl.sim.multitask import TASK_ID, with_task_id
 from pyrl.sim.observations import GROUND_HEIGHT, Cloud, Image
 from pyrl.sim.settings import EnvSettings
 from pyrl.spaces import STATE, Array, EnvSpec, Obs, leaves
+
+logger = logging.getLogger(__name__)
 
 MILLIMETRE = 1e-3
 # ManiSkill3 gives depth in whole millimetres, so its table's top is not exactly at 0.
@@ -77,6 +81,7 @@ class Preprocessor:
         self._recipe = ObservationRecipe(spec, relative_poses) if is_maniskill(spec) else None
         self._rng = np.random.default_rng(0)
         self._wrapped: _Wrapped | None = None
+        self._was_blind = False
 
     def __call__(self, raw: Any, task: str | None = None, ground_height: float | None = None) -> Obs:
         tasks = EnvSettings(self._spec.identity.get("env_name", "")).tasks
@@ -168,6 +173,12 @@ class Preprocessor:
         cloud = Cloud(*joined)  # type: ignore[arg-type]
         counts = np.concatenate(valid) & np.isfinite(cloud.xyz).all(1)
         cloud = observations.sample_cloud(cloud, counts, recipe.settings.camera_points, self._rng, ground)
+        if not (len(cloud.xyz) or self._was_blind):
+            self._was_blind = True
+            logger.warning(
+                "No point lies above the ground, so the policy acts blind. Check the cameras' poses, "
+                "ground_height, and that depth is in metres as floats, or in millimetres as integers."
+            )
         return observations.pointcloud_observation(readings, cloud, recipe.settings, self._rng)
 
 
@@ -212,7 +223,10 @@ class _Camera:
 
 def _cameras(raw: Mapping[str, Any]) -> dict[str, _Camera]:
     if raw.get("cameras"):
-        return {name: _Camera(f"cameras/{name}", given) for name, given in raw["cameras"].items()}
+        cameras = check_value(raw["cameras"], dict, "The observation's cameras")
+        # Cameras are stacked by name only if all have ManiSkill's names, and otherwise as they are given.
+        prefix = "" if set(cameras) <= set(observations.CAMERA_ORDER) else "cameras/"
+        return {f"{prefix}{name}": _Camera(f"cameras/{name}", given) for name, given in cameras.items()}
     for pictures, lenses in (("image", "camera_param"), ("sensor_data", "sensor_param")):
         if raw.get(pictures):
             return {

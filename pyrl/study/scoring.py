@@ -10,6 +10,7 @@ from typing import Any
 
 from pyrl.config.load import load_config
 from pyrl.config.overrides import parse_overrides
+from pyrl.config.schema import check_value
 from pyrl.config.text import differences
 from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError
@@ -81,12 +82,16 @@ def find_candidates(
     return candidates
 
 
-def default_name(overrides: Sequence[str], num: int | None, seed: int) -> str:
+def default_name(overrides: Sequence[str], num: int | None, seed: int, is_best: bool = False) -> str:
     """Results of other episodes, or of another env, get folders of their own."""
     changes = {
         key: value if isinstance(value, str) else repr(value) for key, value in parse_overrides(overrides)
     }
-    changes |= {key: str(value) for key, value in (("episodes", num), ("seed", seed)) if value}
+    changes |= {
+        key: str(value)
+        for key, value in (("episodes", num), ("seed", seed), ("checkpoint", "best" * is_best))
+        if value
+    }
     return name_of(changes)[-80:].lstrip(".,=+-")
 
 
@@ -191,6 +196,8 @@ def _test_config(folder: RunDir, overrides: Sequence[str], num: int | None) -> d
             f"{folder.path} was trained with no simulator. Name one to score it in, as in "
             "--cfg-options env_cfg.env_name=PickCube-v0."
         )
+    eval_cfg = check_value(cfg.get("eval_cfg"), dict, "eval_cfg")
+    check_value(eval_cfg.get("env_cfg"), dict | None, "eval_cfg.env_cfg")
     return cfg
 
 

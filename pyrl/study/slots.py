@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pyrl.config.schema import Cfg
 from pyrl.engine.plan import learner_threads
 from pyrl.errors import PyrlError, RunError, Stopped
 from pyrl.launch.options import RunOptions
@@ -33,8 +34,8 @@ _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "1000"}
 
 @dataclass(frozen=True)
 class Task:
-    work: Callable[[str, RunOptions], Any]
-    config: str
+    work: Callable[[Cfg, RunOptions], Any]
+    config: Cfg
     options: RunOptions
     cpus: Sequence[int]
     # Where its output goes. None drops it.
@@ -102,11 +103,11 @@ class Slot:
         self._child.end()
 
 
-def train(config: str, options: RunOptions) -> None:
+def train(config: Cfg, options: RunOptions) -> None:
     run(config, options)
 
 
-def check(config: str, options: RunOptions) -> Checked:
+def check(config: Cfg, options: RunOptions) -> Checked:
     """As --dry-run does."""
     from pyrl.launch.data import memory_of_a_rank, prepare_data
 
@@ -128,7 +129,7 @@ def check(config: str, options: RunOptions) -> Checked:
         return Checked(job.plan.to_dict(), memory, lacks_demos, is_exact, messages)
 
 
-def make_demos(config: str, options: RunOptions) -> None:
+def make_demos(config: Cfg, options: RunOptions) -> None:
     """Fill the cache, which all runs then share."""
     from pyrl.launch.data import prepare_data
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import psutil
 
 from pyrl.config.load import load_config
+from pyrl.config.schema import Cfg
 from pyrl.config.text import config_source, differences, read_saved_config
 from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError, Problems, PyrlError, RunError
@@ -63,11 +64,17 @@ class Sweep:
         self._record = self.folder.path / "sweep.json"
         self.grid = parse_grid(options.grid)
         # So that a mistake in the config itself is not blamed on the grid.
-        load_config(options.config, options.cfg_options)
+        self._source = config_source(load_config(options.config, options.cfg_options))
+        self._earlier_source = self._source
         self.trials = make_trials(options.config, options.cfg_options, self.grid, options.seeds)
         self.packing = self._pack_as_before()
         for trial in self.trials:
             self._require_own(trial)
+        if self._earlier_source != self._source and any(self.folder.path.glob("*/metrics.jsonl")):
+            raise InputError(
+                f"{self.folder.path} holds a sweep of another config. Give the same config and --cfg-options "
+                "to continue that sweep, or another --work-dir."
+            )
         self.checked: dict[Setting, Checked] = {}
         self._slots: list[Slot] = []
         self._is_locked = False
@@ -135,7 +142,12 @@ class Sweep:
     def run(self) -> None:
         """A run that fails does not stop the others."""
         self.lock()
-        record = {"format": "pyrl-sweep", "version": _VERSION, "grid": sorted(self.grid)}
+        record = {
+            "format": "pyrl-sweep",
+            "version": _VERSION,
+            "grid": sorted(self.grid),
+            "config": self._source,
+        }
         self.folder.write(self._record, json.dumps(record | {"cores_per_run": self.packing.cores_per_run}))
         self._make_demos()
         entries = {t: Entry(self.run_dir(t), "done" if self.is_done(t) else "waiting") for t in self.trials}
@@ -197,10 +209,9 @@ class Sweep:
             self._cleanup.callback(self._slots[index].close)
         return self._slots[index]
 
-    def _task(self, work: Callable[[str, RunOptions], Any], trial: Trial, slot: int) -> Task:
+    def _task(self, work: Callable[[Cfg, RunOptions], Any], trial: Trial, slot: int) -> Task:
         is_training = work is slots.train
         options = RunOptions(
-            cfg_options=trial.setting.overrides,
             work_dir=self.run_dir(trial).path,
             auto_resume=is_training and self._has_begun(trial),
             seed=trial.seed,
@@ -208,7 +219,8 @@ class Sweep:
             device=self.options.resources.device,
             debug=self.options.debug,
         )
-        return Task(work, self.options.config, options, self.packing.cpus(slot))
+        # The config as it was checked, even if its file is edited meanwhile.
+        return Task(work, trial.setting.cfg, options, self.packing.cpus(slot))
 
     def _make_demos(self) -> None:
         """With all the cores, and before any run, which would otherwise wait for the one that records."""
@@ -252,7 +264,11 @@ class Sweep:
             return
         with folder.locked():
             earlier = folder.own_files(
-                folder.metrics, folder.tensorboard, folder.models, *folder.evaluations()
+                folder.metrics,
+                folder.tensorboard,
+                folder.models,
+                *folder.evaluations(),
+                *(path.parent for path in folder.path.glob("*/summary.json")),
             )
             folder.move_own(earlier, folder.path, unused_name(folder.path / "attempt"))
 
@@ -289,6 +305,7 @@ class Sweep:
             raise InputError(
                 f"{self._record} is not that of a pyrl sweep. Give another --work-dir."
             ) from None
+        self._earlier_source = record.get("config", self._source)
         if version != _VERSION:
             raise InputError(f"{folder.path} was written by a newer pyrl (format {version}). Upgrade pyrl.")
         if keys != sorted(self.grid):

@@ -231,3 +231,18 @@ def test_a_data_sets_entries_keep_their_names():
     raw = {key: np.ones(entry.shape, entry.dtype) for key, entry in obs.items()}
     batch = Policy(EnvSpec(obs)).preprocess(raw)
     assert {key: value.shape[1:] for key, value in batch.items()} == {k: v.shape for k, v in raw.items()}
+
+
+@pytest.mark.maniskill2
+def test_real_cameras_keep_their_order_and_a_blind_one_is_pointed_out(scenes, caplog):
+    scene = scenes("images")
+    hand, base = (scene.real["cameras"][name] for name in ("hand_camera", "base_camera"))
+    renamed = scene.policy.preprocess(scene.real | {"cameras": {"wrist": hand, "base_camera": base}})
+    assert (renamed["rgb"] == scene.policy.preprocess(scene.real)["rgb"]).all()
+    cloud = scenes("cloud")
+    dark = {name: each | {"depth": 0 * each["depth"]} for name, each in cloud.real["cameras"].items()}
+    with caplog.at_level("WARNING", "pyrl"):
+        Policy(cloud.policy.spec).preprocess(cloud.real | {"cameras": dark})
+    assert "acts blind" in caplog.text
+    with pytest.raises(InputError, match="cameras is"):
+        cloud.policy.preprocess(cloud.real | {"cameras": [hand]})

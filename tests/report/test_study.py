@@ -69,6 +69,20 @@ def test_an_unfinished_run_is_left_out_and_a_repeated_seed_is_named(capsys):
     assert (table("study")[1]["runs"], table("study")[1]["mean"]) == ("4", "0.5")
     output = capsys.readouterr().out
     assert "without a score: failed." in output and "share a seed" in output
+    assert main(["report", "study", "-o", "curves.svg"]) == 0
+    assert "of 4 runs" in Path("curves.svg").read_text()
+
+
+def test_a_decimal_name_is_no_earlier_result_and_unlike_tests_are_named(capsys):
+    first, second = sorted(Path("study").iterdir())[:2]
+    for run, step, outcomes in ((first, 300, [True]), (second, 200, [True, True])):
+        for name in (f"test_{step}_light=0", f"test_{step}_light=0.5"):
+            summary = write_evaluation(run, name, step, outcomes) / "summary.json"
+            summary.write_text(json.dumps(json.loads(summary.read_text()) | {"written_as": name}))
+    assert table(f"γ={first}", f"γ={second}", "--test", "light=0.5", "-o", "table.tex")[0]["runs"] == "2"
+    said = Path("table.tex").read_text()
+    assert f"before their last step: study/{second.name}" in said and "differ in their episodes" in said
+    assert r"$\gamma$" in said
 
 
 def test_test_results_take_the_place_of_trainings():

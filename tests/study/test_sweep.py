@@ -140,6 +140,7 @@ def test_every_setting_is_checked_before_any_starts(capsys):
     ("change", "said"),
     [
         (["--cfg-options", "agent_cfg.gamma=0.5"], "was run with agent_cfg.gamma='(not set)', not 0.5"),
+        (["--seeds", "2", "--cfg-options", "agent_cfg.gamma=0.5"], "holds a sweep of another config"),
         (["--grid", "agent_cfg.gamma=0.5"], f"holds a sweep over {KEY}"),
         (["--work-dir", f"study/{NAMES[0]}"], "is a run's own folder"),
     ],
