@@ -185,7 +185,9 @@ def test_placeholders():
 def test_every_placeholder_has_the_references_value():
     def values(**shapes):
         obs = {key: ArraySpec(shape, "float32") for key, shape in shapes.items()}
-        return placeholder_values(EnvSpec(obs, (-1.0,) * 7, (1.0,) * 7))
+        found = placeholder_values(EnvSpec(obs, (-1.0,) * 7, (1.0,) * 7))
+        assert found.pop("critic_state_shape") == 0  # pyrl's own
+        return found
 
     assert values(state=(51,)) == dict(action_shape=7, obs_shape=51, agent_shape=51)
     assert values(xyz=(9, 3), rgb=(9, 3), seg=(9, 2), agent=(4,)) == dict(

@@ -77,6 +77,7 @@ def test_it_resumes_exactly_and_its_loaded_policy_repeats_the_evaluation(kind, d
 
     # The demonstrations say all that training needs to know of the env.
     del config["env_cfg"]
+    config["agent_cfg"]["demo_replay_cfg"] = demos | dict(held_out=0)
     with pytest.raises(pyrl.RunError, match="the power is cut"):
         pyrl.run(config, work_dir=tmp_path / "halves", seed=0, hooks=[PowerCut()])
     pyrl.run(config, work_dir=tmp_path / "halves", auto_resume=True)

@@ -112,8 +112,9 @@ def test_the_log_says_what_each_network_reads(log_of):
 
 def test_no_shipped_maniskill_config_has_an_idle_key(log_of):
     for path in SHIPPED:
-        env_cfg = load_config(path)["env_cfg"]
-        if mode := env_cfg.get("obs_mode"):
+        cfg = load_config(path)
+        # test_shipped.py checks those that need a teacher.
+        if (mode := (cfg.get("env_cfg") or {}).get("obs_mode")) and "teacher" not in cfg["agent_cfg"]:
             spec = make_spec(SHAPES[mode], *PANDA_BOUNDS)
             spec.identity.update(
                 {"obs_mode": mode} | {"n_points": 1} if "cloud" in mode else {"obs_mode": mode}

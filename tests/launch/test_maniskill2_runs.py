@@ -32,7 +32,7 @@ def one_demo_cache(tmp_path_factory):
 
 def test_the_quickstart_runs_from_a_wheel(tmp_path):
     source = tmp_path / "source"
-    for name in ("pyrl", "configs", "pyproject.toml", "setup.py", "README.md"):
+    for name in ("pyrl", "configs", "docs", "pyproject.toml", "setup.py", "README.md"):
         source.mkdir(exist_ok=True)
         subprocess.run(["cp", "-r", runs.REPOSITORY / name, source], check=True)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
