@@ -1,4 +1,4 @@
-"""Every command that writes, in random sequences, over the user's files and its own earlier outputs."""
+"""Commands that write, in random sequences, over the user's files and its own earlier outputs."""
 
 import os
 import runpy
@@ -47,27 +47,33 @@ RIVALS = {
     ],
     ("policy.pt2", "policy.pt2.json"): ["export first.ckpt policy.pt2", "export second.ckpt policy.pt2"],
     ("report.html",): ["report run", "report copy"],
+    ("table.csv", "table.tex"): [f"report {run} -o table.csv -o table.tex" for run in ("run", "copy")],
     ("curves.svg",): ["plot curves.svg A=run --x step", "plot curves.svg B=run --x step"],
     ("rgbd_permuted_visual.pth",): ["permute --model rgbd.ckpt", "permute --model rgbd.pt"],
     (
         *("run/config.py", "run/test/summary.json", "run/test/trajectory.h5", "run/test/notes.txt"),
         *("run/eval_40/statistics.csv", "run/eval_80/summary.json", "run/models/model_final.old"),
+        "run/test_40_mine/summary.json",
     ): [
         RUN,
         f"{RUN} --clean-up",
         f"{RUN} --clean-up {DEMOS}=run/test/trajectory.h5",
         f"{RUN} --auto-resume --cfg-options train_cfg.total_steps=80",
         f"{RUN} --evaluation",
+        "eval run --num 2 --name mine",
+        "eval run --num 3 --name mine",
         f"{RUN} --evaluation --seed 1 --cfg-options eval_cfg.save_traj=False",
         "run run/config.py --work-dir run --auto-resume --cfg-options train_cfg.total_steps=80",
     ],
 }
+# They have no --force, since they move aside what is in their way.
+IN_A_RUN = ("run", "eval")
 OUTPUTS = {command: names for names, commands in RIVALS.items() for command in commands}
 
 
 def steps_among(names, commands):
     """A command, with or without --force, or the user writing a file of their own under an output's name."""
-    forced = [f"{command} --force" for command in commands if not command.startswith("run")]
+    forced = [f"{command} --force" for command in commands if not command.startswith(IN_A_RUN)]
     edits = [f"edit {name}" for name in names]
     return st.lists(st.sampled_from(commands * 2 + forced + edits), min_size=2, max_size=4)
 
@@ -127,7 +133,7 @@ def template(tmp_path_factory):
 
 def may_replace(command, name, makers):
     """What the manual lets this command destroy. `makers` has the command that last wrote each file."""
-    if not command.startswith("run"):
+    if not command.startswith(IN_A_RUN):
         is_output = name in OUTPUTS[command.removesuffix(" --force")] and command.split().count(name) < 2
         return is_output and (command.endswith("--force") or makers.get(name) == command)
     if not name.startswith("run/") or makers.get(name) == "user" or name in command:
@@ -142,6 +148,14 @@ def may_replace(command, name, makers):
 @example([command for commands in list(RIVALS.values())[:-1] for command in commands])
 @example(
     [f"{RUN} --evaluation --seed 1", "edit run/test/summary.json", f"{RUN} --evaluation", f"{RUN} --clean-up"]
+)
+@example(
+    [
+        "eval run --num 2 --name mine",
+        "edit run/test_40_mine/summary.json",
+        "eval run --num 2 --name mine",
+        "eval run --num 3 --name mine",
+    ]
 )
 def test_no_sequence_of_commands_loses_a_byte(template, tmp_path_factory, steps):
     os.chdir(shutil.copytree(template, tmp_path_factory.mktemp("sequence"), dirs_exist_ok=True))

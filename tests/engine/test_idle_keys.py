@@ -7,6 +7,7 @@ import pytest
 
 import pyrl
 from pyrl.config.load import load_config
+from pyrl.sim.multitask import TASK_ID
 from pyrl.spaces import ArraySpec, EnvSpec
 from tests.agents.helpers import BOUNDS, CLOUD_SPEC, STATE_SPEC
 from tests.config.test_shipped import PANDA_BOUNDS, SHAPES, SHIPPED
@@ -116,9 +117,13 @@ def test_no_shipped_maniskill_config_has_an_idle_key(log_of):
         # test_shipped.py checks those that need a teacher.
         if (mode := (cfg.get("env_cfg") or {}).get("obs_mode")) and "teacher" not in cfg["agent_cfg"]:
             spec = make_spec(SHAPES[mode], *PANDA_BOUNDS)
-            spec.identity.update(
-                {"obs_mode": mode} | {"n_points": 1} if "cloud" in mode else {"obs_mode": mode}
-            )
+            spec.identity["obs_mode"] = mode
+            if mode != "state":
+                spec.identity["camera_backend"] = "embree"
+            if "cloud" in mode:
+                spec.identity["n_points"] = 1
+            if isinstance(cfg["env_cfg"]["env_name"], list):
+                spec.state_names[TASK_ID] = (0, len(cfg["env_cfg"]["env_name"]))
             assert idle(log_of(path, spec=spec)) == set(), path
 
 

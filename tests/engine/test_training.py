@@ -81,7 +81,8 @@ def test_scores_do_not_depend_on_workers_or_on_their_crashes(trained, tmp_path, 
     crash = dict(fault="segfault", fault_at=9, fault_file=str(tmp_path / "struck"))
     alone = evaluate(trained, "alone", sample_mode=mode)
     three = evaluate(trained, "three", sample_mode=mode, num_procs=3, env_cfg=crash)
-    assert {key for key in alone if alone[key] != three[key]} == {"env_cfg", "changed_since_training"}
+    differing = {key for key in alone if alone[key] != three[key]}
+    assert differing == {"env_cfg", "changed_since_training", "written_as"}
     assert (tmp_path / "struck").exists() and alone["seeds"] != trained.evaluation["seeds"]
 
 
