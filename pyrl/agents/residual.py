@@ -66,7 +66,7 @@ class Residual(Algorithm):
         # clone_cfg's own defaults are those of a plain actor, so only what is written counts.
         written = {name: value for name, value in cfg if name in cfg.model_fields_set}
         rates = {name: written[name] for name in ("lr", "weight_decay") if name in written}
-        taken = {
+        taken: dict[str, Any] = {
             name: written[name]
             for name in ("batch_size", "lr_schedule", "loss_type", "max_grad_norm")
             if name in written

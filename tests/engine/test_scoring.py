@@ -150,6 +150,6 @@ def test_several_ranks_give_the_same_files_and_send_episodes_to_rank_0_alone(run
     flags = ("--evaluation", "--test-name", "two", "--gpu-ids", 0, 1, "--device", "cpu")
     done = run_command(config, "--work-dir", run, *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert summary(run / "two") == alone
+    assert summary(run / "two") == alone | {"written_as": "two"}
     for name in ("trajectory.h5", "videos/4.mp4"):
         assert (run / "two" / name).read_bytes() == (run / "alone" / name).read_bytes()

@@ -37,7 +37,8 @@ class SceneVariation:
             (light, np.array(light.color[:3]), np.array(getattr(light, "direction", ())))
             for light in scene.get_all_lights()
         ]
-        self._poses = [(each.camera, each.camera.local_pose) for each in self._task._cameras.values()]
+        # Reading a SAPIEN camera's own local_pose raises a TypeError.
+        self._poses = [(each.camera, each.camera_cfg.pose) for each in self._task._cameras.values()]
         self._added: list[Any] = []
 
     def _objects(self) -> list[Any]:
