@@ -23,7 +23,7 @@ from benchmarks.harness import Options, Row, interleave, milliseconds, ratios
 from pyrl.config.schema import format_bytes
 from pyrl.data.batch import SampleSpec
 from pyrl.data.buffer_config import BufferConfig
-from pyrl.data.formats.data_set import Selection
+from pyrl.data.data_sets.data_set import Selection
 from pyrl.data.formats.scanning import scan
 from pyrl.data.formats.writing import Episode, write_demos
 from pyrl.demos.export import export_data_set

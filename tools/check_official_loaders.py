@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pyrl.data.data_sets.data_set import Selection
+from pyrl.data.data_sets.readers import open_data_set
+from pyrl.data.data_sets.selection import Selected
 from pyrl.data.formats.contents import Layout
-from pyrl.data.formats.data_set import Selection
-from pyrl.data.formats.readers import open_data_set
 from pyrl.data.formats.search import find_files
-from pyrl.data.formats.selection import Selected
 from pyrl.demos.export import EXPORTERS, export_data_set
 from pyrl.demos.importing import open_source
 from tests.data.data_set_samples import write_lerobot, write_varied

@@ -13,9 +13,9 @@ from pyrl.errors import InputError
 from pyrl.utils.files import H5, guarded_output
 
 if TYPE_CHECKING:
+    from pyrl.data.data_sets.data_set import Selection
+    from pyrl.data.data_sets.selection import Selected
     from pyrl.data.formats.contents import DemoFile
-    from pyrl.data.formats.data_set import Selection
-    from pyrl.data.formats.selection import Selected
 
 _FLAGS = ("split", "keys_map", "obs_keys", "episode_steps", "keep_last_step")
 
@@ -53,7 +53,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 def selection_of(args: argparse.Namespace) -> "Selection":
     from pyrl.config.schema import PositiveCount, check_value
-    from pyrl.data.formats.data_set import Selection
+    from pyrl.data.data_sets.data_set import Selection
 
     keys_map = {}
     for pair in args.keys_map or ():
@@ -98,7 +98,7 @@ def one_episode(selected: "Selected", index: int) -> Iterator["DemoFile"]:
     """As a temporary file of pyrl's, to be shown."""
     import h5py
 
-    from pyrl.data.formats.pyrl_writer import write_part
+    from pyrl.data.data_sets.pyrl_writer import write_part
     from pyrl.data.formats.scanning import scan
 
     if not 0 <= index < selected.count:

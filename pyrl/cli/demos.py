@@ -154,7 +154,7 @@ def _record(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from pyrl.data.formats.readers import format_of
+    from pyrl.data.data_sets.readers import format_of
     from pyrl.data.formats.scanning import scan
     from pyrl.demos.convert import Conversion
 

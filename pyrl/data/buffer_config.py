@@ -26,9 +26,9 @@ from pyrl.config.schema import (
     key_path,
     within,
 )
+from pyrl.data.data_sets.data_set import Selection
 from pyrl.data.demo_set import DemoOrder, DemoSet
 from pyrl.data.formats.contents import DemoFile, is_cached
-from pyrl.data.formats.data_set import Selection
 from pyrl.data.formats.scanning import scan, select
 from pyrl.errors import InputError, Problems, suggest
 from pyrl.registry import BUFFERS, entries, look_up

@@ -7,11 +7,11 @@ import shutil
 from contextlib import closing, suppress
 from pathlib import Path
 
-from pyrl.data.formats.data_set import AGAIN
-from pyrl.data.formats.exporter import Exporter
-from pyrl.data.formats.lerobot_writer import LeRobotExporter
-from pyrl.data.formats.rlds_writer import RldsExporter
-from pyrl.data.formats.selection import Selected
+from pyrl.data.data_sets.data_set import AGAIN
+from pyrl.data.data_sets.exporter import Exporter
+from pyrl.data.data_sets.lerobot_writer import LeRobotExporter
+from pyrl.data.data_sets.rlds_writer import RldsExporter
+from pyrl.data.data_sets.selection import Selected
 from pyrl.demos.cache import digest
 from pyrl.demos.importing import recipe
 from pyrl.demos.parts import Room, Tally, parts_folder

@@ -10,12 +10,12 @@ from typing import Any
 
 import h5py
 
+from pyrl.data.data_sets.data_set import AGAIN, Selection
+from pyrl.data.data_sets.pyrl_writer import write_part
+from pyrl.data.data_sets.readers import format_of, open_data_set
+from pyrl.data.data_sets.selection import Selected
 from pyrl.data.formats.agreement import check_learnable
 from pyrl.data.formats.contents import FORMAT_VERSION, EpisodeEntry, summarize
-from pyrl.data.formats.data_set import AGAIN, Selection
-from pyrl.data.formats.pyrl_writer import write_part
-from pyrl.data.formats.readers import format_of, open_data_set
-from pyrl.data.formats.selection import Selected
 from pyrl.data.formats.writing import create_hdf5, write_header
 from pyrl.demos.cache import cache_path, digest
 from pyrl.demos.from_minari import readable

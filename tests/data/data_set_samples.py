@@ -11,10 +11,10 @@ import imageio_ffmpeg
 import numpy as np
 from PIL import Image
 
-from pyrl.data.formats.data_set import Selection
+from pyrl.data.data_sets.data_set import Selection
+from pyrl.data.data_sets.tfrecord import encode_example, write_record
 from pyrl.data.formats.reading import read_episodes
 from pyrl.data.formats.scanning import scan
-from pyrl.data.formats.tfrecord import encode_example, write_record
 from pyrl.data.formats.writing import Episode, write_demos
 from pyrl.demos.importing import import_data_set, open_source
 from pyrl.spaces import EnvSpec, describe_obs

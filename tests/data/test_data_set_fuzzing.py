@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrl.data.formats.data_set import Selection
-from pyrl.data.formats.readers import open_data_set
-from pyrl.data.formats.tfrecord import (
+from pyrl.data.data_sets.data_set import Selection
+from pyrl.data.data_sets.readers import open_data_set
+from pyrl.data.data_sets.tfrecord import (
     decode_feature,
     encode_example,
     index_example,

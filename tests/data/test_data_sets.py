@@ -11,12 +11,12 @@ import h5py
 import numpy as np
 import pytest
 
-from pyrl.data.formats import data_set
-from pyrl.data.formats.data_set import Selection
-from pyrl.data.formats.pictures import decode_image
+from pyrl.data.data_sets import data_set
+from pyrl.data.data_sets.data_set import Selection
+from pyrl.data.data_sets.pictures import decode_image
+from pyrl.data.data_sets.tfrecord import write_record
 from pyrl.data.formats.scanning import scan, select
 from pyrl.data.formats.search import find_files
-from pyrl.data.formats.tfrecord import write_record
 from pyrl.demos.importing import open_source, summarize_data_set
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from pyrl.cli.main import main
-from pyrl.data.formats.data_set import Selection
+from pyrl.data.data_sets.data_set import Selection
+from pyrl.data.data_sets.selection import Selected
 from pyrl.data.formats.reading import read_episodes
 from pyrl.data.formats.scanning import scan
-from pyrl.data.formats.selection import Selected
 from pyrl.demos.export import export_data_set
 from pyrl.demos.importing import open_source
 from pyrl.errors import InputError

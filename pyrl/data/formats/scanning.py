@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from pyrl.config.schema import format_bytes
+from pyrl.data.data_sets.data_set import no_such_split
 from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout, stamp
-from pyrl.data.formats.data_set import no_such_split
 from pyrl.data.formats.hdf5 import Stored, list_arrays, open_hdf5
 from pyrl.data.formats.layouts import Columns, group_columns, outline
 from pyrl.data.formats.sidecar import ListedEpisode, sidecar_path

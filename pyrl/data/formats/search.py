@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pyrl.config.schema import format_bytes
+from pyrl.data.data_sets.readers import format_of
 from pyrl.data.formats.contents import is_cached
 from pyrl.data.formats.hdf5 import other_format
 from pyrl.data.formats.minari import METADATA, main_file
-from pyrl.data.formats.readers import format_of
 from pyrl.errors import InputError, Problems
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import deflate
 import h5py
 import numpy as np
 
-from pyrl.data.formats.selection import Selected
+from pyrl.data.data_sets.selection import Selected
 from pyrl.data.formats.writing import array_options, create_hdf5, store, write_start
 from pyrl.spaces import STATE, Array, ArraySpec
 

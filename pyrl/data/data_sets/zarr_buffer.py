@@ -17,8 +17,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from pyrl.data.formats.contents import Layout
-from pyrl.data.formats.data_set import (
+from pyrl.data.data_sets.data_set import (
     AGAIN,
     Columns,
     DataSet,
@@ -34,7 +33,8 @@ from pyrl.data.formats.data_set import (
     vet_block,
     vetted,
 )
-from pyrl.data.formats.pictures import decode_image
+from pyrl.data.data_sets.pictures import decode_image
+from pyrl.data.formats.contents import Layout
 from pyrl.data.formats.sidecar import parse_json
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec, is_image

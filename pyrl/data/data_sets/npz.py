@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from pyrl.data.formats.data_set import Columns, blaming, require_file, vet_block
+from pyrl.data.data_sets.data_set import Columns, blaming, require_file, vet_block
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 

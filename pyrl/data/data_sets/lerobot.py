@@ -10,8 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from pyrl.data.formats.contents import Layout
-from pyrl.data.formats.data_set import (
+from pyrl.data.data_sets.data_set import (
     AGAIN,
     Columns,
     DataSet,
@@ -32,8 +31,9 @@ from pyrl.data.formats.data_set import (
     vet_block,
     vetted,
 )
+from pyrl.data.data_sets.pictures import decode_image, open_video
+from pyrl.data.formats.contents import Layout
 from pyrl.data.formats.hdf5 import MAX_ROWS
-from pyrl.data.formats.pictures import decode_image, open_video
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec, channel_axis
 

@@ -13,7 +13,7 @@ import imageio_ffmpeg
 import numpy as np
 from PIL import Image
 
-from pyrl.data.formats.data_set import AGAIN, require_file
+from pyrl.data.data_sets.data_set import AGAIN, require_file
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from pyrl.data.data_sets.data_set import AGAIN, Columns, DataSet, OpenEpisode, Selection, require_file
 from pyrl.data.formats.agreement import with_bounds
 from pyrl.data.formats.contents import DemoFile, Layout
-from pyrl.data.formats.data_set import AGAIN, Columns, DataSet, OpenEpisode, Selection, require_file
 from pyrl.data.formats.layouts import name_is_taken
 from pyrl.errors import InputError, suggest
 from pyrl.spaces import STATE, Array, ArraySpec, EnvSpec

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pyrl.data.formats.data_set import Columns, OpenEpisode
-from pyrl.data.formats.exported import ABOUT, STATES, VERSION, arrays_path, count_cameras, split_cameras
-from pyrl.data.formats.selection import Selected
+from pyrl.data.data_sets.data_set import Columns, OpenEpisode
+from pyrl.data.data_sets.exported import ABOUT, STATES, VERSION, arrays_path, count_cameras, split_cameras
+from pyrl.data.data_sets.selection import Selected
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec
 from pyrl.utils.files import atomic_path, write_text

@@ -10,9 +10,9 @@ from typing import Any
 import imageio_ffmpeg
 import numpy as np
 
-from pyrl.data.formats.data_set import Columns, OpenEpisode, library
-from pyrl.data.formats.exporter import Exporter, Report
-from pyrl.data.formats.selection import Selected
+from pyrl.data.data_sets.data_set import Columns, OpenEpisode, library
+from pyrl.data.data_sets.exporter import Exporter, Report
+from pyrl.data.data_sets.selection import Selected
 from pyrl.errors import RunError
 from pyrl.spaces import Array, ArraySpec
 from pyrl.utils.files import atomic_path, write_text

@@ -6,13 +6,13 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from pyrl.data.data_sets.data_set import Selection
+from pyrl.data.data_sets.exported import restored
+from pyrl.data.data_sets.hdf5_set import Hdf5Set
+from pyrl.data.data_sets.selection import Selected
 from pyrl.data.formats.contents import Layout
-from pyrl.data.formats.data_set import Selection
-from pyrl.data.formats.exported import restored
 from pyrl.data.formats.hdf5 import DATA_SET_MARKS
-from pyrl.data.formats.hdf5_set import Hdf5Set
 from pyrl.data.formats.scanning import scan, select
-from pyrl.data.formats.selection import Selected
 
 # Imported when they are needed, since each process that converts pays for what it loads.
 _READERS = {
@@ -48,5 +48,5 @@ def open_data_set(path: Path, selection: Selection) -> Selected:
         source = Hdf5Set(select(scan(path, renames), selection.split, selection.episode_steps))
         return Selected(source, selection, applied=renames)
     module, name = _READERS[layout]
-    reader = getattr(import_module(f"pyrl.data.formats.{module}"), name)
+    reader = getattr(import_module(f"pyrl.data.data_sets.{module}"), name)
     return Selected(restored(reader(path, selection)), selection)

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from pyrl.data.data_sets.data_set import Columns, DataSet, OpenEpisode, apart_from
 from pyrl.data.formats.contents import DemoFile, EpisodeEntry, Layout
-from pyrl.data.formats.data_set import Columns, DataSet, OpenEpisode, apart_from
 from pyrl.data.formats.reading import EpisodeReader, open_scanned
 from pyrl.spaces import ArraySpec
 

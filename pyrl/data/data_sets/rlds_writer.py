@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from pyrl.config.schema import format_bytes
-from pyrl.data.formats.data_set import MAX_BLOCK_BYTES, Columns, OpenEpisode, library
-from pyrl.data.formats.exporter import Exporter, Report
-from pyrl.data.formats.pictures import encode_png
-from pyrl.data.formats.rlds import FEATURES, INFO, TEMPLATE
-from pyrl.data.formats.selection import Selected
-from pyrl.data.formats.tfrecord import Feature, encode_example, write_record
+from pyrl.data.data_sets.data_set import MAX_BLOCK_BYTES, Columns, OpenEpisode, library
+from pyrl.data.data_sets.exporter import Exporter, Report
+from pyrl.data.data_sets.pictures import encode_png
+from pyrl.data.data_sets.rlds import FEATURES, INFO, TEMPLATE
+from pyrl.data.data_sets.selection import Selected
+from pyrl.data.data_sets.tfrecord import Feature, encode_example, write_record
 from pyrl.errors import InputError
 from pyrl.spaces import ArraySpec
 from pyrl.utils.files import atomic_path, write_text

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pyrl.data.formats.contents import Layout
-from pyrl.data.formats.data_set import (
+from pyrl.data.data_sets.data_set import (
     AGAIN,
     Columns,
     DataSet,
@@ -17,8 +16,9 @@ from pyrl.data.formats.data_set import (
     read_document,
     vetted,
 )
+from pyrl.data.data_sets.npz import npz_headers, read_npy, read_npz
+from pyrl.data.formats.contents import Layout
 from pyrl.data.formats.hdf5 import MAX_ROWS
-from pyrl.data.formats.npz import npz_headers, read_npy, read_npz
 from pyrl.errors import InputError
 
 INDEX = "ep_start_end_ids.npy"

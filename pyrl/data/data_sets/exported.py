@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from pyrl.data.formats.data_set import (
+from pyrl.data.data_sets.data_set import (
     Columns,
     DataSet,
     Metadata,
@@ -22,7 +22,7 @@ from pyrl.data.formats.data_set import (
     read_document,
     vetted,
 )
-from pyrl.data.formats.npz import read_npz
+from pyrl.data.data_sets.npz import read_npz
 from pyrl.errors import InputError
 from pyrl.spaces import Array, ArraySpec, EnvSpec, channel_axis, is_image
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from pyrl.data.formats.data_set import library, vet_block
+from pyrl.data.data_sets.data_set import library, vet_block
 from pyrl.spaces import Array
 
 _HEADER = struct.Struct("<QI")

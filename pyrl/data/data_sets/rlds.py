@@ -12,8 +12,7 @@ import numpy as np
 from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from pyrl.data.formats.contents import Layout
-from pyrl.data.formats.data_set import (
+from pyrl.data.data_sets.data_set import (
     AGAIN,
     Columns,
     DataSet,
@@ -31,9 +30,10 @@ from pyrl.data.formats.data_set import (
     require_file,
     vetted,
 )
+from pyrl.data.data_sets.pictures import decode_image, image_size
+from pyrl.data.data_sets.tfrecord import Feature, decode_feature, index_example, read_record, record_offsets
+from pyrl.data.formats.contents import Layout
 from pyrl.data.formats.hdf5 import MAX_ROWS
-from pyrl.data.formats.pictures import decode_image, image_size
-from pyrl.data.formats.tfrecord import Feature, decode_feature, index_example, read_record, record_offsets
 from pyrl.errors import InputError
 from pyrl.spaces import Array
 
