@@ -1,5 +1,8 @@
-# A point-cloud student learns from a state teacher. First: pyrl run from_demos/state --work-dir teacher
+# All stages in one command: a teacher retraces, clones and improves from state, and is then distilled into a
+# point-cloud student. To use a trained teacher, give its checkpoint as agent_cfg.teacher.
 _base_ = ["../_base_/pickcube_pointcloud.py", "../_base_/evaluation.py"]
+
+teacher_cfg = dict(_base_="../from_demos/state.py")
 
 scale_cfg = dict(sizes="total", schedule="total")
 
@@ -20,7 +23,6 @@ eval_cfg = dict(env_cfg=dict(horizon=200))
 
 agent_cfg = dict(
     type="DAgger",
-    teacher="teacher/models/model_final.ckpt",
     batch_size=64,
     obs_norm=True,
     lr_schedule=dict(type="cosine", start=0.5),

@@ -20,7 +20,8 @@ from pyrl.spaces import CRITIC_STATE, STATE, EnvSpec
 class DAgger(Algorithm):
     class Config(Algorithm.Config):
         actor_cfg: Cfg
-        teacher: str
+        # None is the one that teacher_cfg trains.
+        teacher: str | None = None
         loss_type: LossType = "l1_loss"
 
     runner = "off_policy"
@@ -29,9 +30,11 @@ class DAgger(Algorithm):
 
     @classmethod
     def checkpoints_to_load(cls, cfg: Config) -> dict[str, str]:
-        return {"teacher": cfg.teacher}
+        return {} if cfg.teacher is None else {"teacher": cfg.teacher}
 
     def __init__(self, cfg: Config, context: Context) -> None:
+        if "teacher" not in context.policies:
+            raise invalid("teacher", "is missing. Name a checkpoint, or add a teacher_cfg that trains one.")
         super().__init__(cfg, context)
         self._teacher = context.policies["teacher"].to(self.device)
         self._sources = _what_the_teacher_reads(self._teacher, self.spec)

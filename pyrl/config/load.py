@@ -34,9 +34,12 @@ logger = logging.getLogger(__name__)
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
+TEACHER = "teacher_cfg"
+# Keys of env_cfg that a teacher takes from its student, and not from its own `_base_`.
+SHARED_WITH_TEACHER = ("env_name", "control_mode", "relative_poses")
 SECTIONS = (
     *("agent_cfg", "env_cfg", "train_cfg", "rollout_cfg", "replay_cfg", "eval_cfg", "scale_cfg", "log_cfg"),
-    *("expert_replay_cfg", "recent_traj_replay_cfg"),
+    *("expert_replay_cfg", "recent_traj_replay_cfg", TEACHER),
     *("custom_imports", "custom_hooks", "resume_from", "seed", "log_level", "work_dir"),
 )
 MAX_FILE_BYTES = 1_000_000
@@ -57,15 +60,17 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> dict[str, An
 def load_config_and_files(config: ConfigSource, overrides: Overrides) -> tuple[dict[str, Any], list[Path]]:
     """Also returns the files that were read, bases included."""
     changes = list(overrides.items()) if isinstance(overrides, Mapping) else parse_overrides(overrides)
-    reader = _Reader()
+    reader, here = _Reader(), (Path.cwd() / "The config",)
     if isinstance(config, (str, os.PathLike)):
         path = find_config(os.fspath(config), Path.cwd())
         names, where = reader.sections(path), str(path)
     else:
-        names, where = dict(config.items()), "The config"
+        names, where = reader.with_teacher(dict(config.items()), here), "The config"
     cfg = merge({}, _to_plain(names, where))
     for key, value in changes:
-        apply_override(cfg, key, value)
+        if key == f"{TEACHER}._base_":
+            key, value = TEACHER, {"_base_": value}
+        apply_override(cfg, key, reader.with_teacher({key: value}, here)[key])
     cfg = _to_plain(cfg, where)
     problems = Problems()
     for name in cfg:
@@ -151,6 +156,19 @@ class _Reader:
                 logger.warning("The config sets %s, which has no effect: it is in no section.", name)
         return kept
 
+    def with_teacher(self, names: dict[str, Any], chain: tuple[Path, ...]) -> dict[str, Any]:
+        """`teacher_cfg` is a whole config, so it may have a `_base_`. With one, it replaces any before it."""
+        own = names.get(TEACHER)
+        if not (isinstance(own, Mapping) and "_base_" in own):
+            return names
+        base = {
+            key: value for key, value in self._read_bases(own["_base_"], chain).items() if key in SECTIONS
+        }
+        if isinstance(env_cfg := base.get("env_cfg"), Mapping):
+            base["env_cfg"] = {key: value for key, value in env_cfg.items() if key not in SHARED_WITH_TEACHER}
+        changes = {key: value for key, value in own.items() if key not in ("_base_", "_delete_")}
+        return names | {TEACHER: merge(base, changes) | {"_delete_": True}}
+
     def _read(self, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         chain = (*children, path)
         if path in children:
@@ -164,6 +182,7 @@ class _Reader:
         read = self._run_python if path.suffix.lower() == ".py" else self._parse_data
         with _naming_the_line(path):
             base, own = read(text, chain)
+            own = self.with_teacher(own, chain)
             return {**base, **{name: merge(base.get(name), value) for name, value in own.items()}}
 
     def _read_bases(self, bases: Any, chain: tuple[Path, ...]) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Job:
     test_name: str | None = None
     regression_loss: bool = False
     data: DataFiles = field(default_factory=DataFiles)
+    # That of `teacher_cfg`: untrained while the job is checked, and then its checkpoint.
+    teacher: Policy | Path | None = None
 
     @property
     def sample_spec(self) -> SampleSpec:
@@ -51,6 +53,8 @@ class Job:
             update={"batch_size": self.plan.ranks[context.group.rank].batch_size}
         )
         policies = {}
+        if (teacher := self.teacher) is not None:
+            policies["teacher"] = load_policy(teacher) if isinstance(teacher, Path) else teacher
         for key, path in self.config.algorithm.checkpoints_to_load(cfg).items():
             try:
                 policies[key] = load_policy(path)

@@ -38,6 +38,11 @@ class RunDir:
         self.models = path / "models"
         self.manifest = path / _MANIFEST
 
+    @property
+    def teacher(self) -> "RunDir":
+        """The run that `teacher_cfg` describes."""
+        return RunDir(self.path / "teacher")
+
     def merged_config(self) -> Path:
         """Of the latest training. It is beside config.py if that file was the training's input."""
         stamp = max((path.name for path in self.path.glob("*-train.log")), default="").partition("-")[0]

@@ -76,7 +76,13 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunDir, first_step: int) -
             if named:
                 logger.info(_OWN_CHECKPOINT_WINS)
             return _continued(*found, fresh, seed, cfg)
-        logger.warning("--auto-resume found no checkpoint in %s, so the run starts afresh.", folder.models)
+        if (begun_with := seed_of(folder.teacher)) is not None:
+            # The run was stopped in its teacher's stage.
+            fresh = RunProgress(begun_with)
+        else:
+            logger.warning(
+                "--auto-resume found no checkpoint in %s, so the run starts afresh.", folder.models
+            )
     fresh = replace(fresh, step=first_step, reported_step=first_step)
     return Start(fresh, *_read_named(named, options)) if named else Start(fresh)
 

@@ -191,7 +191,8 @@ def _check_afresh(job: Job, options: RunOptions, folder: RunDir) -> None:
 
 
 def _check_test_folder(job: Job, folder: RunDir, name: str) -> None:
-    if not _TEST_NAME.fullmatch(name) or (folder.path / name).is_file():
+    is_taken = (folder.path / name).is_file() or RunDir(folder.path / name).plan.exists()
+    if is_taken or not _TEST_NAME.fullmatch(name):
         raise InputError(
             f"--test-name {name!r} must be a plain folder name that training does not use, such as 'test'."
         )

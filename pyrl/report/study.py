@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError, suggest
 from pyrl.report import table
 from pyrl.report.groups import Group, group_by_config, require_one_task
@@ -41,12 +42,22 @@ def split_label(entry: str) -> tuple[str | None, Path]:
     return next((split for split in paths if os.path.isdir(split[1])), paths[0])  # noqa: PTH112
 
 
+def _teachers(sources: Sequence[tuple[str | None, Path]]) -> list[tuple[str | None, Path]]:
+    """A student's earlier stage is shown beside it, unless the user has named that too."""
+    runs = {run: label for label, path in sources for run in find_runs([path])}
+    return [
+        (label and f"{label}, teacher", teacher.path)
+        for run, label in runs.items()
+        if (teacher := RunDir(run).teacher).metrics.is_file() and teacher.path not in runs
+    ]
+
+
 class Study:
     def __init__(self, sources: Sequence[tuple[str | None, Path]], options: ReportOptions) -> None:
         """Each source is a run or a folder of runs, with the label of their group, if the user gave one."""
         if len(options.metrics) > MAX_METRICS:
             raise InputError(f"--metric names {len(options.metrics)} metrics. Name at most {MAX_METRICS}.")
-        self.options = options
+        self.options, sources = options, [*sources, *_teachers(sources)]
         self.runs = read_runs([path for _, path in sources], [*METRICS, *options.metrics])
         labels: dict[Path, str] = {}
         for label, folder in ((label, run) for label, path in sources if label for run in find_runs([path])):

@@ -115,7 +115,7 @@ def test_no_shipped_maniskill_config_has_an_idle_key(log_of):
     for path in SHIPPED:
         cfg = load_config(path)
         # test_shipped.py checks those that need a teacher.
-        if (mode := (cfg.get("env_cfg") or {}).get("obs_mode")) and "teacher" not in cfg["agent_cfg"]:
+        if (mode := (cfg.get("env_cfg") or {}).get("obs_mode")) and "teacher_cfg" not in cfg:
             spec = make_spec(SHAPES[mode], *PANDA_BOUNDS)
             spec.identity["obs_mode"] = mode
             if mode != "state":
