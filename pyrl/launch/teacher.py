@@ -1,4 +1,4 @@
-"""`teacher_cfg`: an earlier stage, which trains the teacher as an ordinary run inside its student's folder."""
+"""`teacher_cfg`: an earlier stage, which trains the teacher as an ordinary run in its student's folder."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
