@@ -4,7 +4,8 @@ _base_ = ["../_base_/residual_ppo.py", "../_base_/pickcube_pointcloud.py", "../_
 
 env_cfg = dict(
     n_points=256,
-    point_sampling=dict(candidates=1200),
+    # The hand, and what it holds, hide the place that they aim at, so some points are of the first view.
+    point_sampling=dict(candidates=1200, first_view=96),
     # A task that has a goal gives its position in the state.
     n_goal_points=-1,
     camera_backend="embree",
@@ -13,4 +14,11 @@ env_cfg = dict(
     ignore_dones=False,
 )
 
-agent_cfg = dict(clone_cfg=dict(steps=10_000, batch_size=64))
+agent_cfg = dict(
+    base_cfg=dict(
+        visual_nn_cfg=dict(type="PointKeypoints", feat_dim="pcd_all_channel", xyz_scale=20, near=0.02)
+    ),
+    clone_cfg=dict(steps=10_000, batch_size=64),
+    # A camera places things less exactly than the state does, so the clone must learn to correct its aim.
+    demo_replay_cfg=dict(augment=dict(misjudge=0.7)),
+)

@@ -83,6 +83,9 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("--tries", type=int, help="in place of --copies: at least so many tries in all")
     parser.add_argument("--noise", type=float, default=0.2, help="on executed actions (default: 0.2)")
+    parser.add_argument(
+        "--misjudge", type=float, default=0.0, help="the share of tries that first aim askew (default: 0)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the noise and the new starts (default: 0)")
     parser.add_argument("--num", type=int, default=-1, help="retrace only the first episodes")
 

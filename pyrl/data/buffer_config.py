@@ -75,6 +75,7 @@ class Augmentation(Section):
     copies: Annotated[int, Interval(ge=1, le=10**5)] | None = None
     tries: Annotated[int, Interval(ge=1, le=10**6)] | None = None
     noise: Fraction = 0.2
+    misjudge: Fraction = 0.0
     seed: Count = 0
 
 

@@ -57,6 +57,7 @@ class _Try(NamedTuple):
     start: Array | None
     noise: float
     noise_seed: int
+    misjudge: float = 0.0
 
 
 def copies_for(augmentation: Augmentation, sources: int) -> int:
@@ -203,6 +204,7 @@ def _tries(
                 start if restores and not copy else None,
                 augmentation.noise,
                 derive_seed(*which, "noise"),
+                augmentation.misjudge,
             )
 
 
@@ -236,7 +238,7 @@ def _read_route(env: Env, source: Source) -> tuple[Any, Array]:
 
 def _retrace(env: Env, attempt: _Try) -> Episode | None:
     """In a simulator process: noise disturbs the executed action, and the clean one is the label."""
-    from pyrl.sim.retracing.retracer import retrace
+    from pyrl.sim.retracing.retracer import Mistake, retrace
 
     _require_own_actions(env)
     recorder, scene = (
@@ -248,8 +250,10 @@ def _retrace(env: Env, attempt: _Try) -> Episode | None:
         return None
     rng, scale = np.random.default_rng(attempt.noise_seed), attempt.noise * arm_noise_scale(env)
     last_success, limit = None, attempt.step_limit
-    for label, room in retrace(scene, attempt.route):
-        action = np.clip(label + rng.normal(0, room * scale), env.spec.action_low, env.spec.action_high)
+    mistake = Mistake.random(rng) if attempt.misjudge and rng.random() < attempt.misjudge else None
+    for label, room, mistaken in retrace(scene, attempt.route, mistake):
+        action = (label if mistaken is None else mistaken) + rng.normal(0, room * scale)
+        action = np.clip(action, env.spec.action_low, env.spec.action_high)
         step = recorder.step(action, label=label)
         if step.info.get("strict_success", step.info.get("success")):
             last_success, limit = len(recorder), min(limit, len(recorder) + _HOLD_STEPS)

@@ -18,7 +18,7 @@ from pyrl.errors import InputError, RunError
 from pyrl.networks.inputs import TensorObs
 from pyrl.networks.pointnet.model import PointLayers
 from pyrl.policies.base import Policy, State
-from pyrl.policies.raw_inputs import RawInputs
+from pyrl.policies.raw_inputs import FIRST_VIEW, RawInputs
 from pyrl.policies.user_obs import per_point_keys
 from pyrl.spaces import ArraySpec, EnvSpec
 from pyrl.utils.files import atomic_path
@@ -33,15 +33,19 @@ _EXAMPLE_SIZES = {"batch": 2, "points": 11, "height": 13, "width": 17}
 class _Step(nn.Module):
     """A file keeps nothing between calls, so a policy's state goes in and comes out as its `memory`."""
 
-    def __init__(self, policy: Policy, preprocess: nn.Module | None) -> None:
+    def __init__(self, policy: Policy, preprocess: RawInputs | None) -> None:
         super().__init__()
         self.policy, self.preprocess = policy, preprocess
+        self.remembers = preprocess is not None and FIRST_VIEW in preprocess.initial_state(1)
 
     def forward(self, obs: TensorObs, memory: State | None = None) -> Tensor | tuple[Tensor, State]:
-        obs = obs if self.preprocess is None else self.preprocess(obs)
+        state, seen = dict(memory or {}), {}
+        if self.preprocess is not None:
+            obs, seen = self.preprocess(obs, {FIRST_VIEW: state.pop(FIRST_VIEW)} if self.remembers else {})
         if memory is None:
             return self.policy(obs)
-        actions, following = self.policy.step(obs, memory, True)
+        actions, following = self.policy.step(obs, state, True)
+        following = following | seen
         # In the order of the inputs, and as tensors of their own, since ONNX gives each value one name.
         return actions.clone(), {name: following[name].clone() for name in memory}
 
@@ -55,7 +59,8 @@ def export_policy(policy: Policy, spec: EnvSpec, path: Path, raw: RawInputs | No
     if raw is not None:
         raw.check({key: _example(entry) for key, entry in raw.inputs.items()})
     inputs = _describe_inputs(policy.inputs) if raw is None else raw.inputs
-    described = _describe(inputs, _describe_memory(policy), spec, path) | {"raw": raw is not None}
+    state = policy.initial_state(1) | ({} if raw is None else raw.initial_state(1))
+    described = _describe(inputs, _describe_memory(state), spec, path) | {"raw": raw is not None}
     with atomic_path(description_path(path)) as description, atomic_path(path) as partial:
         description.write_text(json.dumps(described, indent=2) + "\n", encoding="utf-8")
         with _explain_failure(path), _quiet_exporters():
@@ -140,10 +145,10 @@ def _describe_inputs(arrays: dict[str, ArraySpec]) -> dict[str, Any]:
     return inputs
 
 
-def _describe_memory(policy: Policy) -> dict[str, Any]:
+def _describe_memory(state: State) -> dict[str, Any]:
     """An `initial` value is one env's. A single number stands for a whole array of it."""
     memory = {}
-    for name, value in policy.initial_state(1).items():
+    for name, value in state.items():
         values = value[0].detach().cpu()
         memory[name] = {
             "input": f"memory.{name}",

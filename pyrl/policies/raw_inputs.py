@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from pyrl.errors import InputError
 from pyrl.networks.inputs import TensorObs
-from pyrl.policies.base import Policy
+from pyrl.policies.base import Policy, State
 from pyrl.sim import batched_observations as batched
 from pyrl.sim import point_sampling
 from pyrl.sim.batched_observations import Clouds, Images
@@ -22,6 +22,7 @@ from pyrl.sim.observations import CAMERA_ORDER, NEAR_METRES
 from pyrl.sim.raw_observations import ObservationRecipe, is_maniskill
 from pyrl.spaces import STATE, ArraySpec
 
+FIRST_VIEW = "first_view"
 _REMEDY = "Export without it, or deploy with policy.preprocess."
 
 
@@ -44,7 +45,10 @@ class RawInputs(nn.Module):
             raise InputError(
                 f"An export's preprocessing cannot hold extra_wrappers ({', '.join(wrappers)}). {_REMEDY}"
             )
-        if not recipe.names_whole_state or {"seg", "segs"} & set(self._wanted):
+        has_mask = "seg" in self._wanted and spec.obs["seg"].shape[1] > bool(
+            recipe.settings.remembered_points
+        )
+        if not recipe.names_whole_state or has_mask or "segs" in self._wanted:
             raise InputError(
                 "An export's preprocessing cannot hold a segmentation, tasks that observe different things, "
                 f"or a state whose parts the checkpoint does not name. {_REMEDY}"
@@ -55,7 +59,7 @@ class RawInputs(nn.Module):
     def check(self, example: TensorObs) -> None:
         """Tasks with two hands or with pictures of the goal have observations that this does not make."""
         try:
-            made = {key: tuple(value.shape[1:]) for key, value in self(example).items()}
+            made = {key: tuple(value.shape[1:]) for key, value in self(example)[0].items()}
         except KeyError:
             made = {}
         if made != {key: self._recipe.spec.obs[key].shape for key in self._wanted}:
@@ -63,8 +67,15 @@ class RawInputs(nn.Module):
                 f"An export cannot preprocess the observations of {self._recipe.settings.env_name}. {_REMEDY}"
             )
 
-    def forward(self, raw: TensorObs) -> TensorObs:
+    def initial_state(self, num_envs: int) -> State:
+        """A first view's points, as position, colour and weight. With no weight, it is yet to be taken."""
+        sampling = self._recipe.settings.point_sampling
+        size = sampling.first_view_size if sampling else 0
+        return {FIRST_VIEW: torch.zeros(num_envs, size, 7)} if size else {}
+
+    def forward(self, raw: TensorObs, state: State | None = None) -> tuple[TensorObs, State]:
         recipe, names = self._recipe, self._recipe.spec.state_names
+        state = dict(state or self.initial_state(next(iter(raw.values())).shape[0]))
         parts = {key: value for key, value in raw.items() if key.startswith(("agent/", "extra/"))}
         if recipe.kind == "state":
             parts = {name: raw[STATE][:, start:stop] for name, (start, stop) in names.items()}
@@ -73,9 +84,11 @@ class RawInputs(nn.Module):
             for group in ("agent", "extra")
         }
         if recipe.kind == "cloud":
-            obs = batched.pointcloud_observations(
-                readings, self._clouds(raw, readings), recipe.settings, None
-            )
+            whole, settings = self._whole_clouds(raw), recipe.settings
+            obs = batched.pointcloud_observations(readings, self._sampled(whole, readings), settings, None)
+            if settings.point_sampling and settings.point_sampling.first_view:
+                state[FIRST_VIEW] = _first_view(settings.point_sampling, whole, state[FIRST_VIEW])
+                obs |= self._with_first_view(obs, state[FIRST_VIEW], readings)
             obs["rgb"] = obs["rgb"] / 255
         elif recipe.kind == "images":
             obs = batched.rgbd_observations(readings, self._images(raw), recipe.settings)
@@ -86,7 +99,7 @@ class RawInputs(nn.Module):
         if TASK_ID in names:
             task = raw["task"][:, None] == torch.arange(len(recipe.settings.tasks))
             obs[STATE] = torch.cat([obs[STATE], task.float()], 1)
-        return {key: obs[key] for key in self._wanted}
+        return {key: obs[key] for key in self._wanted}, state
 
     def _describe(self) -> dict[str, dict[str, Any]]:
         recipe, sizes = self._recipe, self._recipe.readings()
@@ -144,29 +157,36 @@ class RawInputs(nn.Module):
             for name in self._cameras
         }
 
-    def _clouds(self, raw: TensorObs, readings: dict[str, TensorObs]) -> Clouds:
+    def _whole_clouds(self, raw: TensorObs) -> Clouds:
         settings = self._recipe.settings
         parts = [self._back_projected(raw, name) for name in self._cameras]
         if not parts:
             xyzw = raw["pointcloud/xyzw"]
             parts = [Clouds(xyzw[..., :3], raw["pointcloud/rgb"], xyzw[..., 3] > 0.5)]
         # Points that do not count, so that there are always as many as are sampled.
-        spare = [each.new_zeros(each.shape[0], settings.camera_points, *each.shape[2:]) for each in parts[0]]
+        kept = settings.point_sampling.first_view_size if settings.point_sampling else 0
+        count = max(settings.camera_points, kept)
+        spare = [each.new_zeros(each.shape[0], count, *each.shape[2:]) for each in parts[0]]
         xyz, rgb, valid = (torch.cat(columns, 1) for columns in zip(*parts, spare, strict=True))
-        clouds = Clouds(xyz, rgb, valid & (xyz[..., 2] > self._ground))
+        return Clouds(xyz, rgb, valid & (xyz[..., 2] > self._ground))
+
+    def _sampled(self, clouds: Clouds, readings: dict[str, TensorObs]) -> Clouds:
+        settings = self._recipe.settings
         if settings.point_sampling is None:
             return clouds
         counts = torch.arange(settings.camera_points) < clouds.valid.sum(1, keepdim=True)
         candidates = Clouds(*batched.sample_clouds(clouds, settings.camera_points, None), counts)
         hand = readings["extra"].get("tcp_pose")
         weights = sampling_weights(settings.point_sampling, candidates, None if hand is None else hand[:, :3])
-        # The largest weights over exponential noise are a draw in proportion to the weights.
-        priorities = torch.where(counts, weights / -(torch.rand_like(weights) + 1e-30).log(), -1)
-        rows = priorities.topk(settings.n_points, dim=1).indices
-        index = rows[..., None].expand(-1, -1, 3)
-        return Clouds(
-            candidates.xyz.gather(1, index), candidates.rgb.gather(1, index), counts.gather(1, rows)
-        )
+        return _as_clouds(_drawn(_weighted(candidates, weights), settings.fresh_points))
+
+    def _with_first_view(self, obs: TensorObs, kept: Tensor, readings: dict[str, TensorObs]) -> TensorObs:
+        settings, count = self._recipe.settings, self._recipe.settings.remembered_points
+        xyz, rgb = batched.sample_clouds(_as_clouds(_drawn(kept, count)), count, None)
+        to_frame = batched.matrices(batched.inverse(batched.origins(readings, settings)))
+        xyz = torch.cat([batched.transform(to_frame, xyz), obs["xyz"]], 1)
+        is_remembered = (torch.arange(xyz.shape[1]) < count)[:, None].expand(xyz.shape[0], -1, -1)
+        return {"xyz": xyz, "rgb": torch.cat([rgb, obs["rgb"]], 1), "seg": is_remembered}
 
     def _back_projected(self, raw: TensorObs, camera: str) -> Clouds:
         depth, lens = self._depth(raw, camera), raw[f"cameras/{camera}/intrinsics"][..., None, None]
@@ -175,6 +195,27 @@ class RawInputs(nn.Module):
         in_camera = torch.stack([x * depth, y * depth, depth], 3).flatten(1, 2)
         xyz = batched.transform(raw[f"cameras/{camera}/pose"], in_camera)
         return Clouds(xyz, raw[f"cameras/{camera}/rgb"].flatten(1, 2), depth.flatten(1) > 0)
+
+
+def _first_view(sampling: point_sampling.PointSampling, whole: Clouds, kept: Tensor) -> Tensor:
+    weights = sampling_weights(sampling.for_first_view, whole, None)
+    is_taken = kept[:, :1, 6:] > 0
+    return torch.where(is_taken, kept, _drawn(_weighted(whole, weights), sampling.first_view_size))
+
+
+def _weighted(clouds: Clouds, weights: Tensor) -> Tensor:
+    return torch.cat([clouds.xyz, clouds.rgb.float(), weights[..., None]], 2)
+
+
+def _as_clouds(points: Tensor) -> Clouds:
+    return Clouds(points[..., :3], points[..., 3:6].to(torch.uint8), points[..., 6] > 0)
+
+
+def _drawn(points: Tensor, count: int) -> Tensor:
+    """The largest weights over exponential noise are a draw in proportion to the weights."""
+    weights = points[..., 6]
+    priorities = torch.where(weights > 0, weights / -(torch.rand_like(weights) + 1e-30).log(), -1)
+    return points.gather(1, priorities.topk(count, dim=1).indices[..., None].expand(-1, -1, 7))
 
 
 def sampling_weights(sampling: point_sampling.PointSampling, clouds: Clouds, hand: Tensor | None) -> Tensor:
@@ -192,7 +233,11 @@ def sampling_weights(sampling: point_sampling.PointSampling, clouds: Clouds, han
     if sampling.even_colours:
         channels = clouds.rgb.float() + point_sampling.DARKNESS
         shares = (channels[..., :2] * steps / channels.sum(2, keepdim=True)).round().long()
-        weights = weights / totals(shares[..., 0] * (steps + 1) + shares[..., 1], weights, (steps + 1) ** 2)
+        colours, count = shares[..., 0] * (steps + 1) + shares[..., 1], (steps + 1) ** 2
+        if sampling.even_shades:
+            shades = colours * point_sampling.SHADES + channels.sum(2).long() // point_sampling.SHADE_WIDTH
+            weights = weights / totals(shades, weights, count * point_sampling.SHADES)
+        weights = weights / totals(colours, weights, count)
     return weights
 
 

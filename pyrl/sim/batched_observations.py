@@ -52,10 +52,10 @@ def pointcloud_observations(
     hands = [extra["tcp_pose"]] if "tcp_pose" in extra else []
     goal_poses = [extra["goal_pose"]] if "goal_pose" in extra else []
     check_cloud_settings(settings, extra)
-    from_origin = inverse(hands[0] if settings.obs_frame == "ee" else agent["base_pose"])
+    from_origin = inverse(origins(readings, settings))
     to_frame, goal = matrices(from_origin), _goal_positions(extra)
 
-    xyz, rgb = sample_clouds(clouds, settings.n_points, generator)
+    xyz, rgb = sample_clouds(clouds, settings.fresh_points, generator)
     if goal is not None and (count := settings.n_goal_points) > 0:
         offsets = GOAL_SPREAD * (2 * _uniform((xyz.shape[0], count, 3), xyz.device, generator) - 1)
         green = rgb.new_zeros(offsets.shape)
@@ -77,6 +77,11 @@ def pointcloud_observations(
     obs["to_frames"] = matrices(inverse(_compose(from_origin[:, None].expand_as(frames), frames)))
     obs[STATE] = flatten(state + [value for key, value in extra.items() if key not in NOT_COPIED])
     return obs
+
+
+def origins(readings: Readings, settings: EnvSettings) -> Tensor:
+    """The poses of the frame that clouds are given in."""
+    return readings["extra"]["tcp_pose"] if settings.obs_frame == "ee" else readings["agent"]["base_pose"]
 
 
 def rgbd_observations(

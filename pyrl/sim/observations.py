@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrl.errors import InputError
+from pyrl.sim.point_sampling import PointSampling, draw
 from pyrl.sim.poses import compose, invert, invert_pose, pose_to_matrix
 from pyrl.sim.settings import EnvSettings
 from pyrl.spaces import STATE, Array, Obs, leaves
@@ -40,6 +41,20 @@ class Cloud(NamedTuple):
 
     def take(self, rows: Array) -> "Cloud":
         return Cloud(*(None if column is None else column.take(rows, axis=0) for column in self))  # type: ignore[arg-type]
+
+
+class FirstView:
+    """What the cameras showed as the episode began. The hand, and what it holds, later hide much of that."""
+
+    def __init__(self, whole: Cloud, sampling: PointSampling, rng: np.random.Generator) -> None:
+        weights = sampling.for_first_view.weights(whole.xyz, whole.rgb, None)
+        rows = draw(weights, sampling.first_view_size, rng)
+        self._cloud, self._weights, self._count = whole.take(rows), weights[rows], sampling.first_view
+
+    def added_to(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
+        """A new sample of it, and then `cloud`."""
+        own = _padded(self._cloud.take(draw(self._weights, self._count, rng)), self._count)
+        return Cloud(*(a if a is None else np.concatenate([a, b]) for a, b in zip(own, cloud, strict=True)))  # type: ignore[arg-type]
 
 
 class Image(NamedTuple):
@@ -102,7 +117,11 @@ def sample_cloud(
 
 
 def pointcloud_observation(
-    readings: Readings, cloud: Cloud, settings: EnvSettings, rng: np.random.Generator
+    readings: Readings,
+    cloud: Cloud,
+    settings: EnvSettings,
+    rng: np.random.Generator,
+    first_view: FirstView | None = None,
 ) -> Obs:
     """`cloud` is what `sample_cloud` gives: at most `camera_points`, none of them ground."""
     agent, extra = readings["agent"], _with_hands_stacked(readings["extra"])
@@ -115,7 +134,10 @@ def pointcloud_observation(
     to_frame = invert(origin)
     if settings.point_sampling is not None:
         hand = hands[0][:3, 3] if hands else None
-        cloud = cloud.take(settings.point_sampling.choose(cloud.xyz, cloud.rgb, hand, settings.n_points, rng))
+        count = settings.fresh_points
+        cloud = cloud.take(draw(settings.point_sampling.weights(cloud.xyz, cloud.rgb, hand), count, rng))
+        if first_view is not None:
+            cloud = first_view.added_to(_padded(cloud, count), rng)
 
     obs = _points(cloud, _goal_position(extra), to_frame, settings, rng)
     obs["frame_related_states"] = _landmarks(base, hands, extra, to_frame)
@@ -217,6 +239,9 @@ def _points(
         # PointNet reads "seg". Ids change from one scene to the next, so they go where no network looks.
         key = "seg" if segmentation.dtype == bool else "segs"
         obs[key] = np.pad(segmentation, ((0, count), (0, 0)))
+    if settings.remembered_points:
+        is_remembered = np.arange(len(rgb))[:, None] < settings.remembered_points
+        obs["seg"] = np.hstack([obs["seg"], is_remembered]) if "seg" in obs else is_remembered
     return obs
 
 

@@ -18,6 +18,7 @@ from pyrl.sim.gymnasium.env import apply_wrappers
 from pyrl.sim.gymnasium_spaces import ObservationConverter
 from pyrl.sim.multitask import TASK_ID, with_task_id
 from pyrl.sim.observations import GROUND_HEIGHT, Cloud, Image
+from pyrl.sim.point_sampling import FIRST_VIEW_PIXELS
 from pyrl.sim.settings import EnvSettings
 from pyrl.spaces import STATE, Array, EnvSpec, Obs, leaves
 
@@ -74,13 +75,14 @@ def is_maniskill(spec: EnvSpec) -> bool:
 
 
 class Preprocessor:
-    """Serves one episode, since its random samples and some wrappers depend on the steps before."""
+    """Serves one episode, since its samples, first view and some wrappers depend on the steps before."""
 
     def __init__(self, spec: EnvSpec, relative_poses: bool = False) -> None:
         self._spec = spec.for_policy
         self._recipe = ObservationRecipe(spec, relative_poses) if is_maniskill(spec) else None
         self._rng = np.random.default_rng(0)
         self._wrapped: _Wrapped | None = None
+        self._first_view: observations.FirstView | None = None
         self._was_blind = False
 
     def __call__(self, raw: Any, task: str | None = None, ground_height: float | None = None) -> Obs:
@@ -172,6 +174,9 @@ class Preprocessor:
         joined = (None if any(c is None for c in each) else np.concatenate(each) for each in zip(*clouds))  # noqa: B905
         cloud = Cloud(*joined)  # type: ignore[arg-type]
         counts = np.concatenate(valid) & np.isfinite(cloud.xyz).all(1)
+        if (sampling := recipe.settings.point_sampling) and sampling.first_view and not self._first_view:
+            whole = observations.sample_cloud(cloud, counts, FIRST_VIEW_PIXELS, self._rng, ground)
+            self._first_view = observations.FirstView(whole, sampling, self._rng)
         cloud = observations.sample_cloud(cloud, counts, recipe.settings.camera_points, self._rng, ground)
         if not (len(cloud.xyz) or self._was_blind):
             self._was_blind = True
@@ -179,7 +184,9 @@ class Preprocessor:
                 "No point lies above the ground, so the policy acts blind. Check the cameras' poses, "
                 "ground_height, and that depth is in metres as floats, or in millimetres as integers."
             )
-        return observations.pointcloud_observation(readings, cloud, recipe.settings, self._rng)
+        return observations.pointcloud_observation(
+            readings, cloud, recipe.settings, self._rng, self._first_view
+        )
 
 
 class _Camera:

@@ -102,6 +102,20 @@ class EnvSettings:
                 f"env_cfg.point_sampling.candidates is {self.point_sampling.candidates}, from which "
                 f"n_points={self.n_points} cannot be chosen. Raise it, to about four times n_points."
             )
+        if self.fresh_points < 1:
+            raise InputError(
+                f"env_cfg.point_sampling.first_view is {self.remembered_points}, which leaves none of "
+                f"n_points={self.n_points} for the present view. Lower it, or raise n_points."
+            )
+
+    @property
+    def remembered_points(self) -> int:
+        """How many of `n_points` come from the episode's first view."""
+        return self.point_sampling.first_view if self.point_sampling else 0
+
+    @property
+    def fresh_points(self) -> int:
+        return self.n_points - self.remembered_points
 
     @property
     def camera_points(self) -> int:

@@ -48,9 +48,9 @@ def route_of(task, seed):
     )
 
 
-def retraced(env, route, seed, noise=0.2):
+def retraced(env, route, seed, noise=0.2, misjudge=0.0):
     assert env.spec
-    return augment._retrace(env, augment._Try(route, 250, seed, {}, None, noise, noise_seed=seed))
+    return augment._retrace(env, augment._Try(route, 250, seed, {}, None, noise, seed, misjudge))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,27 @@ def test_labels_are_clean_and_any_controller_serves():
     np.testing.assert_array_equal(noisy.executed_actions[:, 6], noisy.actions[:, 6])
     for mode in ("pd_joint_delta_pos", "pd_joint_pos", "pd_ee_target_delta_pose"):
         assert retraced(make_env(STATE | dict(control_mode=mode)), route, 5) is not None, mode
+
+
+def test_a_misjudged_hole_is_approached_askew_with_labels_that_correct_it():
+    route, _ = route_of("PegInsertionSide-v0", seed=1)
+    env = make_env(STATE | dict(env_name="PegInsertionSide-v0"))
+
+    def last_centimetres(misjudge):
+        """The peg's heading in the hole's frame, and the labels' turn about the downward axis of the hand."""
+        episode, rows = retraced(env, route, 101, noise=0.0, misjudge=misjudge), []
+        for state, label in zip(episode.states, episode.actions, strict=False):
+            env.set_state(state)
+            task = env.native
+            head = (task.box_hole_pose.inv() * task.peg_head_pose).to_transformation_matrix()
+            if -0.015 < head[0, 3] + task.peg_half_size[0] < 0 and abs(head[1, 3]) < 0.03:
+                rows.append((head[1, 0], label[5]))
+        return np.array(rows).T
+
+    (straight, _), (askew, turns) = last_centimetres(0.0), last_centimetres(1.0)
+    worst = np.abs(askew).argmax()
+    assert abs(askew[worst]) > 0.03 > 2 * np.abs(straight).max()
+    assert turns[worst] * np.sign(askew[worst]) > 0.3
 
 
 def test_a_grip_that_lasts_one_step_is_no_stretch_and_one_at_the_start_is_waited_for():

@@ -23,3 +23,16 @@ def test_the_order_of_points_does_not_matter():
 def test_a_wrong_width_is_named():
     with pytest.raises(InputError, match="feat_dim expects an input of width 6, but gets 3"):
         PointKeypoints(6)({"xyz": torch.zeros(1, 4, 3)})
+
+
+def test_the_output_and_its_gradient_are_those_of_a_plain_softmax_with_a_squashed_copy():
+    torch.manual_seed(0)
+    network = PointKeypoints(3, num_keypoints=4, xyz_scale=20, near=0.02).double()
+    xyz = torch.randn(2, 50, 3, dtype=torch.float64)
+    with torch.no_grad():
+        network.scores.mlp.linear2.weight *= 10
+    plain = (network.scores(20 * xyz).mT.softmax(2) @ xyz).flatten(1)
+    outputs = network({"xyz": xyz}), torch.cat([20 * plain, (plain / 0.02).tanh()], 1)
+    torch.testing.assert_close(*outputs)
+    first = network.scores.mlp.linear0.weight
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), first) for each in outputs))

@@ -19,9 +19,11 @@ from tests.policies.exported import Exported
 
 CLOUD = dict(obs_mode="pointcloud", obs_frame="ee", n_points=64, n_goal_points=8)
 SAMPLED = CLOUD | dict(point_sampling=dict(candidates=256))
+REMEMBERED = CLOUD | dict(point_sampling=dict(candidates=256, first_view=24))
 CASES = {
     "cloud": CLOUD,
     "sampled cloud": SAMPLED,
+    "remembered cloud": REMEMBERED,
     "images": dict(obs_mode="rgbd", img_size=(24, 16)),
     "relative poses": dict(obs_mode="state", relative_poses=True),
 }
@@ -74,9 +76,8 @@ def every_point(scene):
     identity = scene.policy.spec.identity | dict(
         n_points=2 * 128 * 128, point_sampling=None, n_goal_points=-1
     )
-    policy = Policy(
-        EnvSpec(scene.policy.spec.obs, identity=identity, state_names=scene.policy.spec.state_names)
-    )
+    obs = {key: entry for key, entry in scene.policy.spec.obs.items() if key != "seg"}
+    policy = Policy(EnvSpec(obs, identity=identity, state_names=scene.policy.spec.state_names))
     return policy.preprocess(scene.raw)["xyz"][0]
 
 
@@ -109,7 +110,7 @@ def test_an_exports_preprocessing_is_the_policys(scenes, case):
         key: np.array(given.get(key, scene.raw), entry["dtype"])[None] for key, entry in module.inputs.items()
     }
     made, wanted = (
-        module({k: torch.from_numpy(v) for k, v in raw.items()}),
+        module({k: torch.from_numpy(v) for k, v in raw.items()})[0],
         scene.policy.preprocess(scene.raw),
     )
     for key in wanted.keys() - ({"xyz", "rgb"} if "cloud" in case else set()):
@@ -118,7 +119,9 @@ def test_an_exports_preprocessing_is_the_policys(scenes, case):
         )
     if "cloud" in case:
         assert distances(made["xyz"][0, :64].numpy(), every_point(scene)).max() < 1e-3
-        assert len(made["xyz"][0].unique(dim=0)) == 72 and made["rgb"][0, 64:].tolist() == [[0, 1, 0]] * 8
+        # A remembered point may also be drawn from the present view.
+        assert len(made["xyz"][0].unique(dim=0)) >= (48 if "seg" in made else 72)
+        assert made["rgb"][0, 64:].tolist() == [[0, 1, 0]] * 8
 
 
 class Centre(Policy):
@@ -144,8 +147,41 @@ def test_an_onnx_file_samples_a_real_cameras_points_as_training_did(scenes, tmp_
     assert error < 0.015 < np.abs(uniform.mean(0) - own.mean(0)).max() / 3
 
 
-def test_an_exports_sampling_weights_are_trainings():
-    rng, sampling = np.random.default_rng(0), PointSampling(cell=0.05)
+class Redness(Policy):
+    """Acts with the most red over green among the remembered points, and among the others."""
+
+    def step(self, obs, state, deterministic):
+        points = point_features(obs)
+        red, is_remembered = points[..., 3] - points[..., 4], points[..., 6]
+        return torch.stack([(red * is_remembered).amax(1), (red * (1 - is_remembered)).amax(1)] * 4, 1), state
+
+
+@pytest.mark.maniskill2
+@pytest.mark.parametrize(
+    "suffix", [None, ".pt2", pytest.param(".onnx", marks=[pytest.mark.onnx, pytest.mark.slow])]
+)
+def test_a_deployed_policy_remembers_the_cube_that_its_cameras_have_lost(scenes, suffix, tmp_path):
+    scene = scenes("remembered cloud")
+    policy, cameras = Redness(scene.policy.spec), scene.real["cameras"]
+    grey = scene.real | {"cameras": {k: each | {"rgb": each["rgb"] * 0} for k, each in cameras.items()}}
+    if suffix:
+        export_policy(policy, policy.spec, path := tmp_path / f"p{suffix}", RawInputs(policy, list(cameras)))
+
+    def sees_red(*episode):
+        policy.reset()
+        if not suffix:
+            return [(policy.act(policy.preprocess(raw))[0, :2] > 0.3).tolist() for raw in episode]
+        file = Exported(path)
+        batches = ({key: np.array(value)[None] for key, value in leaves(raw)} for raw in episode)
+        return [(file.act(batch)[0, :2] > 0.3).tolist() for batch in batches]
+
+    assert sees_red(scene.real, grey) == [[True, True], [True, False]]
+    assert sees_red(grey, scene.real) == [[False, False], [False, True]]
+
+
+@pytest.mark.parametrize("even_shades", [False, True])
+def test_an_exports_sampling_weights_are_trainings(even_shades):
+    rng, sampling = np.random.default_rng(0), PointSampling(cell=0.05, even_shades=even_shades)
     xyz, rgb = (
         rng.normal(0, 0.1, (500, 3)).astype(np.float32),
         rng.integers(256, size=(500, 3), dtype=np.uint8),

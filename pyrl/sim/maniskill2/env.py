@@ -24,6 +24,7 @@ from pyrl.sim.maniskill2.task import (
     plan_task,
 )
 from pyrl.sim.maniskill2.visuals import cannot_render
+from pyrl.sim.point_sampling import FIRST_VIEW_PIXELS
 from pyrl.sim.settings import EnvSettings
 from pyrl.sim.vulkan.choice import choose_camera_backend, renderer_options, visible_gpu
 from pyrl.spaces import CRITIC_STATE, STATE, Array, EnvSpec, Obs, describe_obs
@@ -83,6 +84,7 @@ class ManiSkill2Env(Env):
         if self._elapsed_steps == 0:
             # A controller that keeps a target starts from where the arm is now.
             self.native.agent.controller.reset()
+            self._first_view = None
         return self._observe(self.native.get_obs())
 
     @property
@@ -136,11 +138,13 @@ class ManiSkill2Env(Env):
         return Step(self._observe(raw) if observe else {}, float(reward), bool(terminated), truncated, info)
 
     def _start_observing(self, seed: int) -> None:
-        kind = cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras
-        self._camera = kind(
-            self.native, self.settings.camera_points, self._plan.obs_mode.endswith("robot_seg")
-        )
+        self._camera = self._cameras_of(self.settings.camera_points)
         self._rng = np.random.default_rng(seed)
+        self._first_view: observations.FirstView | None = None
+
+    def _cameras_of(self, n_points: int) -> cameras.VulkanCameras | cameras.EmbreeCameras:
+        kind = cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras
+        return kind(self.native, n_points, self._plan.obs_mode.endswith("robot_seg"))
 
     def _observe(self, raw: Any) -> Obs:
         if not self._plan.is_visual:
@@ -149,8 +153,11 @@ class ManiSkill2Env(Env):
             return {STATE: observations.flatten({"state": raw, **self._relative_poses()})}
         started = time.perf_counter()
         if self._plan.obs_mode.startswith("pointcloud"):
+            if (sampling := self.settings.point_sampling) and sampling.first_view and not self._first_view:
+                whole = self._cameras_of(FIRST_VIEW_PIXELS).cloud(self._rng)
+                self._first_view = observations.FirstView(whole, sampling, self._rng)
             cloud = self._camera.cloud(self._rng)
-            obs = observations.pointcloud_observation(raw, cloud, self.settings, self._rng)
+            obs = observations.pointcloud_observation(raw, cloud, self.settings, self._rng, self._first_view)
         else:
             obs = observations.rgbd_observation(raw, self._camera.images(), self.settings)
         self.camera_seconds += time.perf_counter() - started

@@ -70,6 +70,26 @@ def test_both_cameras_show_the_same_variation():
         assert (abs(ours["rgb"].astype(int) - theirs["rgb"]) <= 8).mean() > 0.99
 
 
+def test_the_first_view_shows_the_hole_and_stays_in_place_while_the_hand_moves():
+    sampling = dict(first_view=96)
+    env = make(
+        "pointcloud_robot_seg", "PegInsertionSide-v0", n_points=128, obs_frame="ee", point_sampling=sampling
+    )
+    for seed in range(3):
+        env.reset(seed)
+        for _ in range(3):
+            obs = env.step(np.full(env.spec.action.shape, 0.3)).obs
+        assert obs["seg"].shape == (128, 2) and obs["seg"][:, 1].tolist() == [True] * 96 + [False] * 32
+        task = env.native
+        to_hole = (task.box_hole_pose.inv() * task.tcp.pose).to_transformation_matrix()
+        depth, *across = np.abs(obs["xyz"][:96] @ to_hole[:3, :3].T + to_hole[:3, 3]).T
+        on_a_wall = np.isclose(np.maximum(*across), task.box_hole_radius, atol=2e-4)
+        # The hole is about 0.2% of the pixels that show anything.
+        assert (on_a_wall & (depth < task.peg_half_size[0])).sum() >= 4
+    with pytest.raises(InputError, match="first_view is 96, which leaves none of n_points=96"):
+        make("pointcloud", n_points=96, point_sampling=sampling)
+
+
 def test_point_sampling_gives_small_objects_their_share():
     counts = {}
     for name, sampling in {"uniform": None, "favouring": {}}.items():
