@@ -1,7 +1,8 @@
 """The forms in which algorithms receive data, and how it reaches their device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -44,6 +45,15 @@ class SampleSpec:
         if not 0 <= self.past_actions < min(self.obs_steps, self.action_steps):
             raise InputError(
                 f"SampleSpec.past_actions is {self.past_actions}. Keep it below obs_steps and action_steps."
+            )
+
+    def require_episode_of(self, longest: int, paths: Sequence[Path]) -> None:
+        """`longest` is the length of the longest episode in those files."""
+        if self.action_steps > longest:
+            raise InputError(
+                f"The algorithm learns chunks of {self.action_steps} actions, but the longest episode in "
+                f"{paths[0]}{' and the other files' if paths[1:] else ''} has {longest} steps. "
+                "Shorten the chunks in agent_cfg, or use longer demonstrations."
             )
 
     def narrow(self, spec: EnvSpec) -> EnvSpec:

@@ -168,12 +168,7 @@ class DemoSet:
         if not self.lengths:
             raise InputError(f"{files[0].path} has no transition with a next observation. Convert it again.")
         self.steps, longest = sum(self.lengths), max(self.lengths)
-        if sample_spec.action_steps > longest:
-            raise InputError(
-                f"The algorithm learns chunks of {sample_spec.action_steps} actions, but the longest episode "
-                f"in {files[0].path}{' and the other files' if files[1:] else ''} has {longest} steps. "
-                "Shorten the chunks in agent_cfg, or use longer demonstrations."
-            )
+        sample_spec.require_episode_of(longest, [file.path for file in files])
         # What a step takes in memory on average, with its place in the serving order.
         whole = (Segment(index, 0, length) for index, length in enumerate(self.lengths))
         self.step_bytes = (

@@ -230,6 +230,9 @@ def _from_files(
     wanted = sample_spec.narrow(spec)
     _mention_idle_renames(section, files, key)
     if setup is not None and section.augment is not None:
+        # Retracing shortens episodes, so this is known before its long work.
+        longest = max((episode.length for file in files for episode in file.episodes), default=0)
+        sample_spec.require_episode_of(longest, [file.path for file in files])
         return _retraced(files, section, setup, spec, fields, num_procs, dry_run)
     raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, spec, fields)]
     raw_paths = {file.path for file in raw}

@@ -11,6 +11,7 @@ from typing import Any
 
 from pyrl.compat.checkpoint import ReferenceCheckpoint
 from pyrl.compat.keys_map import entries_of_algorithm, entries_of_file, merge_files
+from pyrl.config.load import TEACHER
 from pyrl.config.schema import Cfg, Count, check_value
 from pyrl.config.text import differences
 from pyrl.engine.checkpoint import (
@@ -76,9 +77,10 @@ def find_start(options: RunOptions, cfg: Cfg, folder: RunDir, first_step: int) -
             if named:
                 logger.info(_OWN_CHECKPOINT_WINS)
             return _continued(*found, fresh, seed, cfg)
-        if (begun_with := seed_of(folder.teacher)) is not None:
+        if cfg.get(TEACHER) and (begun_with := seed_of(folder.teacher)) is not None:
             # The run was stopped in its teacher's stage.
             fresh = RunProgress(begun_with)
+            _warn_of_another_seed(begun_with, seed)
         else:
             logger.warning(
                 "--auto-resume found no checkpoint in %s, so the run starts afresh.", folder.models
@@ -98,11 +100,13 @@ def _continued(
         logger.warning(
             "The config has changed since the checkpoint: %s was %r, and is now %r.", key, old, new
         )
-    if seed not in (None, checkpoint.progress.seed):
-        logger.warning(
-            "A continued run keeps its seed, %d, so %d is not used.", checkpoint.progress.seed, seed
-        )
+    _warn_of_another_seed(checkpoint.progress.seed, seed)
     return Start(checkpoint.progress, checkpoint, path, continues=True)
+
+
+def _warn_of_another_seed(own: int, asked: int | None) -> None:
+    if asked not in (None, own):
+        logger.warning("A continued run keeps its seed, %d, so %d is not used.", own, asked)
 
 
 def step_of(checkpoint: Checkpoint | ReferenceCheckpoint, path: Path) -> int:

@@ -1,6 +1,7 @@
 """`pyrl run` from top to bottom: check the config, find the start, plan, ready the data, run the ranks."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -71,8 +72,11 @@ def checked_job(source: ConfigSource, session: Session) -> tuple["Job", "WorkDir
     test_name = options.test_name if options.evaluation else None
     job = Job(config, spec, plan, folder, start, test_name, options.reg_loss)
     if session.agree(lambda: trains_a_teacher(job)):
-        with teacher_stage(job, session) as stage, muted():
+        # A real run says all this when the teacher's stage begins.
+        with nullcontext() if options.dry_run else muted(), teacher_stage(job, session) as stage:
+            logger.info("The teacher's stage, from teacher_cfg:")
             job = replace(job, teacher=_untrained_teacher(*stage))
+            logger.info("The student's stage:")
     session.agree(lambda: check_job(job, has_children=plan.world_size > session.size))
     return job, work_dir
 

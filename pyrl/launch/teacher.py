@@ -1,5 +1,6 @@
 """`teacher_cfg`: an earlier stage, which trains the teacher as an ordinary run in its student's folder."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -46,6 +47,8 @@ def teacher_stage(job: "Job", session: Session) -> Iterator[tuple[Cfg, Session]]
         hooks=(),
     )
     log_path, level = session.log.path, session.log.console_level
+    # A rank narrows its cores to its share, which the student's rank would then divide again.
+    cpus, rescue = os.sched_getaffinity(0), session.guard.rescue
     cfg = _teacher_config(job)
     try:
         with ExitStack() as cleanup:
@@ -54,10 +57,12 @@ def teacher_stage(job: "Job", session: Session) -> Iterator[tuple[Cfg, Session]]
         raise InputError(f"In {TEACHER}: {error}") from error
     finally:
         session.log.path, session.log.console_level = log_path, level
+        os.sched_setaffinity(0, cpus)
+        session.guard.rescue = rescue
 
 
 def _teacher_config(job: "Job") -> Cfg:
-    """The task and the demonstrations are written once, for the student."""
+    """The task is written once, for the student."""
     student, setup = job.config.written, job.config.setup
     own = check_value(student[TEACHER], dict, TEACHER)
     shared: dict[str, Any] = {key: student[key] for key in ("custom_imports", "log_level") if key in student}
@@ -65,6 +70,4 @@ def _teacher_config(job: "Job") -> Cfg:
         shared["env_cfg"] = task_arguments(setup.settings.simulator_options, with_looks=False) | {
             key: value for key, value in student["env_cfg"].items() if key in SHARED_WITH_TEACHER
         }
-    demos = student["agent_cfg"].get("demo_replay_cfg")
-    cfg = merge(shared, own)
-    return cfg if demos is None else merge(cfg, {"agent_cfg": {"demo_replay_cfg": demos}})
+    return merge(shared, own)

@@ -2,9 +2,12 @@
 
 import os.path
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pyrl.config.load import TEACHER
+from pyrl.config.text import read_saved_config
 from pyrl.engine.run_dir import RunDir
 from pyrl.errors import InputError, suggest
 from pyrl.report import table
@@ -48,8 +51,17 @@ def _teachers(sources: Sequence[tuple[str | None, Path]]) -> list[tuple[str | No
     return [
         (label and f"{label}, teacher", teacher.path)
         for run, label in runs.items()
-        if (teacher := RunDir(run).teacher).metrics.is_file() and teacher.path not in runs
+        if (teacher := RunDir(run).teacher).metrics.is_file()
+        and teacher.path not in runs
+        and _is_student(RunDir(run))
     ]
+
+
+def _is_student(run: RunDir) -> bool:
+    """A folder that was used again may still hold an earlier run's teacher."""
+    with suppress(ValueError, OSError):
+        return bool(read_saved_config(run.merged_config()).get(TEACHER))
+    return False
 
 
 class Study:

@@ -51,6 +51,10 @@ class FirstView:
         rows = draw(weights, sampling.first_view_size, rng)
         self._cloud, self._weights, self._count = whole.take(rows), weights[rows], sampling.first_view
 
+    def __len__(self) -> int:
+        """A view with no points is false, and so is taken again: a real camera's first frame may be blank."""
+        return len(self._weights)
+
     def added_to(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
         """A new sample of it, and then `cloud`."""
         own = _padded(self._cloud.take(draw(self._weights, self._count, rng)), self._count)

@@ -3,7 +3,7 @@
 A uniform sample of pixels mostly shows the robot. This reads only the cloud and the hand's own position.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from annotated_types import Interval
@@ -48,6 +48,10 @@ class PointSampling(Section):
         """What will matter later is not yet near the hand."""
         changes = {"cell": _FIRST_VIEW_CELLS * self.cell, "near_hand": None, "even_shades": True}
         return self.model_copy(update=changes)
+
+    def described(self) -> dict[str, Any]:
+        """For an env's identity. Files that were written without the last two keys must still agree."""
+        return {key: value for key, value in self if value or key not in ("even_shades", "first_view")}
 
     def weights(self, xyz: Array, rgb: Array, hand: Array | None) -> Array:
         """How likely each point is to be kept."""

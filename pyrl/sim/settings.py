@@ -143,7 +143,7 @@ class EnvSettings:
         options = self.simulator_options
         changes = {"extra_wrappers": list(self.wrappers.values()), "camera_cfgs": options.get("camera_cfgs")}
         if self.point_sampling and "xyz" in spec.obs:
-            changes["point_sampling"] = dict(self.point_sampling)
+            changes["point_sampling"] = self.point_sampling.described()
         if self.vary and "camera_backend" in spec.identity:
             changes["vary"] = {key: value for key, value in self.vary if key in self.vary.model_fields_set}
         chosen = as_json({key: value for key, value in changes.items() if value})

@@ -210,10 +210,10 @@ class Sweep:
         return self._slots[index]
 
     def _task(self, work: Callable[[Cfg, RunOptions], Any], trial: Trial, slot: int) -> Task:
-        is_training = work is slots.train
+        is_training, folder = work is slots.train, self.run_dir(trial)
         options = RunOptions(
-            work_dir=self.run_dir(trial).path,
-            auto_resume=is_training and self._has_begun(trial),
+            work_dir=folder.path,
+            auto_resume=is_training and any(map(_has_begun, (folder, folder.teacher))),
             seed=trial.seed,
             gpu_ids=self.packing.gpus(slot),
             device=self.options.resources.device,
@@ -254,7 +254,7 @@ class Sweep:
     def _redo_if_inexact(self, trial: Trial) -> None:
         """So that a sweep that was interrupted ends with the same numbers as one that was not."""
         folder = self.run_dir(trial)
-        if self.checked[trial.setting].resumes_exactly or not self._has_begun(trial):
+        if self.checked[trial.setting].resumes_exactly or not _has_begun(folder):
             return
         seconds = read_history(folder.metrics, ()).seconds if folder.metrics.is_file() else 0
         if seconds >= 60 * self.options.redo_minutes:
@@ -317,7 +317,7 @@ class Sweep:
 
     def _require_own(self, trial: Trial) -> None:
         folder = self.run_dir(trial)
-        if not folder.config.exists() and not self._has_begun(trial):
+        if not folder.config.exists() and not _has_begun(self.run_dir(trial)):
             return
         remedy = "Give the same config and --cfg-options to continue that sweep, or another --work-dir."
         try:
@@ -350,9 +350,6 @@ class Sweep:
             problems.add(message if len(settings) == count else f"With {settings[0].name}{more}: {message}")
         problems.raise_if_any()
 
-    def _has_begun(self, trial: Trial) -> bool:
-        return any(self.run_dir(trial).models.glob("model_*.ckpt"))
-
     def _log(self, name: str) -> Path:
         path = self.folder.path / "logs" / f"{name}.txt"
         try:
@@ -362,3 +359,7 @@ class Sweep:
                 f"{path.parent} cannot be made: {error.strerror}. Move what is in its way."
             ) from None
         return self.folder.claim(unused_name(path, ".txt") if self.folder.foreign([path]) else path)
+
+
+def _has_begun(folder: RunDir) -> bool:
+    return any(folder.models.glob("model_*.ckpt"))

@@ -38,9 +38,8 @@ def test_a_cloud_is_jittered_thinned_and_tinted(device):
     cloud = {"xyz": xyz, "rgb": torch.tensor([150, 50, 50], dtype=torch.uint8).expand(50, 3)}
     assert (augmented(cloud, device, jitter=0.01)["xyz"] - xyz).std().item() == pytest.approx(0.01, rel=0.05)
     kept = augmented(cloud, device, dropout=0.3)["xyz"]
-    assert ((kept == xyz) | (kept == 0)).all() and (kept != xyz).float().mean().item() == pytest.approx(
-        0.3, abs=0.02
-    )
+    assert (kept != xyz).float().mean().item() == pytest.approx(0.3, abs=0.02)
+    assert (kept == kept.round()).all() and kept.mean().item() == pytest.approx(xyz.mean().item(), abs=0.6)
     rgb = augmented(cloud, device, colour=0.2, grey=0.25)["rgb"]
     assert (rgb == rgb[:, :1, :1]).all() and len(rgb[:, 0, 0].unique(dim=0)) > 150
     assert 0.15 < (rgb[:, 0, 0, 0] < 1.5 * rgb[:, 0, 0, 1]).float().mean() < 0.35

@@ -104,6 +104,30 @@ def test_a_misjudged_hole_is_approached_askew_with_labels_that_correct_it():
     assert turns[worst] * np.sign(askew[worst]) > 0.3
 
 
+def test_a_chunk_longer_than_every_recording_is_refused_before_retracing(raw):
+    changes = [f"{DEMOS}.buffer_filenames={raw}", "agent_cfg.base_cfg.action_steps=500"]
+    with pytest.raises(InputError, match=f"chunks of 500 actions, but the longest episode in {raw}"):
+        pyrl.run("from_demos/state", cfg_options=changes, dry_run=True)
+
+
+def test_retraced_episodes_vary_their_looks_and_remember_the_start_that_was_restored():
+    env = make_env(STATE | dict(control_mode="pd_joint_pos"))
+    plan = plan_episode(env, Recording(num=1, seed=0, expert="planner"))
+    route, _ = route_of("PickCube-v0", seed=0)
+    seeing = dict(obs_mode="pointcloud", camera_backend="embree", n_points=64, vary=dict(colours=[(0, 1, 0)]))
+    env = make_env(STATE | seeing | dict(point_sampling=dict(first_view=32)))
+    # Seed 7 puts the cube elsewhere than the restored start does.
+    last = {
+        k: v[-1]
+        for k, v in augment._retrace(env, augment._Try(route, 250, 7, {}, plan.states[0], 0, 0)).obs.items()
+    }
+    red, green, blue = last["rgb"].astype(int).T
+    is_cube = (green > 2 * np.maximum(red, blue) + 30) & last["seg"][:, 0]
+    env.set_state(plan.states[0])
+    start = (env.native.agent.robot.pose.inv() * env.native.obj.pose).p
+    assert is_cube.sum() > 3 and np.linalg.norm(last["xyz"][is_cube] - start, axis=1).max() < 0.036
+
+
 def test_a_grip_that_lasts_one_step_is_no_stretch_and_one_at_the_start_is_waited_for():
     from pyrl.sim.retracing.route import read_route
 

@@ -52,15 +52,17 @@ def test_one_command_trains_and_scores_both_and_the_report_shows_both(finished):
     assert len(Study([("student", finished.work_dir)], ReportOptions()).runs) == 2
 
 
-def test_a_run_that_stops_in_the_teachers_stage_resumes_exactly(staged, finished, tmp_path):
+def test_a_run_that_stops_in_the_teachers_stage_resumes_exactly(staged, finished, tmp_path, caplog):
     CutsPowerOnce.is_armed = True
     with pytest.raises(pyrl.RunError, match="the power is cut"):
         pyrl.run(staged, work_dir=tmp_path, seed=3)
     assert not (tmp_path / "teacher/models/model_final.ckpt").exists()
-    # With no seed, so it must find the one that the run began with.
-    pyrl.run(staged, work_dir=tmp_path, auto_resume=True)
+    pyrl.run(staged, work_dir=tmp_path, auto_resume=True, seed=5)
+    assert "keeps its seed, 3" in caplog.text
     assert_same_agent(tmp_path / "teacher", finished.work_dir / "teacher")
     assert_same_agent(tmp_path, finished.work_dir)
+    pyrl.run(toy_config(), work_dir=tmp_path, clean_up=True)
+    assert len(Study([(None, tmp_path)], ReportOptions()).runs) == 1
 
 
 @pytest.mark.parametrize(

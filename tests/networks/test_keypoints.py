@@ -36,3 +36,10 @@ def test_the_output_and_its_gradient_are_those_of_a_plain_softmax_with_a_squashe
     torch.testing.assert_close(*outputs)
     first = network.scores.mlp.linear0.weight
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), first) for each in outputs))
+
+
+def test_mixed_precision_does_not_round_the_keypoints():
+    network, obs = PointKeypoints(3), {"xyz": torch.randn(2, 9, 3)}
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = network(obs)
+    assert torch.equal(mixed, network(obs))

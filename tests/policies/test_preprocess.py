@@ -177,6 +177,8 @@ def test_a_deployed_policy_remembers_the_cube_that_its_cameras_have_lost(scenes,
 
     assert sees_red(scene.real, grey) == [[True, True], [True, False]]
     assert sees_red(grey, scene.real) == [[False, False], [False, True]]
+    blank = scene.real | {"cameras": {k: each | {"depth": each["depth"] * 0} for k, each in cameras.items()}}
+    assert sees_red(blank, scene.real) == [[False, False], [True, True]]
 
 
 @pytest.mark.parametrize("even_shades", [False, True])

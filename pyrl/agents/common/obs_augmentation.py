@@ -46,9 +46,11 @@ class ObsAugmentation(Section):
     def _cloud(self, obs: TensorObs) -> TensorObs:
         points = {key: obs[key] for key in POINT_KEYS if key in obs}
         if self.dropout:
-            # A dropped point becomes a copy of the first, which keeps the shape.
-            is_dropped = torch.rand_like(obs["xyz"][..., :1]) < self.dropout
-            points = {key: torch.where(is_dropped, value[..., :1, :], value) for key, value in points.items()}
+            # A dropped point becomes a copy of the last kept one. That keeps the shape, and shifts no mean.
+            is_kept = torch.rand_like(obs["xyz"][..., :1]) >= self.dropout
+            rows = torch.arange(is_kept.shape[-2], device=is_kept.device)[:, None]
+            rows = (rows * is_kept).cummax(dim=-2).values
+            points = {key: value.gather(-2, rows.expand_as(value)) for key, value in points.items()}
         if self.jitter:
             points["xyz"] = points["xyz"] + self.jitter * torch.randn_like(points["xyz"])
         if "rgb" in points:

@@ -46,6 +46,13 @@ class PointKeypoints(nn.Module):
     def forward(self, obs: TensorObs) -> Tensor:
         points = point_features(obs, next(self.parameters()).dtype)
         require_width(points, self._feat_dim, self._where)
+        if torch.compiler.is_compiling():
+            return self._keypoints(points)
+        # In 16 bits, a position half a metre away is off by millimetres.
+        with torch.autocast("cuda" if points.is_cuda else "cpu", enabled=False):
+            return self._keypoints(points)
+
+    def _keypoints(self, points: Tensor) -> Tensor:
         xyz = points[..., :3] * self._xyz_scale
         # With the points on the last axis, the softmax and the layers' gradients run along memory.
         scores = torch.cat([xyz.mT, (points[..., 3:].mT - _COLOUR_MIDDLE) * _COLOUR_SCALE], dim=1)
