@@ -18,7 +18,7 @@ agent_cfg = dict(
     base_cfg=dict(
         visual_nn_cfg=dict(type="PointKeypoints", feat_dim="pcd_all_channel", xyz_scale=20, near=0.02)
     ),
-    clone_cfg=dict(steps=10_000, batch_size=64),
+    clone_cfg=dict(steps=20_000, batch_size=64),
     # A camera places things less exactly than the state does, so the clone must learn to correct its aim.
-    demo_replay_cfg=dict(augment=dict(misjudge=0.7)),
+    demo_replay_cfg=dict(augment=dict(tries=1000, misjudge=0.7)),
 )

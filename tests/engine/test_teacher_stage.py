@@ -52,13 +52,13 @@ def test_one_command_trains_and_scores_both_and_the_report_shows_both(finished):
     assert len(Study([("student", finished.work_dir)], ReportOptions()).runs) == 2
 
 
-def test_a_run_that_stops_in_the_teachers_stage_resumes_exactly(staged, finished, tmp_path, caplog):
+def test_a_run_that_stops_in_the_teachers_stage_resumes_exactly(staged, finished, tmp_path, capfd):
     CutsPowerOnce.is_armed = True
     with pytest.raises(pyrl.RunError, match="the power is cut"):
         pyrl.run(staged, work_dir=tmp_path, seed=3)
     assert not (tmp_path / "teacher/models/model_final.ckpt").exists()
     pyrl.run(staged, work_dir=tmp_path, auto_resume=True, seed=5)
-    assert "keeps its seed, 3" in caplog.text
+    assert "keeps its seed, 3" in capfd.readouterr().err
     assert_same_agent(tmp_path / "teacher", finished.work_dir / "teacher")
     assert_same_agent(tmp_path, finished.work_dir)
     pyrl.run(toy_config(), work_dir=tmp_path, clean_up=True)
