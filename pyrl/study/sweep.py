@@ -117,7 +117,7 @@ class Sweep:
                 "work_dir": str(self.run_dir(trial).path),
                 "seed": trial.seed,
                 "cfg_options": list(trial.setting.overrides),
-                "state": "done" if self.is_done(trial) else "begun" if self._has_begun(trial) else "new",
+                "state": "done" if self.is_done(trial) else "begun" if _has_begun(self.run_dir(trial)) else "new",
                 "plan": self.checked[trial.setting].plan if trial.setting in self.checked else None,
             }
             for trial in self.trials
@@ -317,7 +317,7 @@ class Sweep:
 
     def _require_own(self, trial: Trial) -> None:
         folder = self.run_dir(trial)
-        if not folder.config.exists() and not _has_begun(self.run_dir(trial)):
+        if not folder.config.exists() and not _has_begun(folder):
             return
         remedy = "Give the same config and --cfg-options to continue that sweep, or another --work-dir."
         try:

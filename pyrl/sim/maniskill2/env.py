@@ -34,6 +34,8 @@ _DEEPEST_PEG_HEAD = 0.075
 
 
 class ManiSkill2Env(Env):
+    _first_view: observations.FirstView | None
+
     def __init__(self, settings: EnvSettings) -> None:
         # Merely finding a soft-body task imports torch and Warp.
         if settings.env_name in SOFT_BODY_TASKS and _camera_backend_of(settings) == "embree":
@@ -140,7 +142,7 @@ class ManiSkill2Env(Env):
     def _start_observing(self, seed: int) -> None:
         self._camera = self._cameras_of(self.settings.camera_points)
         self._rng = np.random.default_rng(seed)
-        self._first_view: observations.FirstView | None = None
+        self._first_view = None
 
     def _cameras_of(self, n_points: int) -> cameras.VulkanCameras | cameras.EmbreeCameras:
         kind = cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras
