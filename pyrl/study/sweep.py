@@ -117,7 +117,7 @@ class Sweep:
                 "work_dir": str(self.run_dir(trial).path),
                 "seed": trial.seed,
                 "cfg_options": list(trial.setting.overrides),
-                "state": "done" if self.is_done(trial) else "begun" if _has_begun(self.run_dir(trial)) else "new",
+                "state": "done" if self.is_done(trial) else "begun" if self._has_begun(trial) else "new",
                 "plan": self.checked[trial.setting].plan if trial.setting in self.checked else None,
             }
             for trial in self.trials
@@ -213,7 +213,7 @@ class Sweep:
         is_training, folder = work is slots.train, self.run_dir(trial)
         options = RunOptions(
             work_dir=folder.path,
-            auto_resume=is_training and any(map(_has_begun, (folder, folder.teacher))),
+            auto_resume=is_training and self._has_begun(trial),
             seed=trial.seed,
             gpu_ids=self.packing.gpus(slot),
             device=self.options.resources.device,
@@ -254,7 +254,7 @@ class Sweep:
     def _redo_if_inexact(self, trial: Trial) -> None:
         """So that a sweep that was interrupted ends with the same numbers as one that was not."""
         folder = self.run_dir(trial)
-        if self.checked[trial.setting].resumes_exactly or not _has_begun(folder):
+        if self.checked[trial.setting].resumes_exactly or not _has_checkpoints(folder):
             return
         seconds = read_history(folder.metrics, ()).seconds if folder.metrics.is_file() else 0
         if seconds >= 60 * self.options.redo_minutes:
@@ -317,7 +317,7 @@ class Sweep:
 
     def _require_own(self, trial: Trial) -> None:
         folder = self.run_dir(trial)
-        if not folder.config.exists() and not _has_begun(folder):
+        if not folder.config.exists() and not self._has_begun(trial):
             return
         remedy = "Give the same config and --cfg-options to continue that sweep, or another --work-dir."
         try:
@@ -350,6 +350,10 @@ class Sweep:
             problems.add(message if len(settings) == count else f"With {settings[0].name}{more}: {message}")
         problems.raise_if_any()
 
+    def _has_begun(self, trial: Trial) -> bool:
+        folder = self.run_dir(trial)
+        return _has_checkpoints(folder) or _has_checkpoints(folder.teacher)
+
     def _log(self, name: str) -> Path:
         path = self.folder.path / "logs" / f"{name}.txt"
         try:
@@ -361,5 +365,5 @@ class Sweep:
         return self.folder.claim(unused_name(path, ".txt") if self.folder.foreign([path]) else path)
 
 
-def _has_begun(folder: RunDir) -> bool:
+def _has_checkpoints(folder: RunDir) -> bool:
     return any(folder.models.glob("model_*.ckpt"))
