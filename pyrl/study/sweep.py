@@ -210,9 +210,9 @@ class Sweep:
         return self._slots[index]
 
     def _task(self, work: Callable[[Cfg, RunOptions], Any], trial: Trial, slot: int) -> Task:
-        is_training, folder = work is slots.train, self.run_dir(trial)
+        is_training = work is slots.train
         options = RunOptions(
-            work_dir=folder.path,
+            work_dir=self.run_dir(trial).path,
             auto_resume=is_training and self._has_begun(trial),
             seed=trial.seed,
             gpu_ids=self.packing.gpus(slot),

@@ -10,6 +10,7 @@ from torch.nn import functional
 from pyrl.config.schema import Positive, PositiveCount, key_path
 from pyrl.networks.inputs import POINT_KEYS, TensorObs, point_features, require_width
 from pyrl.networks.mlp import LinearMLP
+from pyrl.networks.pointnet.pooling import at_own_precision
 from pyrl.registry import NETWORKS
 
 # Colours in [0, 1] are centred and spread, so that two shades of one paint are told apart from the start.
@@ -49,7 +50,7 @@ class PointKeypoints(nn.Module):
         if torch.compiler.is_compiling():
             return self._keypoints(points)
         # In 16 bits, a position half a metre away is off by millimetres.
-        with torch.autocast("cuda" if points.is_cuda else "cpu", enabled=False):
+        with at_own_precision(points):
             return self._keypoints(points)
 
     def _keypoints(self, points: Tensor) -> Tensor:

@@ -139,7 +139,7 @@ class _Pool(torch.autograd.Function):
     ) -> Tensor:
         layers = _layers(tensors, epsilons)
         # Triton launches on the current GPU, whichever holds the tensors.
-        with _at_own_precision(points), torch.cuda.device_of(points):
+        with at_own_precision(points), torch.cuda.device_of(points):
             standardized, winners = passes.find_peaks(points, layers, with_winners)
         ctx.passes, ctx.epsilons = passes, epsilons
         ctx.save_for_backward(points, winners, standardized, *tensors)
@@ -150,7 +150,7 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         points, winners, standardized, *tensors = ctx.saved_tensors
         layers = _layers(tensors, ctx.epsilons)
-        with _at_own_precision(points), torch.cuda.device_of(points):
+        with at_own_precision(points), torch.cuda.device_of(points):
             points_grad, grads = ctx.passes.backpropagate(
                 points, layers, winners, standardized, grad, ctx.needs_input_grad[0]
             )
@@ -161,5 +161,5 @@ def _layers(tensors: Sequence[Tensor], epsilons: Sequence[float]) -> list[Layer]
     return [Layer(*parts) for parts in zip(tensors[::3], tensors[1::3], tensors[2::3], epsilons, strict=True)]
 
 
-def _at_own_precision(points: Tensor) -> torch.autocast:
+def at_own_precision(points: Tensor) -> torch.autocast:
     return torch.autocast("cuda" if points.is_cuda else "cpu", enabled=False)
