@@ -20,6 +20,8 @@ class Exported:
         if path.suffix == ".onnx":
             import onnxruntime
 
+            # Or a file that samples points would draw others in each run of a test.
+            onnxruntime.set_seed(0)
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = 1
             self._session = onnxruntime.InferenceSession(path, options)

@@ -139,11 +139,13 @@ def test_an_onnx_file_samples_a_real_cameras_points_as_training_did(scenes, tmp_
     policy = Centre(scene.policy.spec)
     export_policy(policy, policy.spec, path, RawInputs(policy, list(scene.real["cameras"])))
     batch = {key: np.repeat(np.array(value)[None], 60, 0) for key, value in leaves(scene.real)}
-    exported = Exported(path).act(batch)
-    own = np.concatenate([policy.act(policy.preprocess(scene.real)) for _ in range(60)])
+    file = Exported(path)
+    exported = np.concatenate([file.act(batch) for _ in range(3)])
+    own = np.concatenate([policy.act(policy.preprocess(scene.real)) for _ in range(180)])
     plain = Centre(scenes("cloud").policy.spec)
     uniform = np.concatenate([plain.act(plain.preprocess(scene.real)) for _ in range(20)])
     error = np.abs(exported.mean(0) - own.mean(0)).max()
+    # A sample's mean colour deviates by 0.03, so the bound is almost five standard errors.
     assert error < 0.015 < np.abs(uniform.mean(0) - own.mean(0)).max() / 3
 
 
