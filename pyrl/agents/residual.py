@@ -15,6 +15,7 @@ from pyrl.agents.ppo import PPO
 from pyrl.agents.sac import SAC
 from pyrl.config.schema import Cfg, Fraction, Positive, Section, invalid, no_effect, within
 from pyrl.data.batch import Rollout, Sampler, SampleSpec, TensorObs
+from pyrl.errors import InputError
 from pyrl.networks.pretrained import PretrainedEncoder
 from pyrl.networks.weights import load_weights
 from pyrl.policies.base import State
@@ -116,11 +117,16 @@ class Residual(Algorithm):
         return {**metrics, "residual/chance": self._chance.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A checkpoint of the base's own method gives the base, as does another algorithm's model_0."""
+        """A checkpoint of the base's own method gives the base, as does a model_0 with other networks."""
         weights = state.get("policy", {})
         if "is_trained" in weights:
-            if weights["is_trained"] or state.get("networks", {}).keys() == self.networks.keys():
+            if weights["is_trained"] or _shapes(state) == _shapes(self.state_dict()):
                 return super().load_state_dict(state)
+            if (state.get("cloning") or {}).get("base") is not None:
+                raise InputError(
+                    "The checkpoint is from the middle of cloning, so its base is not ready. Finish that "
+                    "run with --auto-resume, and give its model_0.ckpt."
+                )
             weights = {
                 name.removeprefix("base."): x for name, x in weights.items() if name.startswith("base.")
             }
@@ -183,6 +189,15 @@ class ResidualSAC(Residual, SAC):
         for key in filter(dict(cfg).get, ("demo_ratio", "action_limit")):
             raise invalid(key, "is not supported: the demonstrations train only the base. Remove it.")
         super().__init__(cfg, context)
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    networks = {"policy": state["policy"], **state.get("networks", {})}
+    return {
+        (name, key): getattr(value, "shape", None)
+        for name, weights in networks.items()
+        for key, value in weights.items()
+    }
 
 
 def _base_of(cfg: Any) -> tuple[type[ChunkedImitation], Any]:

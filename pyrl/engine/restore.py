@@ -165,14 +165,15 @@ def changed_settings(
 ) -> dict[str, list[Any]]:
     """The keys of the env and the policy that differ from the checkpoint's, each with both values."""
     reported = changed_identity(checkpoint, spec)
-    base_cfg = (cfg.get("agent_cfg") or {}).get("base_cfg")
-    if base_cfg and "base_cfg" not in checkpoint.config["agent_cfg"]:
+    stored, base_cfg = checkpoint.config, (cfg.get("agent_cfg") or {}).get("base_cfg")
+    if base_cfg and not checkpoint.agent.get("policy", {}).get("is_trained"):
         # The checkpoint gives only the policy that a residual corrects.
         cfg = {**cfg, "agent_cfg": base_cfg}
+        stored = {**stored, "agent_cfg": stored["agent_cfg"].get("base_cfg", stored["agent_cfg"])}
     settings = partial(_env_and_policy, has_plain_actor=checkpoint.agent.get("has_plain_actor", True))
     now = settings(cfg, evaluating)
     # What the run's own evaluations changed in the env is no news.
-    trained, scored = (differences(settings(checkpoint.config, e), now) for e in (False, evaluating))
+    trained, scored = (differences(settings(stored, e), now) for e in (False, evaluating))
     return reported | {
         key: values
         for key, values in scored.items()

@@ -113,11 +113,26 @@ def test_a_residual_run_scores_its_clone_first_leaves_it_frozen_and_resumes_exac
         pyrl.run(config, work_dir=tmp_path / "halves", seed=0, hooks=[PowerCut()])
     pyrl.run(config, work_dir=tmp_path / "halves", auto_resume=True)
     assert_same_agent(whole, tmp_path / "halves")
-    other = residual(demos, SAC | {"agent_cfg.residual_scale": 0.5, "train_cfg.total_steps": 22})
-    pyrl.run(other, work_dir=tmp_path / "sac", resume_from=whole / "models/model_0.ckpt")
-    policy = pyrl.load_policy(tmp_path / "sac/models/model_final.ckpt")
-    clone.reset()
-    assert policy.reach.tolist() == [0.5, 0.5] and (policy.base.act(obs) == clone.act(obs)).all()
+
+    # One clone serves other algorithms, and other networks of its own.
+    wider = {"agent_cfg.critic_cfg.nn_cfg.mlp_spec": ["obs_shape", 7, 1]}
+    for name, changes in {"sac": SAC | {"train_cfg.total_steps": 22}, "wider": wider}.items():
+        other = residual(demos, changes | {"agent_cfg.residual_scale": 0.5})
+        pyrl.run(other, work_dir=tmp_path / name, resume_from=whole / "models/model_0.ckpt")
+        assert "was trained with agent_cfg" not in next((tmp_path / name).glob("*.log")).read_text()
+        policy = pyrl.load_policy(tmp_path / name / "models/model_final.ckpt")
+        clone.reset()
+        assert policy.reach.tolist() == [0.5, 0.5] and (policy.base.act(obs) == clone.act(obs)).all()
+
+
+def test_a_base_that_is_still_being_cloned_starts_no_other_agent(demos):
+    spec = make_env(dict(env_name="Reach-v9")).spec
+    configs = (parsed(residual(demos, changes), spec=spec) for changes in ({}, SAC))
+    ppo, sac = (build_algorithm(c.algorithm, c.agent, Context(spec, has_demos=True)) for c in configs)
+    ppo.load_state_dict(ppo.state_dict())
+    assert ppo.cloning.steps_left == 200
+    with pytest.raises(pyrl.InputError, match="middle of cloning.*--auto-resume"):
+        sac.load_state_dict(ppo.state_dict())
 
 
 def test_residual_sac_takes_its_base_from_a_checkpoint_and_ramps_its_exploration_up(demos, tmp_path):
