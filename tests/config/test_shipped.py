@@ -15,6 +15,7 @@ from pyrl.engine.plan import RankPlan, check_sizes_fit, make_plan
 from pyrl.sim.gymnasium.backend import GymnasiumBackend
 from pyrl.sim.make import find_backend, make_env
 from pyrl.sim.settings import EnvSettings
+from pyrl.spaces import CRITIC_STATE
 from tests.networks.helpers import CLOUD, IMAGES, make_spec
 from tests.runs import parsed
 
@@ -23,17 +24,22 @@ SHAPES = {"state": {"state": (51,)}, "pointcloud": CLOUD, "rgbd": IMAGES}
 PANDA_BOUNDS = (-1.0,) * 7, (1.0,) * 7
 
 
+def panda_spec(env_cfg):
+    shapes = SHAPES[env_cfg["obs_mode"] if env_cfg else "state"]
+    privileged = {CRITIC_STATE: (51,)} if env_cfg and env_cfg.get("critic_state") else {}
+    return make_spec(shapes | privileged, *PANDA_BOUNDS)
+
+
 def built(path, ranks=1):
     env_cfg = load_config(path).get("env_cfg")
     name = env_cfg and EnvSettings.from_cfg(env_cfg).env_name
     is_cheap = name in gym.registry and isinstance(find_backend(name), GymnasiumBackend)
-    mode = env_cfg.get("obs_mode") if env_cfg else "state"
-    spec = make_env(env_cfg).spec if is_cheap else make_spec(SHAPES[mode], *PANDA_BOUNDS)
+    spec = make_env(env_cfg).spec if is_cheap else panda_spec(env_cfg)
     config = parsed(path, spec=spec)
     check_for_training(config)
     plan = make_plan(config, [RankPlan(cores=2)] * ranks)
     check_sizes_fit(config, plan)
-    teacher = pyrl.Policy(replace(spec, obs={"state": spec.obs["state"]}))
+    teacher = pyrl.Policy(replace(spec, obs={"state": spec.obs.get(CRITIC_STATE, spec.obs["state"])}))
     context = Context(spec, has_demos=config.demos is not None, policies={"teacher": teacher})
     return config, plan, build_algorithm(config.algorithm, config.agent, context)
 

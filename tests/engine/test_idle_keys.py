@@ -10,9 +10,8 @@ from pyrl.config.load import load_config
 from pyrl.sim.multitask import TASK_ID
 from pyrl.spaces import ArraySpec, EnvSpec
 from tests.agents.helpers import BOUNDS, CLOUD_SPEC, STATE_SPEC
-from tests.config.test_shipped import PANDA_BOUNDS, SHAPES, SHIPPED
+from tests.config.test_shipped import SHIPPED, panda_spec
 from tests.migration.helpers import config_of, report_settings
-from tests.networks.helpers import make_spec
 from tests.runs import toy_config
 from tests.toys import write_reach_demos
 
@@ -116,7 +115,7 @@ def test_no_shipped_maniskill_config_has_an_idle_key(log_of):
         cfg = load_config(path)
         # test_shipped.py checks those that need a teacher.
         if (mode := (cfg.get("env_cfg") or {}).get("obs_mode")) and "teacher_cfg" not in cfg:
-            spec = make_spec(SHAPES[mode], *PANDA_BOUNDS)
+            spec = panda_spec(cfg["env_cfg"])
             spec.identity["obs_mode"] = mode
             if mode != "state":
                 spec.identity["camera_backend"] = "embree"
