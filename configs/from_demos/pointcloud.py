@@ -1,6 +1,6 @@
-# Learns from a few raw demonstrations and whole point clouds: retrace, clone, then residual PPO.
+# Learns from a few raw demonstrations and whole point clouds: retrace, clone, then residual SAC.
 # For another task, change env_name, buffer_filenames and the budgets (steps, tries, points).
-_base_ = ["../_base_/residual_ppo.py", "../_base_/pickcube_pointcloud.py", "../_base_/evaluation.py"]
+_base_ = ["../_base_/residual_sac.py", "../_base_/pickcube_pointcloud.py", "../_base_/evaluation.py"]
 
 env_cfg = dict(
     n_points=256,
@@ -9,10 +9,17 @@ env_cfg = dict(
     # A task that has a goal gives its position in the state.
     n_goal_points=-1,
     camera_backend="embree",
+    # Only the critic reads the simulator's state.
+    critic_state=True,
+    relative_poses=True,
     # Success is the only reward, and ends the episode.
     reward_mode="sparse",
+    reward_scale=10,
     ignore_dones=False,
+    # A stuck episode teaches little after this.
+    horizon=130,
 )
+eval_cfg = dict(env_cfg=dict(horizon=None, reward_scale=1))
 
 agent_cfg = dict(
     base_cfg=dict(
@@ -21,4 +28,11 @@ agent_cfg = dict(
     clone_cfg=dict(steps=20_000, batch_size=64),
     # A camera places things less exactly than the state does, so the clone must learn to correct its aim.
     demo_replay_cfg=dict(augment=dict(tries=1000, misjudge=0.7)),
+    critic_cfg=dict(
+        nn_cfg=dict(
+            # The state says all that the base's features do, without their noise.
+            columns=["critic_only_state", "base_action", "action"],
+            mlp_spec=["critic_state_shape + 2 * action_shape", 128, 128, 1],
+        )
+    ),
 )

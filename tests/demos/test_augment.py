@@ -273,19 +273,19 @@ def test_the_source_is_never_the_output(raw, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("own_file", [True, False], ids=["a user's file from clouds", "planned from state"])
-def test_a_config_retraces_once_then_clones_and_runs_ppo(own_file, raw, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "own_file"), [("pointcloud", True), ("state", False)])
+def test_a_config_retraces_once_then_clones_and_runs_rl(name, own_file, raw, tmp_path, monkeypatch):
     monkeypatch.setenv("PYRL_DEMO_DIR", str(tmp_path / "cache"))
     options = {
         **({f"{DEMOS}.buffer_filenames": str(raw), f"{DEMOS}.num_samples": 2} if own_file else {}),
         **({} if own_file else {f"{DEMOS}.record.num": 2}),
         f"{DEMOS}.augment.tries": 5,
         "agent_cfg": dict(batch_size=20, clone_cfg=dict(steps=20)),
-        "train_cfg": dict(total_steps=40, n_steps=40),
+        "train_cfg": dict(total_steps=40, warm_steps=20, n_steps=20, n_updates=2),
         "rollout_cfg.num_procs": 1,
         "eval_cfg": dict(num=1, save_video=False, env_cfg=dict(horizon=5)),
     }
-    config = f"from_demos/{'pointcloud' if own_file else 'state'}"
+    config = f"from_demos/{name}"
     result = pyrl.run(config, cfg_options=options, work_dir=tmp_path / "run")
     (made,) = (tmp_path / "cache").glob("*retraced*.h5")
     assert len(scan(made).episodes) == 6

@@ -1,29 +1,25 @@
-# The point-cloud recipe with a long phase of residual SAC, for a task whose clone is only middling.
-_base_ = "./pointcloud.py"
-
-env_cfg = dict(
-    # Only the critic reads the simulator's state.
-    critic_state=True,
-    relative_poses=True,
-    # The size of the values, against which alpha holds the correction near 0.
-    reward_scale=10,
-    # A stuck episode teaches little after this.
-    horizon=130,
-)
-eval_cfg = dict(env_cfg=dict(horizon=200))
+# Clones action chunks, freezes that policy, and has SAC learn a small correction to each of its actions.
+scale_cfg = dict(sizes="total", schedule="total")
 
 agent_cfg = dict(
-    _delete_=True,
     type="ResidualSAC",
-    base_cfg=_base_.agent_cfg.base_cfg,
-    clone_cfg=_base_.agent_cfg.clone_cfg,
-    demo_replay_cfg=_base_.agent_cfg.demo_replay_cfg,
+    base_cfg=dict(type="ChunkedBC", action_steps=4, execute_steps=2),
+    clone_cfg=dict(lr=2e-3, weight_decay=0.01),
+    demo_replay_cfg=dict(
+        type="ReplayMemory",
+        # Planned on first use. Set buffer_filenames to your own raw file instead.
+        record=dict(num=10, expert="planner"),
+        # The tries are shared among the demonstrations, and each gets at least one.
+        augment=dict(tries=500),
+    ),
+    # In the end-effector controllers, the correction is then at most 10 mm, with noise of about 3 mm.
     residual_scale=0.1,
     explore_ramp=0.0,
     gamma=0.97,
     ignore_dones=False,
     batch_size=128,
     update_coeff=0.02,
+    # This holds the correction near 0 wherever it gains little. It goes with env_cfg.reward_scale=10.
     alpha=0.02,
     automatic_alpha_tuning=False,
     backup_entropy=False,
@@ -32,7 +28,6 @@ agent_cfg = dict(
     lr_schedule=dict(type="cosine", start=0.5),
     actor_cfg=dict(
         type="ContinuousActor",
-        # In the end-effector controllers, the noise is about 3 mm.
         head_cfg=dict(
             type="TanhGaussianHead", predict_std=False, init_log_std=-1.2, log_std_bound=(-3, -1.0)
         ),
@@ -49,9 +44,7 @@ agent_cfg = dict(
         num_heads=2,
         nn_cfg=dict(
             type="LinearMLP",
-            # The state says all that the base's features do, without their noise.
-            columns=["critic_only_state", "base_action", "action"],
-            mlp_spec=["critic_state_shape + 2 * action_shape", 128, 128, 1],
+            mlp_spec=["obs_shape + action_shape", 128, 128, 1],
             norm_cfg=dict(type="LN1d"),
             zero_init_output=True,
         ),
@@ -60,7 +53,7 @@ agent_cfg = dict(
 )
 
 train_cfg = dict(
-    total_steps=110_000,
+    total_steps=20_000,
     warm_steps=4000,
     n_steps=32,
     n_updates=24,
@@ -68,4 +61,5 @@ train_cfg = dict(
     n_checkpoint=20_000,
     save_replay=True,
 )
+rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=4, reset_each_iteration=False)
 replay_cfg = dict(type="ReplayMemory", capacity=200_000)
