@@ -219,6 +219,11 @@ class OffPolicyRunner(_OnlineRunner):
         self._learn_from = warm_steps if is_restored else job.start.progress.step + warm_steps
         if self._frozen is not None and self._handed_over_at is not None:
             self._demos, self._learn_from = self._frozen, self._handed_over_at + warm_steps
+        if is_restored:
+            # It may be older than the checkpoint, and nearly empty.
+            enough = min(warm_steps, sum(rank.capacity for rank in self._plan.ranks))
+            missing = enough - sum(group.gather(len(self._replay)))
+            self._learn_from = max(self._learn_from, job.start.progress.step + missing)
         if why_not and group.is_leader:
             is_idle = self._learn_from >= self._plan.totals.total_steps
             outcome = ", which leaves NO STEP TO LEARN FROM" if is_idle else ""

@@ -45,6 +45,14 @@ def test_an_older_buffer_is_used_and_named(run, extend):
     assert "buffer is that of step 28, not of step 56" in extend(63)
 
 
+def test_an_older_buffer_that_is_too_small_is_filled_up_first(run, extend):
+    extend(56, save_replay=False)
+    updates = rows(run)[-1]["train/total_updates"]
+    # The 28 saved steps need two more collections of 7, and each of the other two is followed by an update.
+    extend(84, warm_steps=42)
+    assert rows(run)[-1]["train/total_updates"] == updates + 2
+
+
 def test_an_extension_that_would_only_refill_is_refused_with_the_true_cause(run, extend):
     (run / "models" / "replay_0_of_1.pt").rename(run / "models" / "replay_0_of_2.pt")
     with pytest.raises(pyrl.InputError, match=r"saved by 2 rank\(s\), not by 1.*nothing would be learned"):
