@@ -1,5 +1,6 @@
 """The sizes of a run: what each rank does, and the totals that every step count refers to."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -86,13 +87,16 @@ def make_plan(config: "RunConfig", ranks: Sequence[RankPlan], schedule_factor: i
 
     num_procs = num_envs = n_steps = capacities = [0] * world
     if config.runner != "offline" and config.rollout is not None:
-        written = config.rollout.num_procs
+        written, n_steps = config.rollout.num_procs, shares(train.n_steps, "train_cfg.n_steps")
         if config.is_batched:
             num_envs = shares(config.rollout.num_envs, "rollout_cfg.num_envs")
         else:
-            fitting = [min(rank.cores, rank.max_procs or rank.cores) for rank in ranks]
+            # A collection steps only as many envs as it has steps.
+            fitting = [
+                min(rank.cores, rank.max_procs or rank.cores, math.ceil(steps / config.rollout.envs_per_proc))
+                for rank, steps in zip(ranks, n_steps, strict=True)
+            ]
             num_procs = fitting if written == "auto" else shares(written, "rollout_cfg.num_procs")
-        n_steps = shares(train.n_steps, "train_cfg.n_steps")
     if config.runner == "off_policy" and config.replay is not None:
         capacities = shares(config.replay.capacity, "replay_cfg.capacity")
     if isinstance(config.batch_size, int):
@@ -178,6 +182,13 @@ def _notes(config: "RunConfig", ranks: Sequence[RankPlan], totals: Totals) -> li
         notes.append(
             f"rollout_cfg.num_procs='auto' stops at {max_procs} processes on {ranks[0].cores} cores, since "
             "each renders with Vulkan. Add GPUs, or raise rollout_cfg.max_procs_per_gpu."
+        )
+    first, envs_per_proc = ranks[0], config.rollout.envs_per_proc if config.rollout else 0
+    if first.num_procs and first.n_steps <= envs_per_proc * (max(first.num_procs, first.cores) - 1):
+        notes.append(
+            f"A rank collects {first.n_steps} steps at a time, which keeps only "
+            f"{math.ceil(first.n_steps / envs_per_proc)} simulator process(es) busy. To use more, lower "
+            "rollout_cfg.envs_per_proc, or raise train_cfg.n_steps, and n_updates with it."
         )
     if any(rank.num_envs and rank.sim_gpus not in ((), (rank.gpu,)) for rank in ranks):
         notes.append("A batched env lives on its rank's own device, so --sim-gpu-ids moves only evaluation.")

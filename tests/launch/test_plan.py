@@ -18,6 +18,13 @@ def plan_for(cfg, ranks, **options):
     return make_plan(parsed(cfg), [RankPlan(cores=4)] * ranks, **options)
 
 
+@pytest.mark.parametrize(("cores", "num_procs"), [(4, 4), (8, 8), (9, 8), (64, 8)])
+def test_auto_starts_no_process_that_would_never_step(cores, num_procs):
+    plan = make_plan(parsed("from_demos/state"), [RankPlan(cores=cores)])
+    assert plan.totals.num_procs == num_procs
+    assert any("keeps only 8 simulator" in note for note in plan.notes) == (cores > num_procs)
+
+
 def test_five_gpus_multiply_what_the_five_gpu_config_says():
     totals = plan_for(load_config("ppo_dapg"), 5).totals
     assert (totals.num_procs, totals.n_steps, totals.batch_size) == (15, 40_000, 1280)
