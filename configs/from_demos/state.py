@@ -9,9 +9,9 @@ env_cfg = dict(
     reward_mode="sparse",
     reward_scale=10,
     ignore_dones=False,
-    # A stuck episode teaches little after this.
-    horizon=130,
+    # A stuck episode teaches little after this share of the task's time limit.
+    time_horizon_factor=0.65,
 )
-eval_cfg = dict(env_cfg=dict(horizon=None, reward_scale=1))
+eval_cfg = dict(env_cfg=dict(time_horizon_factor=1, reward_scale=1))
 
 agent_cfg = dict(clone_cfg=dict(steps=15_000, batch_size=256))

@@ -82,9 +82,13 @@ def _what_the_teacher_reads(teacher: Policy, spec: EnvSpec) -> dict[str, str]:
     for key, source in sources.items():
         if (wanted := teacher.inputs[key]) != spec.obs.get(source):
             offered = spec.obs[source].shape if source in spec.obs else "none"
+            remedy = (
+                "Set env_cfg.critic_state=True, and relative_poses as the teacher had it."
+                if list(sources) == [STATE]
+                else "Give env_cfg the observation keys of the teacher's, such as point_sampling."
+            )
             raise invalid(
                 "teacher",
-                f"reads {key} of shape {wanted.shape}, but this env's {source} is {offered}. Set "
-                "env_cfg.critic_state=True, and relative_poses as the teacher had it.",
+                f"reads {key} of shape {wanted.shape}, but this env's {source} is {offered}. {remedy}",
             )
     return sources

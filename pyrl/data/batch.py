@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrl.errors import InputError
-from pyrl.spaces import Array, EnvSpec
+from pyrl.spaces import CRITIC_STATE, Array, EnvSpec
 
 TensorObs = dict[str, Tensor]
 
@@ -32,6 +32,8 @@ class SampleSpec:
     obs_keys: tuple[str, ...] | None = None
     # Values are bootstrapped after endings too, so one whose next observation is unknown is left out.
     ignore_dones: bool = False
+    # False where the demonstrations train no critic, so that they need not hold the state that only it reads.
+    critic_state: bool = True
 
     def __post_init__(self) -> None:
         if not {"obs", "actions"} <= set(self.fields) <= set(TRANSITION_FIELDS):
@@ -58,7 +60,8 @@ class SampleSpec:
 
     def narrow(self, spec: EnvSpec) -> EnvSpec:
         """With only the entries that are read."""
-        return replace(spec, obs={k: v for k, v in spec.obs.items() if k in (self.obs_keys or spec.obs)})
+        keys = set(self.obs_keys or spec.obs) - (set() if self.critic_state else {CRITIC_STATE})
+        return replace(spec, obs={key: entry for key, entry in spec.obs.items() if key in keys})
 
 
 @dataclass(frozen=True)

@@ -233,8 +233,8 @@ def _from_files(
         # Retracing shortens episodes, so this is known before its long work.
         longest = max((episode.length for file in files for episode in file.episodes), default=0)
         sample_spec.require_episode_of(longest, [file.path for file in files])
-        return _retraced(files, section, setup, spec, fields, num_procs, dry_run)
-    raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, spec, fields)]
+        return _retraced(files, section, setup, spec, sample_spec, num_procs, dry_run)
+    raw = [file for file in files if setup and file.layout.is_raw and mismatches(file, wanted, fields)]
     raw_paths = {file.path for file in raw}
     steps = sum(file.steps for file in files if file.path not in raw_paths)
     for file in files:
@@ -301,14 +301,15 @@ def _retraced(
     section: BufferConfig,
     setup: WorkerSetup,
     spec: EnvSpec,
-    fields: tuple[str, ...],
+    sample_spec: "SampleSpec",
     num_procs: int,
     dry_run: bool,
 ) -> list[Path]:
     augmentation, limit, problems = section.augment, section.num_samples, Problems()
+    wanted, fields = sample_spec.narrow(spec), sample_spec.fields
     assert augmentation is not None
     # Retracing what `pyrl demos augment` made would follow its noise, and lose the recording's clean path.
-    done = [f for f in files if (f.origin or "").startswith(RETRACED) and not mismatches(f, spec, fields)]
+    done = [f for f in files if (f.origin or "").startswith(RETRACED) and not mismatches(f, wanted, fields)]
     paths = [file.path for file in done]
     for path in paths:
         logger.info("%s is retraced already, so it is used whole and as it is.", path)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -46,8 +47,23 @@ def prepare_data(job: Job, local_ranks: int, dry_run: bool) -> DataFiles:
         )
     if config.runner == "off_policy" and replay and (replay.buffer_filenames or replay.record):
         data.replay.extend(prepare(replay, SampleSpec(TRANSITION_FIELDS), "replay_cfg"))
+    _warn_of_short_episodes(job, data.demos)
     _estimate_memory(job, data.demos, local_ranks)
     return data
+
+
+def _warn_of_short_episodes(job: Job, paths: list[Path]) -> None:
+    """Retraced episodes waste no time, so RL earns no sparse reward in fewer steps than they take."""
+    demos, horizon = job.config.demos, job.spec.horizon
+    is_sparse = job.config.runner != "offline" and job.spec.identity.get("reward_mode") == "sparse"
+    if is_sparse and horizon and paths and demos and demos.augment:
+        length = median(episode.length for path in paths for episode in demos.scan(path).episodes)
+        if length > horizon:
+            logger.warning(
+                "Training episodes end after %d steps, but a typical retraced episode takes %d, so RL will "
+                "seldom be rewarded. Raise env_cfg.horizon or env_cfg.time_horizon_factor.",
+                *(horizon, length),
+            )
 
 
 def with_data(job: Job, data: DataFiles) -> Job:

@@ -19,6 +19,7 @@ from pyrl.errors import InputError
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.setup import WorkerSetup
 from tests.data.demo_samples import CLONING, TRANSITIONS, edit_sidecar
+from tests.runs import checkpoint, rows
 
 pytestmark = pytest.mark.maniskill2
 
@@ -272,6 +273,17 @@ def test_the_source_is_never_the_output(raw, capsys):
     assert "would replace the input" in capsys.readouterr().err
 
 
+def test_a_retraced_file_needs_no_state_for_the_critic_and_is_held_against_the_horizon(raw, tmp_path, capfd):
+    made, plain = tmp_path / "made.h5", ["env_cfg.critic_state=False", "env_cfg.relative_poses=False"]
+    flags = ["--num", "1", "--num-procs", "1", "--config", "from_demos/pointcloud", "--cfg-options", *plain]
+    assert main(["demos", "augment", str(raw), str(made), "--copies", "1", *flags]) == 0
+    changes = {f"{DEMOS}.buffer_filenames": str(made), "env_cfg.horizon": 20}
+    pyrl.run("from_demos/pointcloud", cfg_options=changes, dry_run=True)
+    said = "".join(capfd.readouterr())
+    assert "is retraced already" in said
+    assert f"end after 13 steps, but a typical retraced episode takes {scan(made).steps}," in said
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "own_file"), [("pointcloud", True), ("state", False)])
 def test_a_config_retraces_once_then_clones_and_runs_rl(name, own_file, raw, tmp_path, monkeypatch):
@@ -282,11 +294,14 @@ def test_a_config_retraces_once_then_clones_and_runs_rl(name, own_file, raw, tmp
         f"{DEMOS}.augment.tries": 5,
         "agent_cfg": dict(batch_size=20, clone_cfg=dict(steps=20)),
         "train_cfg": dict(total_steps=40, warm_steps=20, n_steps=20, n_updates=2),
+        "train_cfg.curriculum_cfg": dict(max_demos=2, spare_steps=0, hand_over_by=1.0),
         "rollout_cfg.num_procs": 1,
         "eval_cfg": dict(num=1, save_video=False, env_cfg=dict(horizon=5)),
     }
     config = f"from_demos/{name}"
     result = pyrl.run(config, cfg_options=options, work_dir=tmp_path / "run")
+    assert rows(result.work_dir)[-1]["curriculum/episodes"] > 0
+    assert len(checkpoint(result.work_dir)["hooks"]["ReverseCurriculum"]["frontiers"]) == 2
     (made,) = (tmp_path / "cache").glob("*retraced*.h5")
     assert len(scan(made).episodes) == 6
     assert "in 6 episodes" in next(result.work_dir.glob("*.log")).read_text()

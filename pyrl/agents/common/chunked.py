@@ -108,6 +108,7 @@ class ChunkedImitation(Algorithm):
             action_steps=cfg.action_steps,
             past_actions=cfg.past_actions,
             obs_keys=cfg.obs_keys and tuple(cfg.obs_keys),
+            critic_state=False,
         )
 
     def __init__(self, cfg: Any, context: Context) -> None:

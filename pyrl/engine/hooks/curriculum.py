@@ -41,6 +41,8 @@ class CurriculumConfig(Section):
     hand_over_at: Fraction = 1.0
     hand_over_buffer: bool = False
     forward_seeds: Annotated[int, Field(ge=0, le=10**6)] = 0
+    # Each demonstration's frontier needs episodes of its own, which is too many for a retraced set.
+    max_demos: PositiveCount | None = None
 
 
 class SeedScores:
@@ -75,6 +77,8 @@ class ReverseCurriculum(Hook):
 
     def __init__(self, settings: CurriculumConfig, demos: Sequence[StartStates], seed: int = 0) -> None:
         self._settings = settings
+        count = min(len(demos), settings.max_demos or len(demos))
+        demos = [demos[index * len(demos) // count] for index in range(count)]
         steppable = [demo._replace(states=demo.states[:-1]) for demo in starmap(StartStates, demos)]
         self.starts = DemoStarts(
             steppable,
