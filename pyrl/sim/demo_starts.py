@@ -13,7 +13,7 @@ import numpy as np
 from pyrl.sim.env import Env
 from pyrl.sim.make import make_env
 from pyrl.sim.settings import as_json
-from pyrl.spaces import Array
+from pyrl.spaces import Array, Obs
 
 # The frontier of a demonstration that the policy now completes from its first state.
 SOLVED = -1
@@ -43,6 +43,14 @@ class DemoStart(NamedTuple):
     step_limit: float
     options: dict[str, Any]
     arguments: Mapping[str, Any] | None = None
+    first_state: Array | None = None
+
+    def enter(self, env: Env, exact: bool) -> Obs:
+        obs = env.reset(self.seed, exact=exact, options=dict(self.options) or None)
+        if self.first_state is not None and env.settings.remembered_points:
+            # The first view must be the demonstration's: by now, the hand may hide the target.
+            env.set_state(self.first_state)
+        return obs if self.state is None else env.set_state(self.state)
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,7 @@ class DemoStarts:
         demo_seed, states, options, arguments = self.demos[demo]
         step = min(int(max(self.frontiers[demo], 0) + random.geometric(_CHANCE_AT_FRONTIER)), len(states)) - 1
         step_limit = math.ceil((len(states) - step) * self.time_factor) + self.spare_steps
-        return DemoStart(demo, step, demo_seed, states[step], step_limit, options, arguments)
+        return DemoStart(demo, step, demo_seed, states[step], step_limit, options, arguments, states[0])
 
 
 class StartEnvs:

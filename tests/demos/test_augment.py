@@ -16,6 +16,7 @@ from pyrl.demos import augment, parts
 from pyrl.demos.prepare import prepare_demos, read_start_states
 from pyrl.demos.record import plan_episode
 from pyrl.errors import InputError
+from pyrl.sim.demo_starts import DemoStart
 from pyrl.sim.make import make_env
 from pyrl.sim.vec.setup import WorkerSetup
 from tests.data.demo_samples import CLONING, TRANSITIONS, edit_sidecar
@@ -127,6 +128,13 @@ def test_retraced_episodes_vary_their_looks_and_remember_the_start_that_was_rest
     env.set_state(plan.states[0])
     start = (env.native.agent.robot.pose.inv() * env.native.obj.pose).p
     assert is_cube.sum() > 3 and np.linalg.norm(last["xyz"][is_cube] - start, axis=1).max() < 0.036
+
+    # A curriculum's start, with the cube already carried away, remembers it there too.
+    late = DemoStart(0, len(plan.actions), 7, plan.states[-1], 5, {}, None, plan.states[0]).enter(env, False)
+    red, green, blue = late["rgb"].astype(int).T
+    is_cube = (green > 2 * np.maximum(red, blue) + 30) & late["seg"][:, 0]
+    assert np.linalg.norm((env.native.agent.robot.pose.inv() * env.native.obj.pose).p - start) > 0.1
+    assert is_cube.sum() > 3 and np.linalg.norm(late["xyz"][is_cube] - start, axis=1).max() < 0.036
 
 
 def test_a_grip_that_lasts_one_step_is_no_stretch_and_one_at_the_start_is_waited_for():

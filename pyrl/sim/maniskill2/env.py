@@ -35,6 +35,7 @@ _DEEPEST_PEG_HEAD = 0.075
 
 class ManiSkill2Env(Env):
     _first_view: observations.FirstView | None
+    _is_start_set: bool
 
     def __init__(self, settings: EnvSettings) -> None:
         # Merely finding a soft-body task imports torch and Warp.
@@ -86,7 +87,9 @@ class ManiSkill2Env(Env):
         if self._elapsed_steps == 0:
             # A controller that keeps a target starts from where the arm is now.
             self.native.agent.controller.reset()
-            self._first_view = None
+            # The first state that is set is the episode's start, and any other lies later in it.
+            if not self._is_start_set:
+                self._first_view, self._is_start_set = None, True
         return self._observe(self.native.get_obs())
 
     @property
@@ -142,7 +145,7 @@ class ManiSkill2Env(Env):
     def _start_observing(self, seed: int) -> None:
         self._camera = self._cameras_of(self.settings.camera_points)
         self._rng = np.random.default_rng(seed)
-        self._first_view = None
+        self._first_view, self._is_start_set = None, False
 
     def _cameras_of(self, n_points: int) -> cameras.VulkanCameras | cameras.EmbreeCameras:
         kind = cameras.VulkanCameras if self._uses_vulkan else cameras.EmbreeCameras

@@ -138,11 +138,7 @@ class Stepper:
             # Earlier episodes are to leave no trace in that one either.
             envs.own.reset(seed, exact=True)
         env.camera_seconds, self._envs[index] = self._envs[index].camera_seconds, env
-        if start:
-            obs = env.reset(start.seed, exact=exact, options=dict(start.options) or None)
-            obs = obs if start.state is None else env.set_state(start.state)
-        else:
-            obs = env.reset(seed, exact=exact)
+        obs = start.enter(env, exact) if start else env.reset(seed, exact=exact)
         require_finite(obs)
         _write(self.buffers.obs, index, obs)
         self._episodes[index] = RunningEpisode(self._info_keys, start)
