@@ -2,7 +2,7 @@
 # point-cloud student. To use a trained teacher, give its checkpoint as agent_cfg.teacher.
 _base_ = ["../_base_/pickcube_pointcloud.py", "../_base_/evaluation.py"]
 
-teacher_cfg = dict(_base_="../from_demos/state_ppo.py")
+teacher_cfg = dict(_base_="../from_demos/state.py")
 
 scale_cfg = dict(sizes="total", schedule="total")
 

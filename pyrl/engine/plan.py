@@ -183,13 +183,13 @@ def _notes(config: "RunConfig", ranks: Sequence[RankPlan], totals: Totals) -> li
             f"rollout_cfg.num_procs='auto' stops at {max_procs} processes on {ranks[0].cores} cores, since "
             "each renders with Vulkan. Add GPUs, or raise rollout_cfg.max_procs_per_gpu."
         )
-    first, envs_per_proc = ranks[0], config.rollout.envs_per_proc if config.rollout else 0
-    if first.num_procs and first.n_steps <= envs_per_proc * (max(first.num_procs, first.cores) - 1):
-        notes.append(
-            f"A rank collects {first.n_steps} steps at a time, which keeps only "
-            f"{math.ceil(first.n_steps / envs_per_proc)} simulator process(es) busy. To use more, lower "
-            "rollout_cfg.envs_per_proc, or raise train_cfg.n_steps, and n_updates with it."
-        )
+    if (first := ranks[0]).num_procs and (rollout := config.rollout):
+        busy = math.ceil(first.n_steps / rollout.envs_per_proc)
+        if busy < (first.cores if rollout.num_procs == "auto" else first.num_procs):
+            notes.append(
+                f"A rank collects {first.n_steps} steps at a time, which keeps only {busy} simulator "
+                "process(es) busy. To use more, lower rollout_cfg.envs_per_proc, or raise train_cfg.n_steps."
+            )
     if any(rank.num_envs and rank.sim_gpus not in ((), (rank.gpu,)) for rank in ranks):
         notes.append("A batched env lives on its rank's own device, so --sim-gpu-ids moves only evaluation.")
     if totals.n_steps > totals.total_steps:
