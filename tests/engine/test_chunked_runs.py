@@ -102,6 +102,7 @@ def test_a_residual_run_scores_its_clone_first_leaves_it_frozen_and_resumes_exac
     config, whole = residual(demos), tmp_path / "whole"
     pyrl.run(config | {"eval_cfg": EVALUATION | dict(num_procs=2, save_traj=True)}, work_dir=whole, seed=0)
     assert rows(whole)[0]["test/success_rate"] == 1
+    assert "lowered the success rate" not in next(whole.glob("*.log")).read_text()
     assert_the_loaded_policy_repeats(config, whole, "eval_80")
     first, last = (checkpoint(whole, label)["agent"]["policy"] for label in (0, "final"))
     moved = {name.partition(".")[0] for name in first if not torch.equal(first[name], last[name])}
@@ -123,6 +124,16 @@ def test_a_residual_run_scores_its_clone_first_leaves_it_frozen_and_resumes_exac
         policy = pyrl.load_policy(tmp_path / name / "models/model_final.ckpt")
         clone.reset()
         assert policy.reach.tolist() == [0.5, 0.5] and (policy.base.act(obs) == clone.act(obs)).all()
+
+
+def test_a_run_that_ruins_its_clone_says_so_and_names_the_checkpoint_to_use(demos, tmp_path):
+    reckless = {"agent_cfg.residual_scale": 2, "agent_cfg.actor_cfg.optim_cfg.lr": 1.0}
+    config = residual(demos, SAC | reckless | {"eval_cfg": EVALUATION | dict(num=30, num_procs=1)})
+    result = pyrl.run(config, work_dir=tmp_path, seed=0)
+    log = next(tmp_path.glob("*.log")).read_text()
+    before, after = rows(tmp_path)[0]["test/success_rate"], result.evaluation["success_rate"]
+    assert f"lowered the success rate from {before:.2f} to {after:.2f}, so use" in log
+    assert checkpoint(tmp_path, "best")["agent"]["policy"]["is_trained"] == 0
 
 
 def test_a_base_that_is_still_being_cloned_starts_no_other_agent(demos):
