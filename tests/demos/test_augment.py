@@ -301,7 +301,9 @@ def test_a_config_retraces_once_then_clones_and_runs_rl(name, own_file, raw, tmp
         **({} if own_file else {f"{DEMOS}.record.num": 2}),
         f"{DEMOS}.augment.tries": 5,
         "agent_cfg": dict(batch_size=20, clone_cfg=dict(steps=20)),
-        "train_cfg": dict(total_steps=40, warm_steps=20, n_steps=20, n_updates=2),
+        "train_cfg": dict(
+            total_steps=40, n_steps=20, **(dict(warm_steps=20, n_updates=2) if own_file else {})
+        ),
         "train_cfg.curriculum_cfg": dict(max_demos=2, spare_steps=0, hand_over_by=1.0),
         "rollout_cfg.num_procs": 1,
         "eval_cfg": dict(num=1, save_video=False, env_cfg=dict(horizon=5)),

@@ -20,7 +20,7 @@ def plan_for(cfg, ranks, **options):
 
 @pytest.mark.parametrize(("cores", "num_procs"), [(4, 4), (8, 8), (9, 8), (64, 8)])
 def test_auto_starts_no_process_that_would_never_step(cores, num_procs):
-    plan = make_plan(parsed("from_demos/state"), [RankPlan(cores=cores)])
+    plan = make_plan(parsed("from_demos/pointcloud"), [RankPlan(cores=cores)])
     assert plan.totals.num_procs == num_procs
     assert any("keeps only 8 simulator" in note for note in plan.notes) == (cores > num_procs)
 
