@@ -130,9 +130,9 @@ def test_rfcl_hands_its_buffer_over_and_resumes_with_both(tmp_path, monkeypatch)
 
 
 def test_a_start_is_reset_with_its_demonstrations_seed_and_options():
-    env = mock.Mock(spec_set=["spec", "reset", "set_state", "camera_seconds"], camera_seconds=0.0)
+    env = mock.Mock(spec_set=["spec", "settings", "reset", "set_state", "camera_seconds"], camera_seconds=0.0)
     with closing(make_env(dict(env_name="Pendulum-v1"))) as real:
-        env.spec, env.set_state.return_value = real.spec, real.reset(0)
+        env.spec, env.settings, env.set_state.return_value = real.spec, real.settings, real.reset(0)
     descriptor = memory_file("slots")
     with new_curriculum() as curriculum:
         Stepper([env], range(1), 1, descriptor, {}, curriculum.starts).reset([0], seed=0)

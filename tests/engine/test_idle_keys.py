@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -115,7 +116,7 @@ def test_no_shipped_maniskill_config_has_an_idle_key(log_of):
         cfg = load_config(path)
         # test_shipped.py checks those that need a teacher.
         if (mode := (cfg.get("env_cfg") or {}).get("obs_mode")) and "teacher_cfg" not in cfg:
-            spec = panda_spec(cfg["env_cfg"])
+            spec = replace(panda_spec(cfg["env_cfg"]), horizon=200)
             spec.identity["obs_mode"] = mode
             if mode != "state":
                 spec.identity["camera_backend"] = "embree"

@@ -55,7 +55,8 @@ def test_shares_add_up_and_a_run_ends_exactly(ranks, n_steps, batch_size, total_
     for key, total in (
         ("n_steps", n_steps * factor),
         ("batch_size", batch_size * factor),
-        ("num_procs", 4 * ranks),
+        # One for each of the 4 cores, as long as each process, with its 2 envs, gets a step.
+        ("num_procs", sum(min(4, (rank.n_steps + 1) // 2) for rank in plan.ranks)),
     ):
         shares = [getattr(rank, key) for rank in plan.ranks]
         assert sum(shares) == getattr(plan.totals, key) == total and max(shares) - min(shares) <= 1
