@@ -1,17 +1,8 @@
 # Clones action chunks, freezes that policy, and has SAC learn a small correction to each of its actions.
-scale_cfg = dict(sizes="total", schedule="total")
+_base_ = "./residual.py"
 
 agent_cfg = dict(
     type="ResidualSAC",
-    base_cfg=dict(type="ChunkedBC", action_steps=4, execute_steps=2),
-    clone_cfg=dict(lr=2e-3, weight_decay=0.01),
-    demo_replay_cfg=dict(
-        type="ReplayMemory",
-        # Planned on first use. Set buffer_filenames to your own raw file instead.
-        record=dict(num=10, expert="planner"),
-        # The tries are shared among the demonstrations, and each gets at least one.
-        augment=dict(tries=500),
-    ),
     # In the end-effector controllers, the correction is then at most 10 mm, with noise of about 3 mm.
     residual_scale=0.1,
     explore_ramp=0.0,
@@ -61,5 +52,4 @@ train_cfg = dict(
     n_checkpoint=20_000,
     save_replay=True,
 )
-rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=4, reset_each_iteration=False)
 replay_cfg = dict(type="ReplayMemory", capacity=200_000)
