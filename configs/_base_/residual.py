@@ -13,4 +13,5 @@ agent_cfg = dict(
     ),
 )
 
+train_cfg = dict(exact_resume=True, n_checkpoint=20_000)
 rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=4, reset_each_iteration=False)

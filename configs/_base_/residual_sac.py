@@ -49,7 +49,6 @@ train_cfg = dict(
     n_steps=32,
     n_updates=24,
     n_log=512,
-    n_checkpoint=20_000,
     save_replay=True,
 )
 replay_cfg = dict(type="ReplayMemory", capacity=200_000)

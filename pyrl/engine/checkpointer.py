@@ -35,6 +35,7 @@ class Checkpointer:
         self._latest: Checkpoint | None = None
         self._is_saved, self._is_current, self._next_copy_at = True, False, -math.inf
         self._rescuing = threading.Lock()
+        self._saved_step = job.start.progress.step
 
     def snapshot(self, progress: RunProgress, is_needed: bool = False) -> None:
         """For whenever something has been learned. With `is_needed`, even a large model is copied."""
@@ -69,7 +70,8 @@ class Checkpointer:
         path = self._folder.claim(self._folder.checkpoint(label))
         write_bytes(path, encode_checkpoint(self._latest))
         # The best one is taken before its iteration is logged, and a later one may replace it.
-        self._is_saved = self._is_saved or label != "best"
+        if label != "best":
+            self._is_saved, self._saved_step = True, self._latest.progress.step
         if keep := self._job.config.train.keep_checkpoints:
             self._folder.prune_checkpoints(keep)
         if tells_hooks:
@@ -78,8 +80,16 @@ class Checkpointer:
     def rescue(self) -> None:
         """For a run that is ending early, from any thread. No hook runs, since one may be the cause."""
         with self._rescuing:
-            if self._latest is not None and not self._is_saved:
-                step = self._latest.progress.step
+            if self._latest is None or self._is_saved:
+                return
+            step = self._latest.progress.step
+            if self._job.config.resumes_at_checkpoints and step != self._saved_step:
+                self._is_saved = True
+                logger.warning(
+                    "--auto-resume continues from step %s, the last checkpoint (train_cfg.exact_resume).",
+                    f"{self._saved_step:,}",
+                )
+            else:
                 self.save(step, tells_hooks=False)
                 logger.warning("Saved %s. --auto-resume continues from it.", self._folder.checkpoint(step))
 

@@ -69,6 +69,8 @@ class TrainConfig(Section):
     n_checkpoint: CountOrAll | None = None
     keep_checkpoints: PositiveCount | None = None
     save_replay: bool = False
+    # Episodes begin anew at each checkpoint, and a stopped run continues from the last one.
+    exact_resume: bool = False
     # Seconds without progress on any rank, after which the run is stopped as stuck.
     stall_timeout: Positive | None = 300.0
     ep_stats_cfg: EpisodeStatsConfig | None = None
@@ -130,6 +132,11 @@ class RunConfig:
         return self.algorithm.runner
 
     @property
+    def resumes_at_checkpoints(self) -> bool:
+        """An offline run resumes exactly from any step."""
+        return self.train.exact_resume and self.runner != "offline"
+
+    @property
     def is_batched(self) -> bool:
         return self.setup is not None and self.setup.settings.is_batched
 
@@ -184,6 +191,15 @@ def check_for_training(config: RunConfig) -> None:
         problems.add(f"train_cfg.n_steps is 0, but {agent}, collects its own data. Raise it.")
     if runner == "off_policy" and (replay is None or replay.capacity < 1):
         problems.add(f"replay_cfg.capacity must be a positive number for {agent}. Set it.")
+    if config.resumes_at_checkpoints and (train.n_checkpoint or 0) < 1:
+        problems.add(
+            "train_cfg.exact_resume continues a stopped run from its last checkpoint, but "
+            "train_cfg.n_checkpoint asks for none. Set it to the steps that you can afford to repeat."
+        )
+    if train.exact_resume and runner == "off_policy" and not train.save_replay:
+        problems.add(
+            f"train_cfg.exact_resume needs train_cfg.save_replay for {agent}. Set both to True, or to False."
+        )
     if runner == "off_policy" and replay and not replay.sampling.is_uniform:
         problems.add(
             "replay_cfg.sampling_cfg is not supported with no_random=True or with_replacement=False: "

@@ -72,6 +72,10 @@ class Runner(ABC):
     def save_buffers(self, step: int) -> None:  # noqa: B027
         """Write what is too large for a checkpoint."""
 
+    def drop_episodes(self) -> None:
+        """The next iteration begins new ones, as it does after a resume."""
+        self._has_episodes = False
+
     def _open(self, cleanup: ExitStack, starts: DemoStarts | None) -> None:  # noqa: B027
         """Start the simulators and fill the buffers."""
 
@@ -202,7 +206,7 @@ class OffPolicyRunner(_OnlineRunner):
         self._replay_path = job.folder.replay(group.rank, group.size)
         self._bounds = torch.tensor([job.spec.action_low, job.spec.action_high], device=device)
         why_not = next(filter(None, group.gather(self._restore_replay())), None)
-        is_restored = job.start.continues and why_not is None
+        is_restored = job.start.continues and job.start.progress.step > 0 and why_not is None
         if not is_restored:
             self._replay.clear()
             self._frozen = self._handed_over_at = None
@@ -247,7 +251,8 @@ class OffPolicyRunner(_OnlineRunner):
     def _restore_replay(self) -> str | None:
         """In a run that continues, load the saved buffer, or say why that cannot be done."""
         job, path = self._job, self._replay_path
-        if not job.start.continues:
+        # A run that stopped while it was cloning has collected nothing.
+        if not job.start.continues or not job.start.progress.step:
             return None
         if why_not := why_no_saved_replay(job) or (None if path.exists() else f"{path} is missing."):
             return why_not

@@ -131,8 +131,15 @@ class Trainer:
                 and reaches_multiple(before, step, -(-totals.total_steps // TIMES_A_RUN))
             )
         )
+        is_exact = self._job.config.resumes_at_checkpoints
+        # An evaluation may write model_best, which a run can continue from too.
+        saves = saves or (is_exact and evaluates)
         with self._timer.phase("checkpoint"):
             self.checkpointer.snapshot(progress, is_needed=saves or evaluates)
+            if is_exact and saves:
+                self.runner.drop_episodes()
+                self.runner.save_buffers(step)
+                self.checkpointer.save(step, tells_hooks=False)
         if evaluates:
             row |= self._evaluate()
         measured = self._timer.measure(step - before)
@@ -157,7 +164,8 @@ class Trainer:
             else:
                 self.checkpointer.note(progress)
             if saves:
-                self.runner.save_buffers(step)
+                if not is_exact:
+                    self.runner.save_buffers(step)
                 self.checkpointer.save(step)
 
     def _evaluate(self) -> Row:

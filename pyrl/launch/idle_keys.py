@@ -50,6 +50,7 @@ def _schedule(config: RunConfig) -> None:
     if runner == "offline":
         because = "an offline agent collects no steps"
         idle(*["train_cfg.n_steps"] * bool(train.n_steps), "train_cfg.ep_stats_cfg", because=because)
+        idle("train_cfg.exact_resume", because="an offline run always resumes exactly")
         idle("rollout_cfg", because=f"{because}; only its limits apply, to evaluation")
         if train.n_log:
             idle("train_cfg.n_updates", because="n_log sets the length of an offline iteration")

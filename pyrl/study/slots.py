@@ -116,11 +116,12 @@ def check(config: Cfg, options: RunOptions) -> Checked:
         parsed, rank = job.config, job.plan.ranks[0]
         data = session.agree(lambda: prepare_data(job, len(session.placements), dry_run=True))
         envs = rank.num_envs or rank.num_procs * (parsed.rollout.envs_per_proc if parsed.rollout else 0)
-        is_exact = parsed.runner == "offline" or (
+        resets = (
             parsed.runner == "on_policy"
             and parsed.rollout is not None
             and parsed.rollout.resets_each_iteration(rank.n_steps / envs, job.spec.horizon)
         )
+        is_exact = parsed.runner == "offline" or resets or parsed.resumes_at_checkpoints
         fills_replay = parsed.replay is not None and bool(
             parsed.replay.record or parsed.replay.buffer_filenames
         )

@@ -1,0 +1,92 @@
+"""With train_cfg.exact_resume, a run whose episodes span its iterations ends the same wherever it stops."""
+
+from functools import partial
+
+import pytest
+
+import pyrl
+from tests.engine.test_chunked_runs import SAC, residual
+from tests.runs import EVALUATION, assert_same_agent, rows
+from tests.toys import write_reach_demos
+
+EXACT = {"train_cfg.total_steps": 112, "train_cfg.n_checkpoint": 42, "train_cfg.exact_resume": True}
+CHANGES = {
+    "PPO": {"train_cfg.n_steps": 14, "agent_cfg.batch_size": 7, "rollout_cfg.reset_each_iteration": False},
+    # The buffer has wrapped around by the second checkpoint.
+    "SAC": SAC | {"train_cfg.n_log": 14, "replay_cfg.capacity": 50},
+}
+
+
+@pytest.fixture
+def demos(tmp_path):
+    return dict(type="ReplayMemory", buffer_filenames=write_reach_demos(tmp_path / "demos.h5"))
+
+
+class Stop(pyrl.Hook):
+    """Ends the run between two checkpoints, during an evaluation, and just after a checkpoint, once each."""
+
+    left = set()
+
+    def after_iteration(self, step, metrics):
+        self._stop("iteration", step)
+
+    def after_evaluation(self, step, summary, folder):
+        self._stop("evaluation", step)
+
+    def after_checkpoint(self, step, path):
+        self._stop("checkpoint", step)
+
+    def _stop(self, *place):
+        if place in self.left:
+            self.left.remove(place)
+            raise OSError("stopped")
+
+
+def untimed(run):
+    return [
+        {key: value for key, value in row.items() if key.startswith(("env/", "train/"))} for row in rows(run)
+    ]
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_run_that_stops_anywhere_ends_as_one_left_alone(name, demos, tmp_path, capfd):
+    changes = {"agent_cfg.clone_cfg.steps": 2, "train_cfg.n_eval": 70, "eval_cfg": EVALUATION | dict(num=1)}
+    config = residual(demos, CHANGES[name] | EXACT | changes)
+    pyrl.run(config, work_dir=tmp_path / "whole", seed=0)
+    Stop.left = {("iteration", 56), ("evaluation", 70), ("checkpoint", 84)}
+    for _ in range(3):
+        with pytest.raises(pyrl.RunError, match="stopped"):
+            pyrl.run(config, work_dir=tmp_path / "parts", seed=0, auto_resume=True, hooks=[Stop()])
+    pyrl.run(config, work_dir=tmp_path / "parts", auto_resume=True)
+    said = capfd.readouterr().err
+    assert "continues from step 42, the last checkpoint" in said and "replay buffer is that of" not in said
+    assert_same_agent(tmp_path / "whole", tmp_path / "parts")
+    assert untimed(tmp_path / "whole") == untimed(tmp_path / "parts")
+
+
+@pytest.mark.parametrize(("key", "value"), [("n_checkpoint", None), ("save_replay", False)])
+def test_it_is_refused_without_what_it_continues_from(key, value, demos):
+    changes = EXACT | {f"train_cfg.{key}": value}
+    with pytest.raises(pyrl.InputError, match=f"exact_resume .*train_cfg.{key}"):
+        pyrl.run(residual(demos, SAC | changes), dry_run=True)
+
+
+@pytest.mark.slow
+@pytest.mark.maniskill2
+def test_the_cloud_recipe_resumes_exactly(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    changes = {
+        "agent_cfg.demo_replay_cfg": dict(record=dict(num=1, expert="scripted"), augment=None),
+        "agent_cfg.clone_cfg.steps": 2,
+        "train_cfg": dict(total_steps=128, warm_steps=32, n_updates=2, n_log=32, n_checkpoint=64),
+        "rollout_cfg": dict(num_procs=1, envs_per_proc=1),
+        "eval_cfg": None,
+        "log_cfg.tensorboard": False,
+    }
+    run = partial(pyrl.run, "from_demos/pointcloud", cfg_options=changes, seed=0, auto_resume=True)
+    run(work_dir="whole")
+    Stop.left = {("iteration", 96)}
+    with pytest.raises(pyrl.RunError, match="stopped"):
+        run(work_dir="parts", hooks=[Stop()])
+    run(work_dir="parts")
+    assert_same_agent("whole", "parts")
