@@ -3,8 +3,9 @@ _base_ = "./residual.py"
 
 agent_cfg = dict(
     type="ResidualSAC",
-    # In the end-effector controllers, the correction is then at most 10 mm, with noise of about 3 mm.
-    residual_scale=0.1,
+    # In the end-effector controllers, the correction is then at most 5 mm, with noise of about 1.5 mm.
+    # Twice that leaves a task of tight clearance with no success to learn from.
+    residual_scale=0.05,
     explore_ramp=0.0,
     gamma=0.97,
     ignore_dones=False,
@@ -45,10 +46,12 @@ agent_cfg = dict(
 
 train_cfg = dict(
     total_steps=20_000,
-    warm_steps=4000,
+    warm_steps=2500,
     n_steps=32,
     n_updates=24,
     n_log=512,
     save_replay=True,
+    # Episodes that start late in a demonstration succeed even where the clone rarely does.
+    curriculum_cfg=dict(max_demos=100, success_rate=0.3, min_episodes=2, spare_steps=15, hand_over_by=0.25),
 )
 replay_cfg = dict(type="ReplayMemory", capacity=200_000)
