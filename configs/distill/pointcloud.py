@@ -46,6 +46,15 @@ agent_cfg = dict(
     ),
 )
 
-train_cfg = dict(total_steps=24_000, warm_steps=500, n_steps=64, n_updates=24, n_log=2000)
+train_cfg = dict(
+    total_steps=24_000,
+    warm_steps=500,
+    n_steps=64,
+    n_updates=24,
+    n_log=2000,
+    n_checkpoint=12_000,
+    save_replay=True,
+    exact_resume=True,
+)
 rollout_cfg = dict(type="Rollout", num_procs="auto", envs_per_proc=8)
 replay_cfg = dict(type="ReplayMemory", capacity=500_000)

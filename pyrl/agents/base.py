@@ -81,6 +81,8 @@ class Algorithm:
     needs_checkpoint = False
     # Whether `train_cfg.warm_steps` are taken by `explore`, whatever the config says.
     warms_up_with_policy = False
+    # False where its checkpoint leaves out something that it learns from, which refuses `exact_resume`.
+    can_resume_exactly: ClassVar[bool] = True
 
     @classmethod
     def build_policy(cls, cfg: Any, spec: EnvSpec) -> Policy:

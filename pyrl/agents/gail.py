@@ -50,6 +50,8 @@ class GAIL(SAC):
             return True
 
     prefix = "gail"
+    # The recent transitions are not saved.
+    can_resume_exactly = False
 
     def __init__(self, cfg: Config, context: Context) -> None:
         super().__init__(cfg, context)

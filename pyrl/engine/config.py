@@ -196,6 +196,8 @@ def check_for_training(config: RunConfig) -> None:
             "train_cfg.exact_resume continues a stopped run from its last checkpoint, but "
             "train_cfg.n_checkpoint asks for none. Set it to the steps that you can afford to repeat."
         )
+    if train.exact_resume and not config.algorithm.can_resume_exactly:
+        problems.add(f"train_cfg.exact_resume is not supported by {config.algorithm.__name__}. Remove it.")
     if train.exact_resume and runner == "off_policy" and not train.save_replay:
         problems.add(
             f"train_cfg.exact_resume needs train_cfg.save_replay for {agent}. Set both to True, or to False."
@@ -215,7 +217,10 @@ def check_for_training(config: RunConfig) -> None:
         if runner != "offline" and buffer and buffer.held_out:
             problems.add(f"{key}.held_out is for offline agents, but the agent is {agent}. Remove it.")
     if train.curriculum_cfg and (runner == "offline" or config.demos is None):
-        problems.add(f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {DEMO_KEY}.")
+        problems.add(
+            f"train_cfg.curriculum_cfg needs an agent that collects its own data, and {DEMO_KEY}. "
+            "Give both, or set train_cfg.curriculum_cfg=None."
+        )
     only_replays = getattr(config.agent, "demo_share", 0) and not getattr(
         config.agent, "imitates_demos", True
     )
@@ -227,11 +232,11 @@ def check_for_training(config: RunConfig) -> None:
     if train.curriculum_cfg and config.setup and config.setup.settings.extra_wrappers:
         problems.add(
             "train_cfg.curriculum_cfg restores simulator states, which cannot be done beneath "
-            "env_cfg.extra_wrappers. Remove one of the two."
+            "env_cfg.extra_wrappers. Set one of the two to None."
         )
     if train.curriculum_cfg and config.setup and config.setup.settings.tasks[1:]:
         problems.add(
-            "train_cfg.curriculum_cfg serves one task, but env_cfg.env_name lists several. Remove it."
+            "train_cfg.curriculum_cfg serves one task, but env_cfg.env_name lists several. Set it to None."
         )
     for section, key in _NOT_BATCHED if config.is_batched and runner != "offline" else ():
         if _optional(config.written, section).get(key) not in (None, []):

@@ -3,9 +3,10 @@
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,8 +73,10 @@ class Runner(ABC):
     def save_buffers(self, step: int) -> None:  # noqa: B027
         """Write what is too large for a checkpoint."""
 
-    def drop_episodes(self) -> None:
-        """The next iteration begins new ones, as it does after a resume."""
+    @contextmanager
+    def checkpointing_exactly(self, step: int) -> Iterator[None]:
+        """Surrounds the writing of a checkpoint. New episodes follow, as they do after a resume."""
+        yield
         self._has_episodes = False
 
     def _open(self, cleanup: ExitStack, starts: DemoStarts | None) -> None:  # noqa: B027
@@ -187,12 +190,37 @@ class OffPolicyRunner(_OnlineRunner):
 
     def save_buffers(self, step: int) -> None:
         if self._train.save_replay:
-            state = {**self._replay.state_dict(), "step": step}
-            if self._frozen is not None:
-                state |= {"frozen": self._frozen.state_dict(), "handed_over_at": self._handed_over_at}
-            with atomic_path(self._replay_path) as partial, partial.open("wb") as file:
-                self._job.folder.claim(self._replay_path)
-                torch.save(state, file)
+            self._write_replay(self._replay_path, step)
+
+    @contextmanager
+    def checkpointing_exactly(self, step: int) -> Iterator[None]:
+        """Wherever the run dies in here, every rank has the buffer that belongs to the newest checkpoint."""
+        self._write_replay(self._next_replay_path(step), step)
+        self._group.gather(None)
+        with super().checkpointing_exactly(step):
+            yield
+        self._group.gather(None)
+        self._adopt_next_replay(step)
+
+    def _write_replay(self, path: Path, step: int) -> None:
+        state = {**self._replay.state_dict(), "step": step}
+        if self._frozen is not None:
+            state |= {"frozen": self._frozen.state_dict(), "handed_over_at": self._handed_over_at}
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            self._job.folder.claim(path)
+            torch.save(state, file)
+
+    def _next_replay_path(self, step: int | str) -> Path:
+        return self._replay_path.with_suffix(f".{step}.next")
+
+    def _adopt_next_replay(self, step: int) -> None:
+        """One of another step never got its checkpoint."""
+        folder = self._job.folder
+        for path in folder.own_files(*folder.models.glob(self._next_replay_path("*").name)):
+            if path == self._next_replay_path(step):
+                folder.move(path, self._replay_path)
+            else:
+                folder.remove([path])
 
     def _open(self, cleanup: ExitStack, starts: DemoStarts | None) -> None:
         super()._open(cleanup, starts)
@@ -254,6 +282,7 @@ class OffPolicyRunner(_OnlineRunner):
         # A run that stopped while it was cloning has collected nothing.
         if not job.start.continues or not job.start.progress.step:
             return None
+        self._adopt_next_replay(job.start.progress.step)
         if why_not := why_no_saved_replay(job) or (None if path.exists() else f"{path} is missing."):
             return why_not
         try:

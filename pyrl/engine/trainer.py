@@ -83,6 +83,11 @@ class Trainer:
         progress = self._progress
         self.checkpointer.retire_final()
         self._pretrain()
+        is_new = not self._job.start.continues and progress.unreported is None
+        if is_new and self._job.config.resumes_at_checkpoints:
+            # Otherwise an early stop would leave nothing to continue from, not even the seed.
+            self.checkpointer.snapshot(progress, is_needed=True)
+            self._save_if_exact()
         while progress.unreported is not None or not progress.has_ended(self._total_steps):
             if progress.unreported is None:
                 seed = self._seed_streams("iteration", progress.step)
@@ -133,13 +138,11 @@ class Trainer:
         )
         is_exact = self._job.config.resumes_at_checkpoints
         # An evaluation may write model_best, which a run can continue from too.
-        saves = saves or (is_exact and evaluates)
+        saves = saves or (is_exact and evaluates and self._job.config.evaluation is not None)
         with self._timer.phase("checkpoint"):
             self.checkpointer.snapshot(progress, is_needed=saves or evaluates)
-            if is_exact and saves:
-                self.runner.drop_episodes()
-                self.runner.save_buffers(step)
-                self.checkpointer.save(step, tells_hooks=False)
+            if saves:
+                self._save_if_exact()
         if evaluates:
             row |= self._evaluate()
         measured = self._timer.measure(step - before)
@@ -152,6 +155,7 @@ class Trainer:
             logger.info("A hook ends the run at step %s.", f"{step:,}")
             if not evaluates:
                 self.checkpointer.snapshot(progress, is_needed=True)
+                self._save_if_exact()
                 row |= self._evaluate()
         self._forecast.note_iteration(step - before, row)
         self.runner.forget_iteration()
@@ -167,6 +171,12 @@ class Trainer:
                 if not is_exact:
                     self.runner.save_buffers(step)
                 self.checkpointer.save(step)
+
+    def _save_if_exact(self) -> None:
+        """It comes before an evaluation, since a stop during that could not save the replay buffers."""
+        if self._job.config.resumes_at_checkpoints:
+            with self.runner.checkpointing_exactly(self._progress.step):
+                self.checkpointer.save(self._progress.step, tells_hooks=False)
 
     def _evaluate(self) -> Row:
         job, progress, step = self._job, self._progress, self._progress.step

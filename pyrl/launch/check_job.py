@@ -63,6 +63,7 @@ def _check_training(job: Job) -> Algorithm:
     with problems.gather():
         check_sizes_fit(job.config, job.plan)
         _check_extension(job)
+        _warn_of_cut_episodes(job)
     with problems.gather():
         algorithm = job.build_algorithm(Context(job.spec, has_demos=job.config.demos is not None))
         name = type(algorithm).__name__
@@ -94,6 +95,21 @@ def _check_evaluation(job: Job) -> None:
         raise InputError("--evaluation needs an eval_cfg. Add eval_cfg=dict(type='Evaluation', num=100).")
     if start.checkpoint is not None:
         job.build_policy()
+
+
+def _warn_of_cut_episodes(job: Job) -> None:
+    config, totals, horizon = job.config, job.plan.totals, job.spec.horizon
+    if not (config.resumes_at_checkpoints and config.rollout and horizon):
+        return
+    envs = sum(rank.num_envs or rank.num_procs * config.rollout.envs_per_proc for rank in job.plan.ranks)
+    periods = {"n_checkpoint": totals.n_checkpoint, "n_eval": config.evaluation and totals.n_eval}
+    for key, period in periods.items():
+        if period and period < min(envs * horizon, totals.total_steps):
+            logger.warning(
+                "With train_cfg.exact_resume, train_cfg.%s cuts the episodes off after %d of their %d steps. "
+                "Raise it to well above %s in total.",
+                *(key, period // envs, horizon, f"{envs * horizon:,}"),
+            )
 
 
 def _check_extension(job: Job) -> None:

@@ -43,7 +43,7 @@ def prepare_data(job: Job, local_ranks: int, dry_run: bool) -> DataFiles:
     if config.train.curriculum_cfg and data.demos and not read_start_states(data.demos):
         raise InputError(
             f"train_cfg.curriculum_cfg starts episodes from simulator states, but {data.demos[0]} has none. "
-            "Use raw ManiSkill demonstrations, or files that pyrl converted or recorded."
+            "Use raw ManiSkill demonstrations or files that pyrl converted or recorded, or set it to None."
         )
     if config.runner == "off_policy" and replay and (replay.buffer_filenames or replay.record):
         data.replay.extend(prepare(replay, SampleSpec(TRANSITION_FIELDS), "replay_cfg"))

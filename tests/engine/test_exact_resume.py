@@ -5,8 +5,11 @@ from functools import partial
 import pytest
 
 import pyrl
+from pyrl.engine.config import check_for_training
+from pyrl.utils.files import write_bytes
+from tests.agents.test_privileged_state import student
 from tests.engine.test_chunked_runs import SAC, residual
-from tests.runs import EVALUATION, assert_same_agent, rows
+from tests.runs import EVALUATION, assert_same_agent, parsed, rows, toy_config
 from tests.toys import write_reach_demos
 
 EXACT = {"train_cfg.total_steps": 112, "train_cfg.n_checkpoint": 42, "train_cfg.exact_resume": True}
@@ -62,6 +65,54 @@ def test_a_run_that_stops_anywhere_ends_as_one_left_alone(name, demos, tmp_path,
     assert "continues from step 42, the last checkpoint" in said and "replay buffer is that of" not in said
     assert_same_agent(tmp_path / "whole", tmp_path / "parts")
     assert untimed(tmp_path / "whole") == untimed(tmp_path / "parts")
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_student_that_dies_while_it_saves_continues_with_the_right_buffer(
+    is_written, tmp_path, monkeypatch
+):
+    teacher = pyrl.run(toy_config({"train_cfg.total_steps": 40}), work_dir=tmp_path / "teacher").work_dir
+    train_cfg = dict(
+        total_steps=120,
+        n_steps=20,
+        n_checkpoint=40,
+        n_log=20,
+        warm_steps=20,
+        exact_resume=True,
+        save_replay=True,
+    )
+    config = student(str(teacher / "models/model_final.ckpt"), {"train_cfg": train_cfg})
+    pyrl.run(config, work_dir=tmp_path / "whole", seed=0)
+
+    def dying(path, content):
+        if is_written or path.name != "model_80.ckpt":
+            write_bytes(path, content)
+        if path.name == "model_80.ckpt":
+            monkeypatch.undo()
+            raise OSError("stopped")
+
+    Stop.left = {("iteration", 20)}
+    with pytest.raises(pyrl.RunError, match="stopped"):
+        pyrl.run(config, work_dir=tmp_path / "parts", seed=0, hooks=[Stop()])
+    monkeypatch.setattr("pyrl.engine.checkpointer.write_bytes", dying)
+    with pytest.raises((pyrl.RunError, OSError), match="stopped"):
+        pyrl.run(config, work_dir=tmp_path / "parts", auto_resume=True)
+    pyrl.run(config, work_dir=tmp_path / "parts", auto_resume=True)
+    assert_same_agent(tmp_path / "whole", tmp_path / "parts")
+    assert [path.name for path in (tmp_path / "parts/models").glob("replay*")] == ["replay_0_of_1.pt"]
+
+
+def test_evaluations_that_would_cut_every_episode_off_are_named(demos, capfd):
+    changes = {"train_cfg.n_eval": 4, "eval_cfg": EVALUATION}
+    pyrl.run(residual(demos, EXACT | changes), dry_run=True)
+    said = capfd.readouterr().err
+    assert "train_cfg.n_eval cuts the episodes off after 2 of" in said and "n_checkpoint cuts" not in said
+
+
+def test_gail_refuses_it():
+    config = parsed("gail/liftcube_state", EXACT | {"train_cfg.save_replay": True})
+    with pytest.raises(pyrl.InputError, match="exact_resume is not supported by GAIL"):
+        check_for_training(config)
 
 
 @pytest.mark.parametrize(("key", "value"), [("n_checkpoint", None), ("save_replay", False)])
