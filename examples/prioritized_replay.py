@@ -29,10 +29,8 @@ class PrioritizedReplay(pyrl.ReplayBuffer):
 
     def sample(self, count: int) -> pyrl.Batch:
         # One pass over the priorities. A sum tree would be faster for millions of transitions.
-        # It goes oldest first, since loading a saved buffer keeps that order but not the indices.
-        by_age = self.indices()
-        totals = self.priorities[by_age].cumsum(0)
-        indices = by_age[torch.searchsorted(totals, totals[-1] * torch.rand(count, dtype=torch.float64))]
+        totals = self.priorities[: len(self)].cumsum(0)
+        indices = torch.searchsorted(totals, totals[-1] * torch.rand(count, dtype=torch.float64))
         # These weights correct the bias of the sampling: in full with beta=1.
         weights = self.priorities[indices] ** -self.beta
         weights = (weights / weights.max()).to(self.device, torch.float32)

@@ -125,9 +125,9 @@ class ReplayBuffer:
         self._require_transitions()
         batch = self._take_prefetched()
         if batch is None or len(batch.actions) != count:
-            batch = self.gather(self._draw(count))
+            batch = self.gather(torch.randint(len(self), (count,)))
         if self._prefetch:
-            self._prefetched = self._prefetcher.submit(self.gather, self._draw(count))
+            self._prefetched = self._prefetcher.submit(self.gather, torch.randint(len(self), (count,)))
         return batch
 
     def update_priorities(self, indices: Tensor, errors: Tensor) -> None:
@@ -189,10 +189,6 @@ class ReplayBuffer:
     def _require_transitions(self) -> None:
         if not len(self):
             raise ValueError("The replay buffer is empty.")
-
-    def _draw(self, count: int) -> Tensor:
-        """By age, since a full buffer's transitions have other indices once it has been saved and loaded."""
-        return torch.randint(self._added - len(self), self._added, (count,)) % self.capacity
 
     def _take_prefetched(self) -> Batch | None:
         prefetched, self._prefetched = self._prefetched, None

@@ -201,6 +201,18 @@ class OffPolicyRunner(_OnlineRunner):
             yield
         self._group.gather(None)
         self._adopt_next_replay(step)
+        # Loading renumbers the transitions of a full buffer, and so changes what a seed samples.
+        self._load_replay()
+
+    def _load_replay(self) -> int | None:
+        """Returns the step that it was saved at, where the file has it."""
+        state = read_tensors(self._replay_path)
+        self._replay.load_state_dict(state)
+        if "frozen" in state:
+            self._frozen = self._new_buffer() if self._frozen is None else self._frozen
+            self._frozen.load_state_dict(state["frozen"])
+            self._handed_over_at = state["handed_over_at"]
+        return state.get("step")
 
     def _write_replay(self, path: Path, step: int) -> None:
         state = {**self._replay.state_dict(), "step": step}
@@ -286,15 +298,11 @@ class OffPolicyRunner(_OnlineRunner):
         if why_not := why_no_saved_replay(job) or (None if path.exists() else f"{path} is missing."):
             return why_not
         try:
-            state = read_tensors(path)
-            self._replay.load_state_dict(state)
-            if "frozen" in state:
-                self._frozen, self._handed_over_at = self._new_buffer(), state["handed_over_at"]
-                self._frozen.load_state_dict(state["frozen"])
+            saved_at = self._load_replay()
         except (DamagedCheckpointError, KeyError, TypeError):
             return f"The saved replay buffer {path} is damaged."
         step = job.start.progress.step
-        if self._group.is_leader and (saved_at := state.get("step", step)) != step:
+        if self._group.is_leader and saved_at not in (None, step):
             logger.warning(
                 "The replay buffer is that of step %s, not of step %s, where the run continues.",
                 *(f"{saved_at:,}", f"{step:,}"),
