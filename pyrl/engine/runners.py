@@ -204,16 +204,6 @@ class OffPolicyRunner(_OnlineRunner):
         # Loading renumbers the transitions of a full buffer, and so changes what a seed samples.
         self._load_replay()
 
-    def _load_replay(self) -> int | None:
-        """Returns the step that it was saved at, where the file has it."""
-        state = read_tensors(self._replay_path)
-        self._replay.load_state_dict(state)
-        if "frozen" in state:
-            self._frozen = self._new_buffer() if self._frozen is None else self._frozen
-            self._frozen.load_state_dict(state["frozen"])
-            self._handed_over_at = state["handed_over_at"]
-        return state.get("step")
-
     def _write_replay(self, path: Path, step: int) -> None:
         state = {**self._replay.state_dict(), "step": step}
         if self._frozen is not None:
@@ -308,6 +298,16 @@ class OffPolicyRunner(_OnlineRunner):
                 *(f"{saved_at:,}", f"{step:,}"),
             )
         return None
+
+    def _load_replay(self) -> int | None:
+        """Returns the step that it was saved at, where the file has it."""
+        state = read_tensors(self._replay_path)
+        self._replay.load_state_dict(state)
+        if "frozen" in state:
+            self._frozen = self._new_buffer() if self._frozen is None else self._frozen
+            self._frozen.load_state_dict(state["frozen"])
+            self._handed_over_at = state["handed_over_at"]
+        return state.get("step")
 
     def _random_actions(self, obs: TensorObs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         count, device = len(next(iter(obs.values()))), self._algorithm.device
