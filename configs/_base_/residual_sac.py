@@ -4,7 +4,7 @@ _base_ = "./residual.py"
 agent_cfg = dict(
     type="ResidualSAC",
     # In the end-effector controllers, the correction is then at most 5 mm, with noise of about 1.5 mm.
-    # Twice that leaves a task of tight clearance with no success to learn from.
+    # A larger one can leave a task of tight clearance with no success to learn from.
     residual_scale=0.05,
     explore_ramp=0.0,
     gamma=0.97,

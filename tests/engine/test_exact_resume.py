@@ -102,6 +102,19 @@ def test_a_student_that_dies_while_it_saves_continues_with_the_right_buffer(
     assert [path.name for path in (tmp_path / "parts/models").glob("replay*")] == ["replay_0_of_1.pt"]
 
 
+@pytest.mark.slow
+def test_two_ranks_resume_exactly_with_a_buffer_each(demos, tmp_path):
+    changes = {"agent_cfg.clone_cfg.steps": 2, "scale_cfg": dict(schedule="total")}
+    config = residual(demos, CHANGES["SAC"] | EXACT | changes)
+    run = partial(pyrl.run, config, gpu_ids=[0, 1], device="cpu", seed=0, auto_resume=True)
+    run(work_dir=tmp_path / "whole")
+    Stop.left = {("iteration", 72)}
+    with pytest.raises(pyrl.RunError, match="stopped"):
+        run(work_dir=tmp_path / "parts", hooks=[Stop()])
+    run(work_dir=tmp_path / "parts")
+    assert_same_agent(tmp_path / "whole", tmp_path / "parts")
+
+
 def test_evaluations_that_would_cut_every_episode_off_are_named(demos, capfd):
     changes = {"train_cfg.n_eval": 4, "eval_cfg": EVALUATION}
     pyrl.run(residual(demos, EXACT | changes), dry_run=True)
