@@ -34,6 +34,9 @@ class RankPlan:
     # The simulator processes that fit on `sim_gpus`, if they render there.
     max_procs: int | None = None
 
+    def count_envs(self, config: "RunConfig") -> int:
+        return self.num_envs or self.num_procs * (config.rollout.envs_per_proc if config.rollout else 0)
+
 
 @dataclass(frozen=True)
 class Totals:

@@ -101,7 +101,7 @@ def _warn_of_cut_episodes(job: Job) -> None:
     config, totals, horizon = job.config, job.plan.totals, job.spec.horizon
     if not (config.resumes_at_checkpoints and config.rollout and horizon):
         return
-    envs = sum(rank.num_envs or rank.num_procs * config.rollout.envs_per_proc for rank in job.plan.ranks)
+    envs = sum(rank.count_envs(config) for rank in job.plan.ranks)
     periods = {"n_checkpoint": totals.n_checkpoint, "n_eval": config.evaluation and totals.n_eval}
     for key, period in periods.items():
         if period and period < min(envs * horizon, totals.total_steps):

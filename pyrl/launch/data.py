@@ -78,7 +78,7 @@ def with_data(job: Job, data: DataFiles) -> Job:
 
 def memory_of_a_rank(job: Job, demos: list[Path]) -> dict[str, float]:
     rank, config = job.plan.ranks[0], job.config
-    envs = rank.num_envs or rank.num_procs * (config.rollout.envs_per_proc if config.rollout else 0)
+    envs = rank.count_envs(config)
     step_bytes = job.spec.obs_nbytes + job.spec.action.nbytes
     return {
         "processes": _RANK_BYTES

@@ -115,7 +115,7 @@ def check(config: Cfg, options: RunOptions) -> Checked:
         job, _ = checked_job(config, session)
         parsed, rank = job.config, job.plan.ranks[0]
         data = session.agree(lambda: prepare_data(job, len(session.placements), dry_run=True))
-        envs = rank.num_envs or rank.num_procs * (parsed.rollout.envs_per_proc if parsed.rollout else 0)
+        envs = rank.count_envs(parsed)
         resets = (
             parsed.runner == "on_policy"
             and parsed.rollout is not None
